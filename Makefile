@@ -1,0 +1,49 @@
+# Not recursive: each part adds itself to the lists below from its own rules.mk.
+# Everything is written under $(BUILD).
+
+BUILD     ?= build
+PREFIX    ?= /usr/local
+NVCC      ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+CUDA_HOME ?= $(if $(NVCC),$(abspath $(dir $(realpath $(NVCC)))..))
+CFLAGS    ?= -O2 -g
+
+# -ffp-contract=off is part of the promise of exact bits.
+OH_CPPFLAGS := -D_GNU_SOURCE -I. -Iinclude -Ihost \
+               $(if $(NVCC),-DOH_WITH_CUDA -isystem $(CUDA_HOME)/include)
+OH_CFLAGS   := -std=c11 -fPIC -pthread -ffp-contract=off -Wall -Wextra -Wshadow \
+               -Wstrict-prototypes -Wmissing-prototypes $(if $(WERROR),-Werror)
+LINK         = mkdir -p $(@D) && $(CC) $(CFLAGS) $(LDFLAGS) -pthread -o $@
+objects      = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
+
+STATIC_LIB := $(BUILD)/lib/libonehop.a
+SHARED_LIB := $(BUILD)/lib/libonehop.so
+SIM_DIR    := $(BUILD)/sim
+VENV       := $(BUILD)/venv
+PYTHON     ?= $(VENV)/bin/python
+
+PROGRAMS    := # what `make` builds and `make install` installs
+TEST_BUILDS := # what the tests need built
+TESTS       := # the phony targets of `make test`
+LONG_TESTS  := # the phony targets of `make test-long`
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(OH_CPPFLAGS) $(CPPFLAGS) $(OH_CFLAGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+include $(wildcard kernels/*/rules.mk) $(wildcard host/rules.mk tools/rules.mk bench/rules.mk \
+        examples/rules.mk) $(wildcard test/*/rules.mk) $(wildcard mk/*.mk)
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+
+.PHONY: all clean help
+all: $(STATIC_LIB) $(SHARED_LIB) $(PROGRAMS) ## the library and the programs
+	$(if $(NVCC),,@echo "onehop: nvcc was not found, so this build has the CPU back end only")
+
+clean: ## remove everything built
+	rm -rf $(BUILD)
+
+help: ## this list
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' $(filter-out %.d,$(MAKEFILE_LIST)) | sort | expand -t 14

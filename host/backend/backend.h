@@ -1,0 +1,37 @@
+/* What a back end does for a communicator. */
+#ifndef OH_BACKEND_H
+#define OH_BACKEND_H
+
+#include "base/call.h"
+#include "bootstrap/bootstrap.h"
+
+/* Outlives the back end's state, but for `bootstrap`, which `destroy` takes over. */
+typedef struct {
+    int rank, world_size;
+    int device;           /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
+    oh_settings settings; /* after the config has overridden them */
+    oh_bootstrap *bootstrap;
+} oh_world;
+
+#define OH_PATH_BYTES 64
+
+typedef struct {
+    const char *name; /* "the CPU back end" */
+    /* Collective. Fails on all ranks or none, leaving nothing behind. Turns a device of
+     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal. */
+    onehop_status (*create)(oh_world *world, void **state);
+    /* Needs no peer. Closes the bootstrap, now or once the peers have left. */
+    void (*destroy)(void *state);
+    /* The call is checked and the communicator had not failed. Takes no lock, allocates nothing. */
+    onehop_status (*run)(void *state, const oh_call *call);
+    /* Optional: hands a failure that the device has recorded to oh_bootstrap_fail. Any thread. */
+    void (*poll)(void *state);
+    /* Fills in sharing, multicast and buffer_bytes. */
+    void (*info)(const void *state, onehop_info *info);
+    /* The path that a call of this shape takes, in a few words: "one-shot avx2". */
+    void (*path)(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES]);
+} oh_backend;
+
+extern const oh_backend oh_backend_shm, oh_backend_cuda;
+
+#endif

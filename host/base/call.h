@@ -1,0 +1,46 @@
+/* A call whose arguments have been checked, and the words for it. */
+#ifndef OH_BASE_CALL_H
+#define OH_BASE_CALL_H
+
+#include <stdbool.h>
+
+#include "onehop.h"
+
+#define OH_DTYPE_COUNT (ONEHOP_F8E5M2 + 1)
+#define OH_OP_COUNT (ONEHOP_AVG + 1)
+
+typedef enum { OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER, OH_RMSNORM } oh_collective;
+
+/* What all ranks must agree on. */
+typedef struct {
+    size_t count; /* elements; per rank for all-gather and reduce-scatter; rows for RMSNorm */
+    oh_collective collective;
+    onehop_dtype dtype;
+    onehop_op op;         /* ONEHOP_SUM where the collective has none */
+    uint32_t hidden_size; /* 0 but for RMSNorm */
+} oh_shape;
+
+typedef struct {
+    oh_shape shape;
+    const void *send;
+    void *recv;
+    const onehop_rmsnorm *rmsnorm; /* for RMSNorm, in place of send and recv */
+    void *stream;
+} oh_call;
+
+static inline size_t oh_dtype_bytes(onehop_dtype dtype)
+{
+    static const unsigned char bytes[OH_DTYPE_COUNT] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    return bytes[dtype];
+}
+
+/* "bf16", "sum", "all-reduce"; "unknown" out of range. */
+const char *oh_dtype_name(onehop_dtype dtype);
+const char *oh_op_name(onehop_op op);
+const char *oh_collective_name(oh_collective collective);
+
+/* Writes the sentence for a mismatch, which shows both sides, the lower rank first. */
+void oh_describe_mismatch(char *text, size_t size, int rank, const oh_shape *ours, int peer,
+                          const oh_shape *theirs);
+
+#endif

@@ -1,0 +1,23 @@
+/* One sentence per failure, kept per thread for onehop_last_error. */
+#ifndef OH_BASE_ERROR_H
+#define OH_BASE_ERROR_H
+
+#include "onehop.h"
+
+#define OH_MESSAGE_BYTES 512
+
+/* Sets this thread's last error. The arguments may include onehop_last_error() itself. Keeps errno,
+ * and "%m" prints it. */
+void oh_set_error(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
+
+/* `return oh_fail(ONEHOP_ERR_ARGUMENT, "...", ...);` A macro, so that analysers see the status. */
+#define oh_fail(status, ...) (oh_set_error(__VA_ARGS__), (status))
+
+#define OH_TRY(expression)                                                                         \
+    do {                                                                                           \
+        onehop_status oh_try_status = (expression);                                                \
+        if (__builtin_expect(oh_try_status != ONEHOP_OK, 0))                                       \
+            return oh_try_status;                                                                  \
+    } while (0)
+
+#endif

@@ -1,0 +1,37 @@
+/* The one table of settings. settings.c alone reads the environment. */
+#ifndef OH_BASE_SETTINGS_H
+#define OH_BASE_SETTINGS_H
+
+#include <stdbool.h>
+
+#include "onehop.h"
+
+typedef enum { OH_ALGORITHM_AUTO, OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT } oh_algorithm;
+typedef enum { OH_ISA_AUTO, OH_ISA_SCALAR, OH_ISA_AVX2, OH_ISA_AVX512 } oh_isa;
+
+/* "agreed" marks what must be the same on every rank. */
+typedef struct {
+    char address[ONEHOP_ADDRESS_BYTES]; /* ONEHOP_ADDRESS, or "" */
+    char token[128];                    /* ONEHOP_TOKEN, or "" */
+    char interface[128];                /* NCCL_SOCKET_IFNAME, or "" */
+    char host_id[64];                   /* ONEHOP_HOST_ID: overrides which ranks share a host */
+    int64_t timeout_ms;                 /* ONEHOP_TIMEOUT; positive, or ONEHOP_FOREVER */
+    onehop_fallback fallback;           /* ONEHOP_FALLBACK; never _DEFAULT; agreed */
+    size_t max_buffer_bytes;            /* ONEHOP_MAX_BUFFER_BYTES, or 0; agreed */
+    oh_algorithm algorithm;             /* ONEHOP_ALGORITHM, for all-reduce; agreed */
+    uint32_t first_epoch;               /* ONEHOP_FIRST_EPOCH, to test wrapping; agreed */
+    unsigned sharing;      /* ONEHOP_SHARING: a bit per onehop_sharing that may be tried */
+    bool p2p_disabled;     /* NCCL_P2P_DISABLE: only pinned host memory is tried */
+    bool multicast;        /* ONEHOP_MULTICAST, default on */
+    bool dependent_launch; /* ONEHOP_DEPENDENT_LAUNCH, default on */
+    oh_isa isa;            /* ONEHOP_CPU_ISA */
+} oh_settings;
+
+/* Reads the environment afresh. A bad value is ONEHOP_ERR_ARGUMENT, naming the variable. */
+onehop_status oh_settings_read(oh_settings *settings);
+
+/* A byte count as people type it: "65536", "64K", "64 KiB", "1.5m". Units are powers of 1024.
+ * `what` names the flag or variable in the error. */
+onehop_status oh_parse_bytes(const char *what, const char *text, size_t *bytes);
+
+#endif

@@ -1,0 +1,225 @@
+/* onehop: small all-reduce, all-gather and reduce-scatter calls in one hop.
+ *
+ * Calls.    Every rank makes the same calls in the same order. A GPU call is asynchronous on
+ *           `stream` (a cudaStream_t or CUstream) and may be captured into a CUDA graph. A CPU call
+ *           returns when it is done, and its stream is NULL. Buffers may come from any allocator,
+ *           at any alignment.
+ * Threads.  One thread at a time uses a communicator, and the caller keeps its GPU calls in order
+ *           (one stream, or events). onehop_comm_abort, _status and _info may be called from any
+ *           thread, up to the start of onehop_comm_destroy. Communicators are independent.
+ * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
+ *           uses. No call changes the calling thread's current context.
+ * Graphs.   A graph that holds a communicator's calls must not be launched after
+ *           onehop_comm_destroy. It may be destroyed at any time.
+ * fork.     A child must not use or destroy its parent's communicators. It does not keep its
+ *           parent's rank alive, and may create CPU communicators of its own.
+ * Errors.   ONEHOP_ERR_ARGUMENT and ONEHOP_ERR_UNSUPPORTED leave the output untouched and the
+ *           communicator usable. After a timeout, a lost peer, a mismatch or an abort, every call
+ *           returns that first error, and all that is left to do is to destroy the communicator.
+ *           A GPU call that fails after it was enqueued fills a floating-point output with NaN;
+ *           onehop_comm_status tells why.
+ */
+#ifndef ONEHOP_H
+#define ONEHOP_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ONEHOP_VERSION_MAJOR 0
+#define ONEHOP_VERSION_MINOR 1
+#define ONEHOP_VERSION_PATCH 0
+#define ONEHOP_VERSION                                                                             \
+    (ONEHOP_VERSION_MAJOR * 10000 + ONEHOP_VERSION_MINOR * 100 + ONEHOP_VERSION_PATCH)
+
+#define ONEHOP_MAX_RANKS 72
+#define ONEHOP_MAX_HIDDEN_SIZE 16384
+#define ONEHOP_ADDRESS_BYTES 256
+
+#define ONEHOP_FROM_LAUNCHER (-1)     /* rank, world_size */
+#define ONEHOP_DEVICE_UNSET (-1)      /* refused: a device must be chosen */
+#define ONEHOP_DEVICE_CPU (-2)        /* shared memory, within one host */
+#define ONEHOP_DEVICE_LOCAL_RANK (-3) /* the GPU whose ordinal is this rank's number on its host   \
+                                       */
+#define ONEHOP_FOREVER (-1)           /* timeout_ms */
+
+typedef struct onehop_comm onehop_comm;
+
+typedef enum {
+    ONEHOP_OK,
+    ONEHOP_ERR_ARGUMENT,
+    ONEHOP_ERR_UNSUPPORTED,
+    ONEHOP_ERR_SYSTEM,
+    ONEHOP_ERR_CUDA,
+    ONEHOP_ERR_NCCL,
+    ONEHOP_ERR_TIMEOUT,
+    ONEHOP_ERR_PEER_LOST,
+    ONEHOP_ERR_MISMATCH,
+    ONEHOP_ERR_ABORTED
+} onehop_status;
+
+/* These two have NCCL's values. */
+typedef enum {
+    ONEHOP_I8,
+    ONEHOP_U8,
+    ONEHOP_I32,
+    ONEHOP_U32,
+    ONEHOP_I64,
+    ONEHOP_U64,
+    ONEHOP_F16,
+    ONEHOP_F32,
+    ONEHOP_F64,
+    ONEHOP_BF16,
+    ONEHOP_F8E4M3,
+    ONEHOP_F8E5M2
+} onehop_dtype;
+typedef enum { ONEHOP_SUM, ONEHOP_PROD, ONEHOP_MAX, ONEHOP_MIN, ONEHOP_AVG } onehop_op;
+
+/* What becomes of a call that NCCL would run faster. This version does not use NCCL and declines
+ * nothing, so it runs every call itself under each of these. */
+typedef enum {
+    ONEHOP_FALLBACK_DEFAULT, /* the ONEHOP_FALLBACK setting, else NCCL */
+    ONEHOP_FALLBACK_NCCL,    /* hand it to NCCL; as NEVER where NCCL cannot serve */
+    ONEHOP_FALLBACK_DECLINE, /* ONEHOP_ERR_UNSUPPORTED, with nothing enqueued */
+    ONEHOP_FALLBACK_NEVER    /* onehop's kernels at every size, or an error at creation */
+} onehop_fallback;
+
+/* Every struct starts with its own size, so that it can grow. Start from its _INIT. */
+typedef struct {
+    size_t size;
+    int rank, world_size; /* default: the launcher's; with no launcher, rank 0 of 1 */
+    /* From onehop_make_address, or a bare name (one host), or "host:port" with ONEHOP_TOKEN set.
+     * Default: ONEHOP_ADDRESS, else derived from the launcher. */
+    const char *address;
+    int device; /* required: a CUDA ordinal, ONEHOP_DEVICE_LOCAL_RANK or ONEHOP_DEVICE_CPU */
+    /* For joining and for each wait, or ONEHOP_FOREVER. 0: ONEHOP_TIMEOUT, else 10 minutes. */
+    int64_t timeout_ms;
+    onehop_fallback fallback;
+    /* The most memory that a rank shares, the same on all. It limits no message: larger ones take
+     * more rounds. 0: 4 MiB per rank of the world, and at least 32 MiB. */
+    size_t max_buffer_bytes;
+} onehop_config;
+
+#define ONEHOP_CONFIG_INIT                                                                         \
+    {                                                                                              \
+        sizeof(onehop_config), ONEHOP_FROM_LAUNCHER, ONEHOP_FROM_LAUNCHER, NULL,                   \
+            ONEHOP_DEVICE_UNSET, 0, ONEHOP_FALLBACK_DEFAULT, 0                                     \
+    }
+
+typedef enum {
+    ONEHOP_SHARING_CPU,    /* the CPU back end's shared memory */
+    ONEHOP_SHARING_FABRIC, /* fabric handles: one NVLink domain, across hosts too */
+    ONEHOP_SHARING_VMM,    /* virtual memory management descriptors */
+    ONEHOP_SHARING_IPC,    /* cudaIpc handles, or plain pointers within a process */
+    ONEHOP_SHARING_HOST    /* pinned host memory, for GPUs with no peer access */
+} onehop_sharing;
+
+typedef struct {
+    size_t size;
+    int rank, world_size;
+    int device; /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
+    onehop_sharing sharing;
+    int multicast;       /* whether pushes to all peers are sent once */
+    int failed_rank;     /* the rank that the first error names, or -1 */
+    size_t buffer_bytes; /* the memory that this rank holds for the communicator */
+    uint64_t calls;      /* collectives run or enqueued; a graph's replays are not counted */
+} onehop_info;
+
+#define ONEHOP_INFO_INIT                                                                           \
+    {                                                                                              \
+        sizeof(onehop_info), 0, 0, 0, ONEHOP_SHARING_CPU, 0, -1, 0, 0                              \
+    }
+
+/* All-reduce, residual add and RMSNorm of `rows` contiguous rows. With round() to `dtype`:
+ *
+ *     z = round(round(sum of input over the ranks) + residual_in)       -> residual_out
+ *     y = round(z / sqrt(mean(z * z) + epsilon) * (weight + weight_bias)) -> output
+ *     y / *fp8_scale, saturated                                         -> output_fp8
+ *
+ * residual_out and output may each be exactly input or residual_in, but not each other. */
+typedef struct {
+    size_t size;
+    size_t rows, hidden_size; /* hidden_size is 1 to ONEHOP_MAX_HIDDEN_SIZE */
+    onehop_dtype dtype;       /* ONEHOP_BF16, ONEHOP_F16 or ONEHOP_F32 */
+    onehop_dtype fp8_dtype;   /* ONEHOP_F8E4M3 or ONEHOP_F8E5M2 */
+    const void *input;
+    const void *residual_in; /* optional */
+    void *residual_out;      /* optional */
+    const void *weight;      /* hidden_size elements of dtype */
+    float weight_bias;       /* 1 for models that scale by 1 + w */
+    float epsilon;
+    void *output;           /* at least one of the two outputs */
+    void *output_fp8;       /* one byte per element */
+    const float *fp8_scale; /* with output_fp8; in device memory on a GPU */
+} onehop_rmsnorm;
+
+#define ONEHOP_RMSNORM_INIT                                                                        \
+    {                                                                                              \
+        sizeof(onehop_rmsnorm), 0, 0, ONEHOP_BF16, ONEHOP_F8E4M3, NULL, NULL, NULL, NULL, 0.0f,    \
+            1e-6f, NULL, NULL, NULL                                                                \
+    }
+
+/* Like ncclGetUniqueId: rank 0's process calls it, and sends the printable string, which holds a
+ * secret, to the other ranks by any means. An address serves one communicator. */
+onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES]);
+
+/* Blocks until all ranks have joined. */
+onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm);
+
+/* Makes a whole world of `count` GPU ranks in this process: comms[i] is rank i, on devices[i], or
+ * on device i if `devices` is NULL. The config's rank, world size, address and device are not used,
+ * and it may be NULL. */
+onehop_status onehop_comm_create_all(const onehop_config *config, int count, const int *devices,
+                                     onehop_comm **comms);
+
+/* Waits only for the work enqueued on this rank's device; abort first to skip the calls in it.
+ * Needs no peer. NULL is allowed. */
+onehop_status onehop_comm_destroy(onehop_comm *comm);
+
+/* Fails the communicator, which releases waits here and on the peers. */
+onehop_status onehop_comm_abort(onehop_comm *comm);
+
+/* The communicator's first error, a kernel's included. Sets onehop_last_error. */
+onehop_status onehop_comm_status(onehop_comm *comm);
+
+onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info);
+
+/* Reductions give the same bits on every rank, size, algorithm and back end: values are widened
+ * (fp8, fp16 and bf16 to fp32), folded in rank order, and rounded once, to nearest even.
+ *
+ * In place, as in NCCL: send == recv for all-reduce; send == recv + rank * count_per_rank for
+ * all-gather; recv == send + rank * count_per_rank for reduce-scatter. No other overlap is allowed.
+ */
+onehop_status onehop_all_reduce(const void *send, void *recv, size_t count, onehop_dtype dtype,
+                                onehop_op op, onehop_comm *comm, void *stream);
+onehop_status onehop_all_gather(const void *send, void *recv, size_t count_per_rank,
+                                onehop_dtype dtype, onehop_comm *comm, void *stream);
+onehop_status onehop_reduce_scatter(const void *send, void *recv, size_t count_per_rank,
+                                    onehop_dtype dtype, onehop_op op, onehop_comm *comm,
+                                    void *stream);
+onehop_status onehop_all_reduce_rmsnorm(const onehop_rmsnorm *rmsnorm, onehop_comm *comm,
+                                        void *stream);
+
+/* Returns when every rank's host has called it; it does not wait for streams. In a group, it waits
+ * at the group's end. */
+onehop_status onehop_barrier(onehop_comm *comm);
+
+/* Put these around one thread's calls for many ranks. GPU calls are checked at once and enqueued at
+ * the outermost end, taking the ranks in turn. CPU calls run at once. */
+onehop_status onehop_group_start(void);
+onehop_status onehop_group_end(void);
+
+/* This thread's last failure, as a sentence; "" if it has had none. */
+const char *onehop_last_error(void);
+const char *onehop_status_string(onehop_status status);
+/* The library's ONEHOP_VERSION. */
+int onehop_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,61 @@
+"""The searches. A call is written as in lane.pml: a count of vectors, and flags."""
+
+from itertools import product
+
+from spin import Case
+
+# With two vectors to a slot, 3 takes two rounds and 5 takes three; two-shot moves one a round.
+MIXED = (
+    "0",
+    "1",
+    "2 | ESCAPES | ONE_THREAD",
+    "3",
+    "5",
+    "1 | MULTICAST",
+    "2 | MULTICAST | ALL_GATHER | ESCAPES",
+    "1 | TWO_SHOT",
+    "2 | TWO_SHOT | MULTICAST | ESCAPES",
+)
+FEW = ("0", "3 | ESCAPES", "1 | TWO_SHOT | MULTICAST")
+FEWEST = ("0", "1 | TWO_SHOT")
+# Each store in flight doubles the states, so these have few.
+SMALL = ("0", "1 | ESCAPES", "3", "1 | MULTICAST", "1 | MULTICAST | ALL_GATHER", "1 | TWO_SHOT")
+# For four vectors to a slot, so that both data threads work in each half of two-shot.
+WIDE = (
+    "0",
+    "3 | ESCAPES",
+    "5 | ONE_THREAD",
+    "2 | TWO_SHOT",
+    "3 | TWO_SHOT | MULTICAST | ESCAPES | ONE_THREAD",
+)
+EVERY_SHAPE = tuple(
+    " | ".join(parts)
+    for parts in product(
+        "012345", ("0", "TWO_SHOT"), ("0", "MULTICAST | ESCAPES"), ("0", "ONE_THREAD")
+    )
+)
+
+QUICK = {
+    "2-ranks": Case(2, 2, MIXED),
+    "2-ranks-wide": Case(2, 2, WIDE, vectors=4),
+    "2-ranks-free": Case(2, 1, SMALL, free_order=True),
+    "2-ranks-mismatch": Case(2, 2, MIXED, fault="MISMATCH"),
+    "2-ranks-abort": Case(2, 2, FEW, fault="ABORT"),
+    "3-ranks": Case(3, 2, FEW),
+    "3-ranks-mismatch": Case(3, 1, FEW, fault="MISMATCH"),
+}
+
+LONG = {
+    "2-ranks-every-shape": Case(2, 2, EVERY_SHAPE),
+    "2-ranks-free-more": Case(
+        2, 1, (*SMALL, "1 | TWO_SHOT | ESCAPES", "2 | TWO_SHOT | MULTICAST"), free_order=True
+    ),
+    "2-ranks-free-mismatch": Case(
+        2, 1, ("0", "1 | ESCAPES", "3"), free_order=True, fault="MISMATCH"
+    ),
+    "2-ranks-abort-mixed": Case(2, 2, MIXED, fault="ABORT"),
+    "3-ranks-mixed": Case(3, 2, MIXED),
+    "3-ranks-wide": Case(3, 2, WIDE, vectors=4),
+    "3-ranks-mismatch-2-threads": Case(3, 2, FEWEST, fault="MISMATCH"),
+    "3-ranks-abort": Case(3, 1, FEWEST, fault="ABORT"),
+}

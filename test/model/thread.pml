@@ -1,0 +1,243 @@
+/* One thread of a lane's block: a data thread, or the control warp, which has the header.
+ *
+ * A thread can be delayed for any time before its first load, at each wait and at each barrier.
+ * Between those points it runs in one step: what it does there (clear, push, fence) either lands
+ * later anyway or does the most harm when it comes early.
+ */
+
+#define THREADS (DATA_THREADS + 1)
+#define CONTROL DATA_THREADS
+#define EPOCH_WRITER CONTROL
+
+mtype = { EXITED, LAUNCHED, POLLING, AT_BARRIER, PAST_BARRIER };
+
+typedef Thread {
+    mtype phase = EXITED;
+    byte epoch;  /* as loaded at the kernel's start */
+    byte round;
+    byte step;   /* the cell in hand */
+    byte polled; /* that cell's address */
+    bool failed
+}
+
+typedef Rank {
+    Thread thread[THREADS];
+    short call;
+    byte lane_epoch;  /* in device memory */
+    bool failed_flag; /* the communicator's, in device memory */
+    byte arrivals;    /* at the block barrier */
+    bool any_failed;  /* the barrier's OR so far */
+    byte rounds_done; /* for the checks: the rounds of all earlier kernels */
+    bool wrong        /* for the checks: the output is not the call's result */
+}
+
+Rank ranks[RANKS];
+
+hidden byte peer, other, cell, target, sent;
+
+#define block ranks[rank]
+#define me block.thread[id]
+
+/* The call's geometry. */
+#define HAS(flag) ((block.call & (flag)) != 0)
+#define COUNT (block.call & COUNT_BITS)
+#define HALF (VECTORS / 2)
+#define PER_ROUND (HAS(TWO_SHOT) -> HALF : VECTORS)
+#define ROUNDS (COUNT == 0 -> 1 : (COUNT + PER_ROUND - 1) / PER_ROUND)
+#define IS_LAST_ROUND (me.round + 1 == ROUNDS)
+#define TAG ((block.rounds_done + me.round) % TAGS + 1)
+#define IS_SCATTER(step) (HAS(TWO_SHOT) && (step) < HALF)
+#define IS_GATHER(step) (HAS(TWO_SHOT) && (step) >= HALF && (step) != HEADER)
+#define OWNER(vector) (HAS(ONE_THREAD) -> DATA_THREADS - 1 : (vector) % DATA_THREADS)
+#define IS_MY_VECTOR(vector) (me.round * PER_ROUND + (vector) < COUNT && OWNER(vector) == id)
+#define IS_MINE(step) \
+    ((step) == HEADER -> id == CONTROL && MUTANT != NO_HEADER \
+                       : (step) < VECTORS && IS_MY_VECTOR((step) % PER_ROUND))
+#define MY_HEADER (TAG | (HAS(MISMATCHED) && rank == ODD_RANK -> DIFFERENT : 0))
+
+#if MUTANT == GATHER_IN_SAME_HALF
+#define ADDRESS(receiver, step) \
+    CELL_AT(receiver, (me.epoch + me.round) % 2, (IS_GATHER(step) -> (step) - HALF : (step)))
+#elif MUTANT == GATHER_IN_OTHER_STAGE
+#define ADDRESS(receiver, step) CELL_AT(receiver, (me.epoch + me.round + IS_GATHER(step)) % 2, step)
+#else
+#define ADDRESS(receiver, step) CELL_AT(receiver, (me.epoch + me.round) % 2, step)
+#endif
+
+/* What a poll sees. A thread sees its own clears; another's may not have reached it. */
+#if MUTANT == READ_OWN_SLOT
+#define POLLS(sender) \
+    (sender != rank || (HAS(MULTICAST) && !HAS(ALL_GATHER | TWO_SHOT) && me.step != HEADER))
+#else
+#define POLLS(sender) (sender != rank)
+#endif
+#define SEEN(at) (word[at] != EMPTY && word[at] != CLEARING + id)
+#define OLD(at) (SEEN(at) && (word[at] >= CLEARING || (word[at] & TAG_BITS) != TAG))
+#define ESCAPED(sender) ((word[me.polled + sender] & ESCAPE) != 0)
+#define MISSING(sender) \
+    (!SEEN(me.polled + sender) || (ESCAPED(sender) && !SEEN(me.polled + SIDE + sender)))
+#define STALE(sender) (OLD(me.polled + sender) || (ESCAPED(sender) && OLD(me.polled + SIDE + sender)))
+#define DISAGREES(sender) (SEEN(me.polled + sender) && word[me.polled + sender] != MY_HEADER)
+#define UNUSUAL(sender) ((word[me.polled + sender] & DIFFERENT) != 0)
+#if RANKS == 2
+#define ANY_SENDER(test) ((POLLS(0) && test(0)) || (POLLS(1) && test(1)))
+#elif RANKS == 3
+#define ANY_SENDER(test) ((POLLS(0) && test(0)) || (POLLS(1) && test(1)) || (POLLS(2) && test(2)))
+#else
+#error "the model is for 2 or 3 ranks"
+#endif
+
+/* Sends `sent` to `cell`. They are no arguments because SPIN garbles long ones. */
+inline push() {
+    sent = sent | (HAS(ESCAPES) && cell != HEADER -> ESCAPE : 0);
+    for (peer : 0 .. RANKS - 1) {
+        target = ADDRESS(peer, cell) + rank;
+        if
+        :: peer != rank || (HAS(MULTICAST) && !IS_SCATTER(cell)) ->
+            store(target, sent);
+            if
+            :: (sent & ESCAPE) -> store(target + SIDE, sent & TAG_BITS)
+            :: else
+            fi
+        :: else
+        fi
+    }
+}
+
+inline push_round() {
+    for (cell : 0 .. HEADER) {
+        if
+        :: !me.failed && IS_MINE(cell) && !IS_GATHER(cell) ->
+            sent = (cell == HEADER -> MY_HEADER : TAG);
+            push()
+        :: else
+        fi
+    }
+    me.step = 0
+}
+
+inline clear() {
+    for (peer : 0 .. RANKS - 1) {
+        if
+        :: POLLS(peer) ->
+            if
+            :: ESCAPED(peer) && MUTANT != NO_SIDE_CLEAR ->
+                word[me.polled + SIDE + peer] = CLEARING + id
+            :: else
+            fi;
+            word[me.polled + peer] = CLEARING + id
+        :: else
+        fi
+    }
+}
+
+/* The last thread to arrive releases all, and gives each the OR of their failures. */
+inline barrier() {
+    block.any_failed = block.any_failed || me.failed;
+    block.arrivals++;
+    me.phase = AT_BARRIER;
+    if
+    :: block.arrivals == THREADS ->
+        for (other : 0 .. THREADS - 1) {
+            block.thread[other].failed = block.any_failed;
+            /* After the last barrier only one thread has anything left to do. */
+            block.thread[other].phase =
+                (other != EPOCH_WRITER && (IS_LAST_ROUND || block.any_failed) -> EXITED
+                                                                               : PAST_BARRIER)
+        }
+        block.arrivals = 0;
+        block.any_failed = false
+    :: else
+    fi
+}
+
+inline end_round() {
+    if
+    :: !IS_LAST_ROUND && MUTANT != NO_FENCE -> fence(rank, id)
+    :: else
+    fi;
+    if
+    :: MUTANT == (IS_LAST_ROUND -> NO_EPOCH_BARRIER : NO_ROUND_BARRIER) -> me.phase = PAST_BARRIER
+    :: else -> barrier()
+    fi
+}
+
+/* Goes on to this thread's next wait: a cell from me.step on, or else the round's barrier. */
+inline advance() {
+    do
+    :: me.step <= HEADER && (me.failed || !IS_MINE(me.step)) -> me.step++
+    :: else -> break
+    od;
+    if
+    :: me.step <= HEADER -> me.polled = ADDRESS(rank, me.step); me.phase = POLLING
+    :: else -> me.polled = 0; end_round()
+    fi
+}
+
+inline start_kernel() {
+    me.epoch = block.lane_epoch;
+    me.failed = block.failed_flag
+}
+
+inline finish_kernel() {
+    if
+    :: id == EPOCH_WRITER -> block.lane_epoch = (me.epoch + ROUNDS) % 2
+    :: else
+    fi;
+    me.phase = EXITED
+}
+
+inline consume() {
+    CHECK(no_stale_word_is_consumed, !ANY_SENDER(STALE));
+    if
+    :: me.step == HEADER && ANY_SENDER(DISAGREES) ->
+        block.failed_flag = true;
+        me.failed = true
+    :: else ->
+        block.wrong = block.wrong || ANY_SENDER(UNUSUAL);
+        clear()
+    fi
+}
+
+/* Two-shot's owner sends on what it has just reduced. */
+inline push_reduced() {
+    if
+    :: IS_SCATTER(me.step) && (!me.failed || MUTANT == PUSH_AFTER_FAILURE) ->
+        sent = TAG | (me.failed -> DIFFERENT : 0);
+        cell = me.step + HALF;
+        push()
+    :: else
+    fi
+}
+
+/* A stale word counts as soon as a poll can see it, and so does a header that disagrees. */
+#define POLL_ENDS \
+    (!ANY_SENDER(MISSING) || ANY_SENDER(STALE) || (me.step == HEADER && ANY_SENDER(DISAGREES)))
+
+proctype run_thread(byte rank; byte id) {
+end:
+    do
+    :: d_step {
+        me.phase == LAUNCHED || me.phase == PAST_BARRIER ->
+        if
+        :: me.phase == LAUNCHED -> start_kernel()
+        :: me.phase == PAST_BARRIER && (IS_LAST_ROUND || me.failed) -> finish_kernel()
+        :: else -> me.round++
+        fi;
+        if
+        :: me.phase != EXITED -> push_round(); advance()
+        :: else
+        fi
+    }
+    :: d_step {
+        me.phase == POLLING && (POLL_ENDS || block.failed_flag) ->
+        if
+        :: POLL_ENDS -> consume()
+        :: else -> me.failed = true
+        fi;
+        push_reduced();
+        me.step++;
+        advance()
+    }
+    od
+}

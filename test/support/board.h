@@ -1,0 +1,38 @@
+/* The memory that a team's parent and ranks share. Private to the harness. */
+#ifndef TEST_SUPPORT_BOARD_H
+#define TEST_SUPPORT_BOARD_H
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+
+#include "test/support/team.h"
+
+typedef enum { SEAT_IDLE, SEAT_RUNNING, SEAT_FAILED, SEAT_SKIPPED } seat_state;
+
+typedef struct {
+    sem_t start;
+    _Atomic seat_state state;
+    atomic_bool doomed;
+    pid_t process; /* 0 once reaped, and for all but the first thread of a process */
+    uint64_t seeds, addresses;
+    char message[1024];
+    struct {
+        rank *self;
+        void *argument;
+    } driven;
+} seat;
+
+typedef struct board {
+    world_spec spec;
+    sem_t news;
+    pthread_barrier_t barrier;
+    rank_body *body; /* NULL: exit */
+    _Alignas(max_align_t) char argument[TEAM_ARGUMENT_BYTES];
+    uint64_t identity, shared_value;
+    char made_address[ONEHOP_ADDRESS_BYTES];
+    onehop_comm *comms[ONEHOP_MAX_RANKS];
+    seat seats[ONEHOP_MAX_RANKS];
+} board;
+
+#endif

@@ -1,0 +1,98 @@
+/* A checked collective call: its buffers between guard bytes, fresh inputs, and the verdict.
+ *
+ *     call calls[] = {{ALL_REDUCE, 1000, ONEHOP_BF16}, {ALL_GATHER, 17, ONEHOP_U8}};
+ *     rank_connect(self);
+ *     calls_run(self, calls, 2);
+ */
+#ifndef TEST_SUPPORT_CALL_H
+#define TEST_SUPPORT_CALL_H
+
+#include "test/support/rank.h"
+#include "test/support/values.h"
+
+/* Calls are written with their first few fields only. */
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, RMSNORM } collective;
+
+/* In the order in which they lie in memory. */
+typedef enum {
+    OUTPUT,
+    INPUT,
+    RESIDUAL_IN,
+    RESIDUAL_OUT,
+    WEIGHT,
+    OUTPUT_FP8,
+    FP8_SCALE,
+    BUFFER_COUNT
+} buffer_role;
+
+/* Where an optional output of RMSNorm goes. */
+typedef enum { APART, ABSENT, OVER_INPUT, OVER_RESIDUAL } placement;
+
+typedef struct {
+    size_t hidden_size;
+    placement output, residual_out;
+    bool no_residual_in;
+    onehop_dtype fp8_dtype; /* 0: no fp8 output */
+    float fp8_scale, weight_bias, epsilon;
+    bool alike; /* all ranks have the same residual and weight */
+} norm_form;
+
+typedef struct {
+    size_t offset, bytes; /* within the call's memory */
+    bool present, aliased;
+} buffer;
+
+typedef struct {
+    collective kind;
+    size_t count; /* as the library takes it; rows for RMSNorm */
+    onehop_dtype dtype;
+    onehop_op op;
+    value_kind values;
+    bool in_place;
+    int misalign; /* 0: aligned to 256; else picks a byte offset for each rank and buffer */
+    norm_form norm;
+    int delay_ms; /* this rank sleeps before it makes the call */
+    size_t first; /* the index in the inputs' sequence of the first element */
+
+    /* Set by call_place and calls_fill. */
+    char *memory;
+    size_t footprint;
+    buffer buffers[BUFFER_COUNT];
+    uint64_t seed;
+} call;
+
+/* Collective: calls_place, calls_fill, calls_submit and calls_check. The calls go back to back. */
+void calls_run(rank *self, call *calls, int count);
+
+/* Collective: gives each call its own part of the rank's arena. */
+void calls_place(rank *self, call *calls, int count);
+/* Collective: writes new inputs, poison in the outputs, and the guards. */
+void calls_fill(const rank *self, call *calls, int count);
+/* Makes the calls, which must be accepted, through rank_drive. It does not wait for the stream. */
+void calls_submit(rank *self, const call *calls, int count);
+/* Waits for the stream. The communicator must be well, the outputs right and all else untouched. */
+void calls_check(const rank *self, const call *calls, int count);
+
+/* One call's steps. call_place puts it at `memory` and gives the bytes that it takes, a multiple of
+ * 256 that is the same on all ranks. call_fill uses the call's seed as it is. */
+size_t call_place(const rank *self, call *one, char *memory);
+void call_fill(const rank *self, const call *one);
+onehop_status call_start(const rank *self, const call *one);
+/* NULL for a buffer that the call lacks. */
+void *call_buffer(const call *one, buffer_role role);
+onehop_rmsnorm call_rmsnorm(const call *one);
+/* A copy of a buffer, for the caller to free. */
+void *call_read(const rank *self, const call *one, buffer_role role);
+/* After a failed GPU call: every floating-point output is NaN, and the guards are whole. */
+void call_check_failed(const rank *self, const call *one);
+/* After a refused call: every byte is as call_fill left it. */
+void call_check_untouched(const rank *self, const call *one);
+
+/* "all-reduce of 17 bf16, sum, in place", valid until this thread's next use. */
+const char *call_describe(const call *one);
+/* The library's words for the path that the call takes, valid likewise. */
+const char *call_path(const rank *self, const call *one);
+
+#endif

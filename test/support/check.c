@@ -1,0 +1,187 @@
+/* The verdict on a call's memory. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/support/device.h"
+#include "test/support/image.h"
+
+static const char *const role_names[BUFFER_COUNT] = {
+    "output", "input", "residual_in", "residual_out", "weight", "output_fp8", "fp8_scale",
+};
+
+void fail_element(const rank *self, const call *one, buffer_role role, size_t element,
+                  uint64_t expected, uint64_t actual)
+{
+    rank_fail(self, "%s (%s): %s[%zu] should be 0x%" PRIx64 ", and is 0x%" PRIx64,
+              call_describe(one), self->comm ? call_path(self, one) : "destroyed", role_names[role],
+              element, expected, actual);
+}
+
+static void *read_copy(const rank *self, const void *memory, size_t bytes)
+{
+    void *copy = malloc(bytes + 1);
+
+    CHECK(self, copy);
+    device_read(self, copy, memory, bytes);
+    return copy;
+}
+
+void *call_read(const rank *self, const call *one, buffer_role role)
+{
+    return read_copy(self, call_buffer(one, role), one->buffers[role].bytes);
+}
+
+static void check_span(const rank *self, const call *one, const span *part, const char *image)
+{
+    size_t width = number_types[one->dtype].bytes;
+    const char *actual = image + one->buffers[part->role].offset + part->start * width;
+    char period[VALUES_PERIOD * sizeof(uint64_t)];
+
+    span_write(one, part, period, part->count < VALUES_PERIOD ? part->count : VALUES_PERIOD);
+    for (size_t done = 0; done < part->count; done += VALUES_PERIOD) {
+        size_t count = part->count - done < VALUES_PERIOD ? part->count - done : VALUES_PERIOD;
+        if (memcmp(period, actual + done * width, count * width) == 0)
+            continue;
+        for (size_t i = 0; i < count; i++) {
+            uint64_t expected = number_load(one->dtype, period, i);
+            uint64_t found = number_load(one->dtype, actual, done + i);
+            /* Only a reduction may change which NaN it is. */
+            if (part->rank_number == REDUCED ? !number_same(one->dtype, expected, found)
+                                             : expected != found)
+                fail_element(self, one, part->role, part->start + done + i, expected, found);
+        }
+    }
+}
+
+static void check_plain_output(const rank *self, const call *one, const char *image)
+{
+    span part = input_span(self, one, INPUT);
+
+    part.role = OUTPUT;
+    part.count = one->count;
+    if (one->kind == ALL_GATHER) {
+        for (part.rank_number = 0; part.rank_number < self->world_size; part.rank_number++) {
+            part.start = part.rank_number * one->count;
+            check_span(self, one, &part, image);
+        }
+        return;
+    }
+    part.rank_number = REDUCED;
+    part.first += one->kind == REDUCE_SCATTER ? self->number * one->count : 0;
+    check_span(self, one, &part, image);
+}
+
+static bool overwritten(const call *one, buffer_role role)
+{
+    placement over = role == INPUT ? OVER_INPUT : OVER_RESIDUAL;
+
+    if (one->kind != RMSNORM)
+        return one->in_place;
+    return role != WEIGHT && (one->norm.output == over || one->norm.residual_out == over);
+}
+
+static void check_input(const rank *self, const call *one, buffer_role role, const char *image)
+{
+    span part = input_span(self, one, role);
+
+    if (one->buffers[role].present && !overwritten(one, role))
+        check_span(self, one, &part, image);
+    if (one->kind != REDUCE_SCATTER || !one->in_place || role != INPUT)
+        return;
+    part.count = one->count;
+    for (int shard = 0; shard < self->world_size; shard++) {
+        part.start = shard * one->count;
+        part.first = one->first + part.start;
+        if (shard != self->number)
+            check_span(self, one, &part, image);
+    }
+}
+
+static void check_gap(const rank *self, const call *one, const char *image, size_t from, size_t to,
+                      buffer_role neighbour)
+{
+    for (size_t at = from; at < to; at++)
+        if ((unsigned char)image[at] != POISON)
+            rank_fail(self, "%s: the guard byte at %+td from %s, of %zu bytes, became 0x%02x",
+                      call_describe(one), (ptrdiff_t)(at - one->buffers[neighbour].offset),
+                      role_names[neighbour], one->buffers[neighbour].bytes,
+                      (unsigned char)image[at]);
+}
+
+static void check_guards(const rank *self, const call *one, const char *image)
+{
+    size_t end = 0;
+    buffer_role previous = BUFFER_COUNT;
+
+    for (buffer_role role = 0; role < BUFFER_COUNT; role++) {
+        const buffer *own = &one->buffers[role];
+        if (!own->present || own->aliased)
+            continue;
+        size_t middle = end ? (end + own->offset) / 2 : 0;
+        check_gap(self, one, image, end, middle, previous);
+        check_gap(self, one, image, middle, own->offset, role);
+        end = own->offset + own->bytes;
+        previous = role;
+    }
+    check_gap(self, one, image, end, one->footprint, previous);
+}
+
+static void check_call(const rank *self, const call *one)
+{
+    char *copy = self->cuda ? read_copy(self, one->memory, one->footprint) : NULL;
+    const char *image = copy ?: one->memory;
+
+    if (one->kind == RMSNORM)
+        check_rmsnorm_outputs(self, one, image);
+    else
+        check_plain_output(self, one, image);
+    check_input(self, one, INPUT, image);
+    check_input(self, one, RESIDUAL_IN, image);
+    check_input(self, one, WEIGHT, image);
+    check_guards(self, one, image);
+    free(copy);
+}
+
+void calls_check(const rank *self, const call *calls, int count)
+{
+    device_wait(self);
+    if (count && onehop_comm_status(self->comm))
+        rank_fail(self, "in %d calls from %s: %s", count, call_describe(calls),
+                  onehop_last_error());
+    for (int i = 0; i < count; i++)
+        check_call(self, &calls[i]);
+}
+
+void call_check_failed(const rank *self, const call *one)
+{
+    static const buffer_role outputs[] = {OUTPUT, RESIDUAL_OUT, OUTPUT_FP8};
+    char *image = read_copy(self, one->memory, one->footprint);
+
+    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++) {
+        const buffer *output = &one->buffers[outputs[i]];
+        onehop_dtype dtype = outputs[i] == OUTPUT_FP8 ? one->norm.fp8_dtype : one->dtype;
+        if (!output->present || !number_types[dtype].mantissa_bits)
+            continue;
+        for (size_t at = 0; at < output->bytes / number_types[dtype].bytes; at++) {
+            uint64_t found = number_load(dtype, image + output->offset, at);
+            if (!number_is_nan(dtype, found))
+                fail_element(self, one, outputs[i], at, sign_bit(dtype) - 1, found);
+        }
+    }
+    check_guards(self, one, image);
+    free(image);
+}
+
+void call_check_untouched(const rank *self, const call *one)
+{
+    char *before = malloc(one->footprint);
+    char *after = read_copy(self, one->memory, one->footprint);
+
+    CHECK(self, before);
+    image_write(self, one, before);
+    if (memcmp(before, after, one->footprint))
+        rank_fail(self, "%s: a refused call changed its buffers", call_describe(one));
+    free(before);
+    free(after);
+}

@@ -1,0 +1,17 @@
+/* The harness's only look behind the public header, which has no way to ask for a path. */
+#include "api/comm.h"
+#include "test/support/call.h"
+
+const char *call_path(const rank *self, const call *one)
+{
+    static const oh_collective collectives[] = {OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER,
+                                                OH_RMSNORM};
+    static _Thread_local char text[OH_PATH_BYTES];
+    bool has_op = one->kind == ALL_REDUCE || one->kind == REDUCE_SCATTER;
+    const oh_shape shape = {one->count, collectives[one->kind], one->dtype,
+                            has_op ? one->op : ONEHOP_SUM,
+                            one->kind == RMSNORM ? one->norm.hidden_size : 0};
+
+    self->comm->backend->path(self->comm->state, &shape, text);
+    return text;
+}

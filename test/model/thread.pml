@@ -76,7 +76,8 @@ hidden byte peer, other, cell, target, sent;
 #define ESCAPED(sender) ((word[me.polled + sender] & ESCAPE) != 0)
 #define MISSING(sender) \
     (!SEEN(me.polled + sender) || (ESCAPED(sender) && !SEEN(me.polled + SIDE + sender)))
-#define STALE(sender) (OLD(me.polled + sender) || (ESCAPED(sender) && OLD(me.polled + SIDE + sender)))
+#define STALE(sender) \
+    (OLD(me.polled + sender) || (ESCAPED(sender) && OLD(me.polled + SIDE + sender)))
 #define DISAGREES(sender) (SEEN(me.polled + sender) && word[me.polled + sender] != MY_HEADER)
 #define UNUSUAL(sender) ((word[me.polled + sender] & DIFFERENT) != 0)
 #if RANKS == 2

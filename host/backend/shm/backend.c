@@ -1,0 +1,97 @@
+/* The CPU back end's life. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/shm/shm.h"
+#include "base/error.h"
+
+/* Up to this much from all peers together, a second trade costs more than it saves. */
+#define ONE_SHOT_BYTES (16 << 10)
+
+static size_t one_shot_bytes(const oh_world *world)
+{
+    if (world->settings.algorithm == OH_ALGORITHM_TWO_SHOT)
+        return 0;
+    if (world->settings.algorithm == OH_ALGORITHM_ONE_SHOT || world->world_size == 1)
+        return SIZE_MAX;
+    return ONE_SHOT_BYTES / (world->world_size - 1);
+}
+
+/* All that a rank can do alone. */
+static onehop_status prepare(const oh_world *world, oh_shm *shm)
+{
+    if (!shm)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
+    memset(shm, 0, offsetof(oh_shm, scratch));
+    shm->world = world;
+    shm->rank = world->rank;
+    shm->world_size = world->world_size;
+    shm->epoch = world->settings.first_epoch;
+    shm->one_shot_bytes = one_shot_bytes(world);
+    for (int peer = 0; peer < world->world_size; peer++)
+        if (!oh_bootstrap_same_host(world->bootstrap, peer))
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                           "rank %d is on another host, and the CPU back end works within one host",
+                           peer);
+    OH_TRY(oh_cpu_select(world->settings.isa, &shm->kernels));
+    return oh_shm_lay_out(shm);
+}
+
+static void release(oh_shm *shm)
+{
+    if (shm)
+        oh_shm_unmap(shm);
+    free(shm);
+}
+
+static onehop_status create(oh_world *world, void **state)
+{
+    oh_shm *shm = aligned_alloc(_Alignof(oh_shm), sizeof *shm);
+    onehop_status status = oh_shm_agree(world, prepare(world, shm));
+
+    if (!status)
+        status = oh_shm_tune_waits(shm);
+    if (!status)
+        status = oh_shm_map(shm);
+    if (status)
+        release(shm);
+    else
+        *state = shm;
+    return status;
+}
+
+/* The peers' mappings keep the memory, and with it whatever this rank has sent. */
+static void destroy(void *state)
+{
+    oh_shm *shm = state;
+
+    oh_bootstrap_close(shm->world->bootstrap);
+    release(shm);
+}
+
+static void info(const void *state, onehop_info *facts)
+{
+    const oh_shm *shm = state;
+
+    facts->sharing = ONEHOP_SHARING_CPU;
+    facts->multicast = 0;
+    facts->buffer_bytes = shm->region_bytes;
+}
+
+static void path(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES])
+{
+    const oh_shm *shm = state;
+
+    snprintf(text, OH_PATH_BYTES, "%s %s", oh_shm_is_two_shot(shm, shape) ? "two-shot" : "one-shot",
+             shm->kernels->name);
+}
+
+const oh_backend oh_backend_shm = {
+    .name = "the CPU back end",
+    .create = create,
+    .destroy = destroy,
+    .run = oh_shm_run,
+    .info = info,
+    .path = path,
+};

@@ -1,0 +1,90 @@
+/* The CPU back end's state, and the seams between its files.
+ *
+ * Each pair of ranks has two slots, and each of the two holds one at a time. In a trade, a rank
+ * hands every peer the slot that it holds for it, and takes the peer's. So a rank only ever touches
+ * what it holds, and it writes into the cache lines that it has just read. */
+#ifndef OH_SHM_H
+#define OH_SHM_H
+
+#include "backend/backend.h"
+#include "kernels/cpu/kernels.h"
+
+#define OH_SHM_LINE_BYTES 64
+#define OH_SHM_NOTE_BYTES 48
+/* RMSNorm's sums wait here: at least one row. */
+#define OH_SHM_SCRATCH_BYTES (sizeof(float) * ONEHOP_MAX_HIDDEN_SIZE)
+
+/* The cache line that hands a slot over. Lines are two apart, since CPUs fetch them in pairs. */
+typedef struct {
+    _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t epoch; /* of the last trade; stored last */
+    uint32_t kind;                                          /* with `count`, the call's shape */
+    uint64_t count;
+    char note[OH_SHM_NOTE_BYTES]; /* data that fits here takes the slot's place */
+} oh_shm_header;
+
+/* 1 + the rank whose header this rank may be asleep on, or 0. */
+typedef struct {
+    _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t awaited;
+} oh_shm_bell;
+
+/* What a rank holds between two trades, by peer. Its own entries point at its input. */
+typedef struct {
+    oh_shm_header *headers[ONEHOP_MAX_RANKS];
+    char *notes[ONEHOP_MAX_RANKS];
+    char *slots[ONEHOP_MAX_RANKS];
+} oh_shm_hand;
+
+typedef struct {
+    int rank, world_size;
+    uint32_t epoch; /* of the last trade; its parity picks the hand */
+    uint32_t kind;  /* with `count`, the shape of the call that is running */
+    uint64_t count;
+    const oh_cpu_kernels *kernels;
+    size_t slot_bytes;
+    size_t one_shot_bytes;              /* the largest all-reduce that is one-shot */
+    unsigned spins;                     /* before a wait gives up its core */
+    unsigned yield_ban, next_yield_ban; /* in waits: see wait.c */
+    const oh_world *world;
+    char *memory; /* every rank's region, in rank order */
+    size_t region_bytes;
+    oh_shm_bell *bells[ONEHOP_MAX_RANKS];
+    oh_shm_hand hands[2];
+    _Alignas(OH_SHM_LINE_BYTES) char scratch[OH_SHM_SCRATCH_BYTES];
+} oh_shm;
+
+/* memory.c */
+
+/* Sets slot_bytes and region_bytes, the same on every rank. */
+onehop_status oh_shm_lay_out(oh_shm *shm);
+/* Collective. Sets memory, bells and hands. oh_shm_unmap follows, even after a failure. */
+onehop_status oh_shm_map(oh_shm *shm);
+void oh_shm_unmap(oh_shm *shm);
+/* Collective: ends a step that can fail on some ranks. */
+onehop_status oh_shm_agree(const oh_world *world, onehop_status mine);
+
+/* wait.c */
+
+/* Collective. Sets spins. */
+onehop_status oh_shm_tune_waits(oh_shm *shm);
+/* The slow part of a wait for `peer`'s side of the current trade. Fails the communicator. */
+onehop_status oh_shm_wait(oh_shm *shm, int peer);
+void oh_shm_wake(oh_shm_header *header);
+
+/* collectives.c */
+
+onehop_status oh_shm_run(void *state, const oh_call *call);
+bool oh_shm_is_two_shot(const oh_shm *shm, const oh_shape *shape);
+
+static inline oh_shm_hand *oh_shm_held(oh_shm *shm)
+{
+    return &shm->hands[shm->epoch & 1];
+}
+
+static inline bool oh_shm_arrived(oh_shm *shm, int peer)
+{
+    const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
+
+    return atomic_load_explicit(&header->epoch, memory_order_acquire) == shm->epoch;
+}
+
+#endif

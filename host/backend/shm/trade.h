@@ -1,0 +1,80 @@
+/* The one step that every collective is made of. Inline, because it is the whole fast path. */
+#ifndef OH_SHM_TRADE_H
+#define OH_SHM_TRADE_H
+
+#include "backend/shm/shm.h"
+#include "base/error.h"
+
+/* for (OH_EACH_PEER(peer, shm)): every rank but this one. */
+#define OH_EACH_PEER(peer, shm)                                                                    \
+    int(peer) = (shm)->rank == 0;                                                                  \
+    (peer) < (shm)->world_size;                                                                    \
+    (peer) += 1 + ((peer) + 1 == (shm)->rank)
+
+/* All of a shape but its count. */
+static inline uint32_t oh_shm_kind(const oh_shape *shape)
+{
+    return shape->collective | shape->dtype << 4 | shape->op << 8 | shape->hidden_size << 12;
+}
+
+static inline oh_shape oh_shm_shape(uint32_t kind, uint64_t count)
+{
+    return (oh_shape){count, kind & 15, kind >> 4 & 15, kind >> 8 & 15, kind >> 12};
+}
+
+/* Fails the communicator, because the header that `peer` has sent states another call. */
+onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer) __attribute__((cold));
+
+static inline bool oh_shm_matches(oh_shm *shm, int peer)
+{
+    const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
+
+    return header->kind == shm->kind && header->count == shm->count;
+}
+
+static inline void oh_shm_relax(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("yield");
+#endif
+}
+
+static inline void oh_shm_hand_over(oh_shm *shm)
+{
+    oh_shm_header *const *headers = oh_shm_held(shm)->headers;
+    const uint32_t epoch = ++shm->epoch;
+
+    for (OH_EACH_PEER(peer, shm)) {
+        headers[peer]->kind = shm->kind;
+        headers[peer]->count = shm->count;
+        atomic_store_explicit(&headers[peer]->epoch, epoch, memory_order_release);
+    }
+    /* No fence comes between: see sleep_until_arrival in wait.c. */
+    atomic_signal_fence(memory_order_seq_cst);
+    for (OH_EACH_PEER(peer, shm))
+        if (atomic_load_explicit(&shm->bells[peer]->awaited, memory_order_relaxed) ==
+            (uint32_t)shm->rank + 1)
+            oh_shm_wake(headers[peer]);
+}
+
+/* Gives away every slot that this rank holds, and returns once it holds the peers'. */
+static inline onehop_status oh_shm_trade(oh_shm *shm)
+{
+    oh_shm_hand_over(shm);
+    for (OH_EACH_PEER(peer, shm)) {
+        for (unsigned spins = shm->spins; !oh_shm_arrived(shm, peer); spins--) {
+            if (spins == 0) {
+                OH_TRY(oh_shm_wait(shm, peer));
+                break;
+            }
+            oh_shm_relax();
+        }
+        if (!oh_shm_matches(shm, peer))
+            return oh_shm_fail_mismatch(shm, peer);
+    }
+    return ONEHOP_OK;
+}
+
+#endif

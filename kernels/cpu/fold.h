@@ -1,0 +1,172 @@
+/* Reductions: widen, fold in order, round once. `dtype` and `op` are constants wherever these
+ * functions are inlined, so their branches cost nothing. */
+#ifndef OH_CPU_FOLD_H
+#define OH_CPU_FOLD_H
+
+#include "kernels/cpu/formats.h"
+
+/* Keeps each operand unless the other is below it. A tie or a NaN keeps both, and their union is
+ * -0 for zeros of both signs, and a NaN if either is one. */
+#define FLOAT_MIN(a, b)                                                                            \
+    ((~(vector)((b) < (a)) & (vector)(a)) | (~(vector)((a) < (b)) & (vector)(b)))
+
+#define COMBINE_FLOATS(type, op, a, b)                                                             \
+    ((op) == ONEHOP_SUM    ? (vector)((type)(a) + (type)(b))                                       \
+     : (op) == ONEHOP_PROD ? (vector)((type)(a) * (type)(b))                                       \
+     : (op) == ONEHOP_MIN  ? FLOAT_MIN((type)(a), (type)(b))                                       \
+                           : (vector)(-(type)FLOAT_MIN(-(type)(a), -(type)(b))))
+
+/* Sums and products are unsigned, so that they wrap. */
+#define COMBINE_INTEGERS(type, wrapping, op, a, b)                                                 \
+    ((op) == ONEHOP_SUM    ? (vector)((wrapping)(a) + (wrapping)(b))                               \
+     : (op) == ONEHOP_PROD ? (vector)((wrapping)(a) * (wrapping)(b))                               \
+     : (op) == ONEHOP_MIN  ? CHOOSE((type)(a) < (type)(b), a, b)                                   \
+                           : CHOOSE((type)(a) > (type)(b), a, b))
+
+INLINE vector combine(onehop_dtype dtype, onehop_op op, vector a, vector b)
+{
+    switch (dtype) {
+    case ONEHOP_I8:
+        return COMBINE_INTEGERS(i8s, u8s, op, a, b);
+    case ONEHOP_U8:
+        return COMBINE_INTEGERS(u8s, u8s, op, a, b);
+    case ONEHOP_I32:
+        return COMBINE_INTEGERS(i32s, vector, op, a, b);
+    case ONEHOP_U32:
+        return COMBINE_INTEGERS(vector, vector, op, a, b);
+    case ONEHOP_I64:
+        return COMBINE_INTEGERS(i64s, u64s, op, a, b);
+    case ONEHOP_U64:
+        return COMBINE_INTEGERS(u64s, u64s, op, a, b);
+    case ONEHOP_F64:
+        return COMBINE_FLOATS(doubles, op, a, b);
+    default:
+        return COMBINE_FLOATS(floats, op, a, b);
+    }
+}
+
+/* No instruction set divides integer vectors, and the long code for it is kept out of the loops. */
+static __attribute__((noinline)) vector divide_integers(onehop_dtype dtype, vector sum, int count)
+{
+    switch (dtype) {
+    case ONEHOP_I8:
+        return (vector)((i8s)sum / (int8_t)count);
+    case ONEHOP_U8:
+        return (vector)((u8s)sum / (uint8_t)count);
+    case ONEHOP_I32:
+        return (vector)((i32s)sum / count);
+    case ONEHOP_U32:
+        return sum / (uint32_t)count;
+    case ONEHOP_I64:
+        return (vector)((i64s)sum / count);
+    default:
+        return (vector)((u64s)sum / (uint64_t)count);
+    }
+}
+
+INLINE vector divide(onehop_dtype dtype, vector sum, int count)
+{
+    if (dtype <= ONEHOP_U64)
+        return divide_integers(dtype, sum, count);
+    if (dtype == ONEHOP_F64)
+        return (vector)((doubles)sum / (double)count);
+    return (vector)((floats)sum / (float)count);
+}
+
+/* The main loop keeps this many accumulators, to spread the cost of walking the sources. */
+#define ACCUMULATORS 4
+
+/* Folds `vectors` pieces at `offset` into `results`. */
+INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,
+                        int vectors, size_t piece, vector *results)
+{
+    const int parts = parts_of(dtype);
+    vector totals[ACCUMULATORS];
+    const char *from = fold->sources[0] + offset;
+
+    UNROLLED
+    for (int i = 0; i < vectors * parts; i++)
+        totals[i] = unpack(dtype, load_piece(from + i / parts * piece, piece), i % parts);
+    for (int source = 1; source < fold->count; source++) {
+        from = fold->sources[source] + offset;
+        UNROLLED
+        for (int i = 0; i < vectors * parts; i++) {
+            vector next = unpack(dtype, load_piece(from + i / parts * piece, piece), i % parts);
+            totals[i] = combine(dtype, op, totals[i], next);
+        }
+    }
+    if (op == ONEHOP_SUM && __builtin_expect(fold->average, 0)) {
+        UNROLLED
+        for (int i = 0; i < vectors * parts; i++)
+            totals[i] = divide(dtype, totals[i], fold->count);
+    }
+    UNROLLED
+    for (int i = 0; i < vectors; i++)
+        results[i] = pack(dtype, &totals[i * parts]);
+}
+
+INLINE void put_pieces(char *to, const vector *results, int vectors, size_t piece, bool stream)
+{
+    UNROLLED
+    for (int i = 0; i < vectors; i++) {
+        if (stream)
+            store_streaming(to + i * piece, results[i]);
+        else
+            store_piece(to + i * piece, results[i], piece);
+    }
+}
+
+INLINE void fold_step(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,
+                      int vectors, size_t piece, bool stream)
+{
+    vector results[ACCUMULATORS];
+
+    fold_pieces(dtype, op, fold, offset, vectors, piece, results);
+    if (fold->echo)
+        for (int source = 0; source < fold->count; source++)
+            if (source != fold->own)
+                put_pieces(fold->sources[source] + offset, results, vectors, piece, false);
+    if (stream)
+        put_pieces(fold->output + offset, results, vectors, piece, true);
+    else
+        put_pieces(fold->output + offset, results, vectors, piece, false);
+}
+
+INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
+{
+    const oh_fold fold = *given; /* a copy, which the stores cannot alias */
+    const int vectors = ACCUMULATORS / parts_of(dtype);
+    const size_t step = vectors * VECTOR_BYTES;
+    /* Streaming needs aligned stores, which an output that splits its elements cannot have. */
+    const bool stream = fold.stream && (uintptr_t)fold.output % oh_dtype_bytes(dtype) == 0;
+    size_t end = stream ? bytes_before_line(fold.output, fold.bytes) : 0;
+
+    /* Pieces up to `end`, steps, and then pieces again. */
+    for (size_t offset = 0, piece; offset < fold.bytes; end = fold.bytes) {
+        for (; offset < end; offset += piece) {
+            piece = next_piece(end - offset);
+            fold_step(dtype, op, &fold, offset, 1, piece, false);
+        }
+        for (; offset + step <= fold.bytes; offset += step)
+            fold_step(dtype, op, &fold, offset, vectors, VECTOR_BYTES, stream);
+    }
+    if (stream)
+        end_streaming();
+}
+
+#define EACH_DTYPE(X)                                                                              \
+    X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) X(F16) X(F32) X(F64) X(BF16) X(F8E4M3) X(F8E5M2)
+#define DEFINE_FOLD(dtype, op)                                                                     \
+    static void fold_##dtype##_##op(const oh_fold *fold)                                           \
+    {                                                                                              \
+        fold_all(ONEHOP_##dtype, ONEHOP_##op, fold);                                               \
+    }
+#define DEFINE_FOLDS(dtype)                                                                        \
+    DEFINE_FOLD(dtype, SUM) DEFINE_FOLD(dtype, PROD) DEFINE_FOLD(dtype, MAX) DEFINE_FOLD(dtype, MIN)
+#define LIST_FOLDS(dtype)                                                                          \
+    [ONEHOP_##dtype] = {fold_##dtype##_SUM, fold_##dtype##_PROD, fold_##dtype##_MAX,               \
+                        fold_##dtype##_MIN},
+
+EACH_DTYPE(DEFINE_FOLDS)
+
+#endif

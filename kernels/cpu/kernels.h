@@ -1,0 +1,38 @@
+/* The loops that touch data on a CPU, once for each instruction set. All sets give the same bits,
+ * but for a NaN's sign and payload. Buffers have any alignment, and no byte outside them is read or
+ * written. Arithmetic needs the default floating-point mode: see float_mode.h. */
+#ifndef OH_CPU_KERNELS_H
+#define OH_CPU_KERNELS_H
+
+#include "base/call.h"
+#include "base/settings.h"
+
+typedef struct {
+    char *const *sources; /* folded in this order */
+    int count;
+    int own;      /* the source that `echo` leaves alone */
+    char *output; /* may be exactly one of the sources */
+    size_t bytes;
+    bool echo;    /* the result also replaces the other sources */
+    bool stream;  /* the output bypasses the caches */
+    bool average; /* the result is divided by `count` */
+} oh_fold;
+
+typedef struct {
+    const char *name;
+    /* By type and operation. ONEHOP_AVG is ONEHOP_SUM with `average`. */
+    void (*fold[OH_DTYPE_COUNT][ONEHOP_AVG])(const oh_fold *fold);
+    /* The buffers do not overlap. */
+    void (*copy)(char *to, const char *from, size_t bytes, bool stream);
+    /* All that follows the all-reduce, for one row. `sum` holds the row's sum, and is overwritten.
+     */
+    void (*normalize)(const onehop_rmsnorm *norm, size_t row, char *sum);
+} oh_cpu_kernels;
+
+/* OH_ISA_AUTO gives the widest set that runs here. One that cannot is ONEHOP_ERR_UNSUPPORTED. */
+onehop_status oh_cpu_select(oh_isa isa, const oh_cpu_kernels **kernels);
+
+/* For oh_cpu_select. The last two exist on x86-64 only. */
+extern const oh_cpu_kernels oh_cpu_scalar, oh_cpu_avx2, oh_cpu_avx512;
+
+#endif

@@ -1,0 +1,14 @@
+/* Every loop, for the vector width of the file that includes this one: see vector.h. */
+#ifndef OH_CPU_LOOPS_H
+#define OH_CPU_LOOPS_H
+
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/fold.h"
+#include "kernels/cpu/normalize.h"
+
+#define KERNELS(set_name)                                                                          \
+    {                                                                                              \
+        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)}, .copy = copy, .normalize = normalize \
+    }
+
+#endif

@@ -1,0 +1,106 @@
+/* The vectors that the loops are written in, and the little that each instruction set adds.
+ * A set's file defines VECTOR_BYTES, includes loops.h, and defines the functions declared here. */
+#ifndef OH_CPU_VECTOR_H
+#define OH_CPU_VECTOR_H
+
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define LINE_BYTES 64
+#define LANES (VECTOR_BYTES / 4)
+#define VECTOR_OF(type) type __attribute__((vector_size(VECTOR_BYTES)))
+
+/* Bits of any type. Casts between vectors keep the bits. */
+typedef VECTOR_OF(uint32_t) vector;
+typedef VECTOR_OF(int8_t) i8s;
+typedef VECTOR_OF(uint8_t) u8s;
+typedef VECTOR_OF(int32_t) i32s;
+typedef VECTOR_OF(int64_t) i64s;
+typedef VECTOR_OF(uint64_t) u64s;
+typedef VECTOR_OF(float) floats;
+typedef VECTOR_OF(double) doubles;
+
+/* The low (0) or high (1) half of the 16-bit elements, in order, one to a lane. */
+INLINE vector widen_u16(vector packed, int half);
+INLINE floats widen_f16(vector packed, int half);
+/* Rounds to nearest even. */
+INLINE vector narrow_f16(floats low, floats high);
+/* Stores LANES bytes, from lanes that are all below 256. */
+INLINE void store_u8(char *to, vector lanes);
+/* A store past the caches, to an aligned address, and what must follow the last one. */
+INLINE void store_streaming(char *to, vector value);
+INLINE void end_streaming(void);
+
+INLINE vector load(const char *from)
+{
+    vector value;
+
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(char *to, vector value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE vector splat(uint32_t word)
+{
+    return (vector){0} + word;
+}
+
+/* `mask` is the result of a comparison. */
+#define CHOOSE(mask, yes, no) (((vector)(mask) & (vector)(yes)) | (~(vector)(mask) & (vector)(no)))
+
+/* The end of a buffer goes in pieces: whole vectors, then 8, 4, 2 and 1 bytes. They move through
+ * registers, because a vector that is put together in memory stalls the load that reads it. */
+INLINE size_t next_piece(size_t bytes_left)
+{
+    if (bytes_left >= 8)
+        return bytes_left >= VECTOR_BYTES ? VECTOR_BYTES : 8;
+    return bytes_left >= 4 ? 4 : bytes_left >= 2 ? 2 : 1;
+}
+
+#define LOAD_AS(type, from)                                                                        \
+    __extension__({                                                                                \
+        type word;                                                                                 \
+        memcpy(&word, from, sizeof word);                                                          \
+        (vector)(u64s){word};                                                                      \
+    })
+
+INLINE vector load_piece(const char *from, size_t piece)
+{
+    if (piece >= 8)
+        return piece == 8 ? LOAD_AS(uint64_t, from) : load(from);
+    if (piece == 4)
+        return LOAD_AS(uint32_t, from);
+    return piece == 2 ? LOAD_AS(uint16_t, from) : LOAD_AS(uint8_t, from);
+}
+
+INLINE void store_piece(char *to, vector value, size_t piece)
+{
+    uint64_t word = ((u64s)value)[0];
+
+    if (piece == 8)
+        memcpy(to, &word, 8);
+    else if (piece > 8)
+        store(to, value);
+    else if (piece == 4)
+        memcpy(to, &word, 4);
+    else if (piece == 2)
+        memcpy(to, &word, 2);
+    else
+        memcpy(to, &word, 1);
+}
+
+/* How many of `bytes` come before the first whole cache line. */
+INLINE size_t bytes_before_line(const char *start, size_t bytes)
+{
+    size_t head = -(uintptr_t)start % LINE_BYTES;
+
+    return head < bytes ? head : bytes;
+}
+
+#endif

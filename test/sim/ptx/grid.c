@@ -1,0 +1,264 @@
+/* A grid's life: blocks start, their warps take turns, blocks exit. */
+#include "access.h"
+
+#include <fenv.h>
+#include <stdlib.h>
+
+enum {
+    GARBAGE = 0xCD, /* in fresh registers, shared and local memory */
+    TURN = 4096,    /* the most instructions in one turn of a warp */
+    LAGGARDS = 8,   /* one warp in this many of a hostile grid is seldom chosen */
+};
+
+static void *garbage(size_t bytes)
+{
+    enum { LINE = 64 };
+    void *memory = aligned_alloc(LINE, (bytes / LINE + 1) * LINE);
+    return memory ? memset(memory, GARBAGE, bytes) : ptx_allocate(1, bytes);
+}
+
+static bool check_launch(const ptx_kernel_info *info, const ptx_launch *launch, ptx_error *error)
+{
+    const uint32_t *size = launch->block, *required = info->required_threads;
+    double threads = (double)size[0] * size[1] * size[2];
+    if (threads == 0 || !launch->grid[0] || !launch->grid[1] || !launch->grid[2])
+        ptx_set_error(error, PTX_ERR_INVALID, "kernel %s was launched with no threads", info->name);
+    else if (threads > info->max_threads || threads > MAX_WARPS * LANES ||
+             (required[0] && memcmp(size, required, sizeof launch->block) != 0))
+        ptx_set_error(error, PTX_ERR_INVALID,
+                      "a block of %u x %u x %u threads breaks the launch bounds of kernel %s",
+                      size[0], size[1], size[2], info->name);
+    else
+        return true;
+    return false;
+}
+
+static uint64_t common_divisor(uint64_t a, uint64_t b)
+{
+    while (b) {
+        uint64_t rest = a % b;
+        a = b, b = rest;
+    }
+    return a;
+}
+
+/* A stride with no factor in common with the count visits every block once. */
+static void shuffle_blocks(ptx_grid *grid)
+{
+    uint64_t limit = grid->block_count < UINT32_MAX ? grid->block_count : UINT32_MAX;
+    grid->next_block = random_below(grid, limit);
+    do
+        grid->block_stride = 1 + (uint64_t)random_below(grid, limit);
+    while (common_divisor(grid->block_stride, grid->block_count) != 1);
+}
+
+ptx_grid *ptx_grid_create(ptx_kernel *kernel, const ptx_launch *launch, ptx_error *error)
+{
+    const ptx_kernel_info *info = ptx_kernel_describe(kernel);
+    const ptx_program *program = ptx_kernel_program(kernel, error);
+    if (!program || !check_launch(info, launch, error))
+        return NULL;
+    ptx_grid *grid = ptx_allocate(1, sizeof *grid);
+    grid->info = info;
+    grid->program = program;
+    grid->launch = *launch;
+    grid->parameters = (ptx_range){PARAM_WINDOW, info->parameter_bytes,
+                                   garbage(info->parameter_bytes), .readable = true};
+    if (info->parameter_bytes)
+        memcpy(grid->parameters.host, launch->parameters, info->parameter_bytes);
+    grid->threads = launch->block[0] * launch->block[1] * launch->block[2];
+    grid->warps_per_block = (grid->threads + LANES - 1) / LANES;
+    grid->frame_bytes = (program->frame_bytes + MAX_ACCESS_BYTES - 1) & -MAX_ACCESS_BYTES;
+    grid->block_count = (uint64_t)launch->grid[0] * launch->grid[1] * launch->grid[2];
+    grid->block_stride = 1;
+    grid->random = launch->seed;
+    if (launch->seed)
+        shuffle_blocks(grid);
+    ptx_meter_attach(grid);
+    return grid;
+}
+
+static void start_warp(ptx_grid *grid, ptx_block *block, uint32_t index)
+{
+    ptx_warp *warp = &block->warps[index];
+    uint32_t threads = grid->threads - index * LANES;
+    warp->grid = grid;
+    warp->block = block;
+    warp->index = index;
+    warp->live = threads >= LANES ? ALL_LANES : (1U << threads) - 1;
+    warp->constants = (const ptx_row *)grid->program->constants;
+    warp->registers = garbage(grid->program->register_count * sizeof(ptx_row));
+    warp->frames = grid->frame_bytes ? garbage(LANES * grid->frame_bytes) : NULL;
+    warp->lags = grid->launch.seed && random_below(grid, LAGGARDS) == 0;
+    block->live_warps |= 1U << index;
+    if (grid->meter)
+        ptx_meter_attach_warp(warp);
+}
+
+static void start_block(ptx_grid *grid)
+{
+    ptx_block *block = ptx_allocate(1, sizeof *block + grid->warps_per_block * sizeof(ptx_warp));
+    uint64_t shared_bytes = (uint64_t)grid->info->shared_bytes + grid->launch.dynamic_shared_bytes;
+    block->index = grid->next_block;
+    block->shared = (ptx_range){SHARED_WINDOW, shared_bytes, garbage(shared_bytes),
+                                .readable = true, .writable = true};
+    for (uint32_t index = 0; index < grid->warps_per_block; index++)
+        start_warp(grid, block, index);
+    grid->next_block = (grid->next_block + grid->block_stride) % grid->block_count;
+    grid->started++;
+    *APPEND(grid->blocks, grid->resident) = block;
+}
+
+static void free_block(ptx_grid *grid, ptx_block *block)
+{
+    for (uint32_t index = 0; index < grid->warps_per_block; index++) {
+        ptx_warp *warp = &block->warps[index];
+        if (warp->meter)
+            ptx_meter_detach_warp(warp);
+        free(warp->registers);
+        free(warp->frames);
+        free(warp->spin.watches);
+    }
+    ptx_delayed_free(block);
+    free(block->shared.host);
+    free(block);
+}
+
+void ptx_grid_free(ptx_grid *grid)
+{
+    if (!grid)
+        return;
+    for (uint32_t b = 0; b < grid->resident; b++)
+        free_block(grid, grid->blocks[b]);
+    if (grid->meter)
+        ptx_meter_detach(grid, false);
+    free(grid->parameters.host);
+    free(grid->blocks);
+    free(grid->queue);
+    free(grid);
+}
+
+static void retire_blocks(ptx_grid *grid)
+{
+    uint32_t kept = 0;
+    for (uint32_t b = 0; b < grid->resident; b++) {
+        ptx_block *block = grid->blocks[b];
+        if (block->live_warps) {
+            ptx_check_for_deadlock(block);
+            grid->blocks[kept++] = block;
+        } else {
+            ptx_land_all(block);
+            free_block(grid, block);
+        }
+    }
+    grid->resident = kept;
+}
+
+/* The queue is taken from its end. */
+static void enqueue_runnable(ptx_grid *grid, bool with_laggards)
+{
+    for (uint32_t b = grid->resident; b-- > 0;) {
+        for (uint32_t index = grid->warps_per_block; index-- > 0;) {
+            ptx_warp *warp = &grid->blocks[b]->warps[index];
+            if (runnable_lanes(warp) && (!warp->lags || with_laggards))
+                *APPEND(grid->queue, grid->queued) = warp;
+        }
+    }
+}
+
+/* Returns whether any warp can run. */
+static bool begin_pass(ptx_grid *grid, uint32_t resident_limit)
+{
+    retire_blocks(grid);
+    while (grid->resident < resident_limit && grid->started < grid->block_count)
+        start_block(grid);
+    ptx_land_due(grid);
+    enqueue_runnable(grid, grid->launch.seed && random_below(grid, 4 * LAGGARDS) == 0);
+    if (!grid->queued)
+        enqueue_runnable(grid, true);
+    return grid->queued;
+}
+
+static uint32_t take_turn(ptx_grid *grid)
+{
+    bool hostile = grid->launch.seed;
+    uint32_t chosen = hostile ? random_below(grid, grid->queued) : grid->queued - 1;
+    ptx_warp *warp = grid->queue[chosen];
+    grid->queue[chosen] = grid->queue[--grid->queued];
+    uint32_t turn = hostile ? 1 + random_below(grid, TURN >> random_below(grid, 10)) : TURN;
+    uint32_t steps = ptx_warp_run(warp, turn);
+    grid->clock += steps;
+    return steps;
+}
+
+static ptx_state run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
+{
+    uint64_t steps = 0, effects = grid->effects;
+    ptx_wake_changed(grid);
+    do {
+        if (grid->queued || begin_pass(grid, resident_limit))
+            steps += take_turn(grid);
+        else if (!steps || !ptx_wake_changed(grid))
+            break;
+    } while (steps < budget && !grid->error.code);
+    if (!grid->resident && grid->started == grid->block_count)
+        return PTX_FINISHED;
+    if (grid->effects != effects)
+        grid->nudge_interval = 0;
+    if (steps || grid->error.code)
+        return PTX_PROGRESSED;
+    return ptx_land_when_idle(grid) || ptx_nudge(grid) ? PTX_PROGRESSED : PTX_SPINNING;
+}
+
+ptx_state ptx_grid_run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
+{
+    if (grid->error.code)
+        return PTX_FAULTED;
+    /* The calling thread may have inherited flush-to-zero from the application. */
+    fenv_t caller;
+    fegetenv(&caller);
+    fesetenv(FE_DFL_ENV);
+    grid->range_count = grid->last_range = 0;
+    ptx_state state = run(grid, resident_limit, budget);
+    fesetenv(&caller);
+    if (grid->error.code)
+        return PTX_FAULTED;
+    if (state == PTX_FINISHED && grid->meter)
+        ptx_meter_detach(grid, true);
+    return state;
+}
+
+uint32_t ptx_grid_resident(const ptx_grid *grid)
+{
+    return grid->resident;
+}
+
+uint64_t ptx_grid_unstarted(const ptx_grid *grid)
+{
+    return grid->block_count - grid->started;
+}
+
+const ptx_error *ptx_grid_error(const ptx_grid *grid)
+{
+    return &grid->error;
+}
+
+bool ptx_grid_triggered(const ptx_grid *grid)
+{
+    for (uint32_t b = 0; b < grid->resident; b++) {
+        EACH_LANE (index, grid->blocks[b]->live_warps) {
+            const ptx_warp *warp = &grid->blocks[b]->warps[index];
+            if (warp->live & ~warp->triggered)
+                return false;
+        }
+    }
+    return grid->started == grid->block_count;
+}
+
+void ptx_grid_release(ptx_grid *grid)
+{
+    grid->launch.dependent = false;
+    for (uint32_t b = 0; b < grid->resident; b++)
+        for (uint32_t index = 0; index < grid->warps_per_block; index++)
+            grid->blocks[b]->warps[index].at_dependency = 0;
+}

@@ -1,0 +1,200 @@
+/* A running grid: its blocks and warps, and what instruction handlers share. */
+#ifndef SIM_PTX_MACHINE_H
+#define SIM_PTX_MACHINE_H
+
+#include "program.h"
+
+#include <string.h>
+
+enum { MAX_WARPS = 32, BARRIERS = 16, MAX_ACCESS_BYTES = 16, CACHED_RANGES = 128 };
+
+/* Where the other state spaces appear among generic addresses. */
+#define WINDOW_BYTES (UINT64_C(1) << 32)
+#define SHARED_WINDOW (UINT64_C(1) << 62)
+#define LOCAL_WINDOW (SHARED_WINDOW + WINDOW_BYTES)
+#define PARAM_WINDOW (LOCAL_WINDOW + WINDOW_BYTES)
+
+typedef struct ptx_block ptx_block;
+typedef struct ptx_watch ptx_watch;
+typedef struct ptx_delayed ptx_delayed;
+typedef struct ptx_grid_meter ptx_grid_meter;
+typedef struct ptx_warp_meter ptx_warp_meter;
+
+/* What tells that a warp is spinning (spin.c). */
+typedef struct {
+    ptx_watch *watches; /* what it has read since its last store */
+    uint32_t watch_count;
+    uint32_t repeats; /* the most times that one read recurred with nothing new in between */
+    uint32_t credit;  /* turns of its loop that it may take before it is parked again */
+    bool hungry;      /* nudged, and has not read the clock since */
+    bool has_news;    /* since its last barrier */
+    bool loops_over_barrier;
+    uint64_t novelty; /* counts reads that were not repeats */
+} ptx_spin;
+
+struct ptx_warp {
+    ptx_row *registers;
+    const ptx_row *constants;
+    ptx_grid *grid;
+    ptx_block *block;
+    uint32_t index;     /* in the block */
+    uint32_t pc[LANES]; /* not kept up to date for the lanes that are running */
+    /* Sets of lanes. */
+    uint32_t live, triggered, carry;
+    uint32_t parked, at_barrier, at_exchange, at_dependency; /* the ways to be blocked */
+    bool interrupted;                                        /* the running lanes must stop */
+    bool lags;                                               /* is seldom chosen */
+    uint32_t divergent_steps;
+    const ptx_instruction *barrier; /* where `at_barrier` waits */
+    uint32_t barrier_id, barrier_threads, barrier_votes;
+    bool barrier_counted;
+    uint8_t *frames; /* local memory, lane after lane */
+    ptx_spin spin;
+    ptx_warp_meter *meter;
+};
+
+typedef struct {
+    uint32_t warps;   /* those that have arrived */
+    uint32_t threads; /* expected; 0 for the whole block */
+    uint32_t voters, votes;
+    bool reduces;
+} ptx_barrier;
+
+struct ptx_block {
+    uint64_t index;
+    uint32_t live_warps; /* a set */
+    ptx_range shared;
+    ptx_barrier barriers[BARRIERS];
+    ptx_delayed *delayed; /* stores that have not landed (delay.c) */
+    ptx_warp warps[];
+};
+
+struct ptx_grid {
+    const ptx_kernel_info *info;
+    const ptx_program *program;
+    ptx_launch launch;
+    ptx_range parameters;
+    uint32_t threads, warps_per_block, frame_bytes;
+    uint64_t block_count, started, next_block, block_stride;
+    ptx_block **blocks;
+    uint32_t resident;
+    ptx_warp **queue; /* the current pass over the resident warps */
+    uint32_t queued;
+    uint64_t random, clock; /* the clock counts warp instructions */
+    uint64_t effects;       /* counts stores and exits */
+    uint64_t nudge_at, nudge_interval, nudge_turn;
+    ptx_range ranges[CACHED_RANGES];
+    uint32_t range_count, last_range;
+    ptx_error error;
+    ptx_grid_meter *meter;
+};
+
+#define EACH_LANE(lane, lanes) \
+    for (uint32_t lane##_rest = (lanes), lane; lane##_rest && ((lane) = __builtin_ctz(lane##_rest), 1); lane##_rest &= lane##_rest - 1)
+
+static inline const uint64_t *row_of(const ptx_warp *warp, ptx_operand operand)
+{
+    return operand >= 0 ? warp->registers[operand] : warp->constants[~operand];
+}
+
+static inline void write_row(ptx_warp *warp, ptx_operand result, const uint64_t *restrict values,
+                             uint32_t lanes)
+{
+    uint64_t *restrict row = warp->registers[result];
+    if (lanes == ALL_LANES) {
+        for (int lane = 0; lane < LANES; lane++)
+            row[lane] = values[lane];
+        return;
+    }
+    for (uint64_t lane = 0; lane < LANES; lane++) {
+        uint64_t chosen = -((uint64_t)lanes >> lane & 1);
+        row[lane] = (values[lane] & chosen) | (row[lane] & ~chosen);
+    }
+}
+
+/* The lanes in which a predicate holds. */
+static inline uint32_t lanes_where(const ptx_warp *warp, ptx_operand predicate, bool negated)
+{
+    const uint64_t *row = row_of(warp, predicate);
+    uint64_t lanes = 0;
+    for (uint64_t lane = 0; lane < LANES; lane++)
+        lanes |= (row[lane] & 1) << lane;
+    return (uint32_t)(negated ? ~lanes : lanes);
+}
+
+static inline uint32_t runnable_lanes(const ptx_warp *warp)
+{
+    return warp->live &
+           ~(warp->parked | warp->at_barrier | warp->at_exchange | warp->at_dependency);
+}
+
+static inline uint32_t pc_of(const ptx_warp *warp, const ptx_instruction *in)
+{
+    return (uint32_t)(in - warp->grid->program->code);
+}
+
+static inline void jump(ptx_warp *warp, uint32_t lanes, uint32_t pc)
+{
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        warp->pc[lane] = lanes >> lane & 1 ? pc : warp->pc[lane];
+}
+
+/* Sign- or zero-extends a value of the instruction's type. */
+static inline uint64_t extend(const ptx_instruction *in, uint64_t value)
+{
+    return ((value & in->mask) ^ in->sign) - in->sign;
+}
+
+/* Defines a handler whose one result is an expression of `in`, `lane` and the sources a to d. It
+ * is computed for every lane, running or not, so it must be defined for any value. */
+#define LANEWISE(name, expression) \
+    static void name(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes) \
+    { \
+        const uint64_t *as = row_of(warp, in->sources[0]), *bs = row_of(warp, in->sources[1]); \
+        const uint64_t *cs = row_of(warp, in->sources[2]), *ds = row_of(warp, in->sources[3]); \
+        ptx_row values; \
+        for (int lane = 0; lane < LANES; lane++) { \
+            uint64_t a = as[lane], b = bs[lane], c = cs[lane], d = ds[lane]; \
+            (void)a, (void)b, (void)c, (void)d; \
+            values[lane] = (expression); \
+        } \
+        write_row(warp, in->results[0], values, lanes); \
+    }
+
+/* splitmix64's output function. */
+static inline uint64_t scramble(uint64_t value)
+{
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9U;
+    value = (value ^ value >> 27) * 0x94D049BB133111EBU;
+    return value ^ value >> 31;
+}
+
+static inline uint32_t random_below(ptx_grid *grid, uint64_t limit)
+{
+    return (scramble(grid->random += 0x9E3779B97F4A7C15U) >> 32) * limit >> 32;
+}
+
+/* warp.c */
+
+/* Runs up to `budget` instructions, and returns how many it ran. */
+uint32_t ptx_warp_run(ptx_warp *warp, uint32_t budget);
+
+/* Ends the grid. The sentence gains the kernel, the thread and the instruction. */
+void ptx_fault(ptx_warp *warp, const ptx_instruction *in, uint32_t lane, ptx_code code,
+               const char *format, ...) __attribute__((format(printf, 5, 6)));
+
+/* barrier.c */
+
+void ptx_barriers_after_exit(ptx_warp *warp);
+void ptx_check_for_deadlock(ptx_block *block);
+
+/* move.c */
+
+/* Combines the outcome of a comparison with the instruction's predicate, and writes it. */
+void ptx_write_comparison(ptx_warp *warp, const ptx_instruction *in, uint64_t *holds,
+                          uint32_t lanes);
+enum { COMBINE_NONE, COMBINE_AND, COMBINE_OR, COMBINE_XOR };
+
+uint64_t ptx_nanoseconds(void);
+
+#endif

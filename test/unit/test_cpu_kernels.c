@@ -1,0 +1,219 @@
+/* The same data through every instruction set that runs here, against a plain reference that
+ * shares no method with the kernels. A set that this CPU lacks is a skip. */
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <cmocka.h>
+
+#include "kernels/cpu/kernels.h"
+#include "test/unit/cpu_reference.h"
+
+#define ROOM (128 << 10)
+#define MARGIN 128
+#define UNTOUCHED 0xa5
+
+static const oh_cpu_kernels *kernels_or_skip(void **state)
+{
+    const oh_cpu_kernels *kernels;
+
+    if (oh_cpu_select(*(const oh_isa *)*state, &kernels))
+        skip();
+    random_state = 1;
+    return kernels;
+}
+
+/* Buffer number `index`. It ends `slack` bytes before a page that faults, and has marked margins.
+ */
+static char *place(int index, size_t bytes, size_t slack)
+{
+    static char *rooms[ONEHOP_MAX_RANKS + 1];
+
+    if (!rooms[index]) {
+        rooms[index] = mmap(NULL, 2 * ROOM, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        assert_int_equal(mprotect(rooms[index], ROOM, PROT_READ | PROT_WRITE), 0);
+    }
+    char *start = rooms[index] + ROOM - slack - bytes;
+    memset(start - MARGIN, UNTOUCHED, MARGIN + bytes + slack);
+    return start;
+}
+
+static void assert_margins_untouched(const char *start, size_t bytes)
+{
+    for (const char *at = start - MARGIN; at < start; at++)
+        assert_int_equal((uint8_t)*at, UNTOUCHED);
+    for (const char *at = start + bytes; (uintptr_t)at % 4096; at++)
+        assert_int_equal((uint8_t)*at, UNTOUCHED);
+}
+
+static void assert_elements(const char *what, onehop_dtype dtype, const char *actual,
+                            const uint64_t *expected, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bits = element(dtype, actual, i);
+        if (bits != expected[i] && !(is_nan(dtype, bits) && is_nan(dtype, expected[i])))
+            fail_msg("%s of %zu %s: element %zu is %#jx, not %#jx", what, count,
+                     oh_dtype_name(dtype), i, (uintmax_t)bits, (uintmax_t)expected[i]);
+    }
+    assert_margins_untouched(actual, count * oh_dtype_bytes(dtype));
+}
+
+static size_t random_slack(void)
+{
+    return random_bits() % 2 ? 0 : random_bits() % 64;
+}
+
+static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop_op op, int ranks,
+                       size_t count)
+{
+    static uint64_t expected[1024];
+    char *sources[ONEHOP_MAX_RANKS];
+    const size_t bytes = count * oh_dtype_bytes(dtype);
+    const bool wild = random_bits() % 2;
+    oh_fold fold = {
+        .sources = sources, .count = ranks, .bytes = bytes, .average = op == ONEHOP_AVG};
+
+    for (int rank = 0; rank < ranks; rank++) {
+        sources[rank] = place(rank + 1, bytes, random_slack());
+        fill(dtype, sources[rank], count, wild);
+    }
+    for (size_t i = 0; i < count; i++)
+        expected[i] = reduce_element(dtype, op, sources, ranks, i);
+    fold.own = (int)(random_bits() % ranks);
+    fold.echo = random_bits() % 2;
+    fold.stream = random_bits() % 2;
+    fold.output = random_bits() % 4 ? place(0, bytes, random_slack()) : sources[fold.own];
+
+    kernels->fold[dtype][fold.average ? ONEHOP_SUM : op](&fold);
+    assert_elements(oh_op_name(op), dtype, fold.output, expected, count);
+    for (int rank = 0; rank < ranks && fold.echo; rank++)
+        if (rank != fold.own)
+            assert_elements("the echo", dtype, sources[rank], expected, count);
+}
+
+static void folds_give_the_reference_bits(void **state)
+{
+    const oh_cpu_kernels *kernels = kernels_or_skip(state);
+
+    for (onehop_dtype dtype = 0; dtype < OH_DTYPE_COUNT; dtype++) {
+        for (onehop_op op = 0; op < OH_OP_COUNT; op++) {
+            for (size_t count = 0; count < 1024; count += 1 + count / 16)
+                check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 5), count);
+            check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333);
+        }
+    }
+}
+
+static void copies_are_exact_at_every_length_and_alignment(void **state)
+{
+    const oh_cpu_kernels *kernels = kernels_or_skip(state);
+
+    for (size_t bytes = 0; bytes < 3000; bytes += 1 + bytes / 256) {
+        for (int turn = 0; turn < 8; turn++) {
+            char *from = place(0, bytes, random_slack());
+            char *to = place(1, bytes, random_slack());
+            fill(ONEHOP_U8, from, bytes, true);
+            kernels->copy(to, from, bytes, turn % 2);
+            assert_memory_equal(to, from, bytes);
+            assert_margins_untouched(to, bytes);
+        }
+    }
+}
+
+typedef struct {
+    uint64_t z[ONEHOP_MAX_HIDDEN_SIZE], y[ONEHOP_MAX_HIDDEN_SIZE], fp8[ONEHOP_MAX_HIDDEN_SIZE];
+} normalized;
+
+/* The documented tree: 64 running sums, folded in halves. */
+static void normalize_plainly(const onehop_rmsnorm *norm, char *sum, normalized *row)
+{
+    const onehop_dtype dtype = norm->dtype;
+    char *const terms[] = {sum, (char *)norm->residual_in};
+    float squares[64] = {0};
+
+    for (size_t i = 0; i < norm->hidden_size; i++) {
+        row->z[i] = reduce_element(dtype, ONEHOP_SUM, terms, norm->residual_in ? 2 : 1, i);
+        float z = (float)value_of(dtype, row->z[i]);
+        squares[i % 64] += z * z;
+    }
+    for (int half = 32; half; half /= 2)
+        for (int i = 0; i < half; i++)
+            squares[i] += squares[i + half];
+    const float r = 1 / sqrtf(squares[0] / (float)norm->hidden_size + norm->epsilon);
+    for (size_t i = 0; i < norm->hidden_size; i++) {
+        float weight = (float)value_of(dtype, element(dtype, norm->weight, i)) + norm->weight_bias;
+        row->y[i] = nearest(dtype, (float)value_of(dtype, row->z[i]) * r * weight);
+        row->fp8[i] =
+            nearest(norm->fp8_dtype, (float)value_of(dtype, row->y[i]) / *norm->fp8_scale);
+    }
+}
+
+static void check_normalize(const oh_cpu_kernels *kernels, onehop_dtype dtype, size_t hidden_size)
+{
+    static normalized expected;
+    const size_t bytes = hidden_size * oh_dtype_bytes(dtype);
+    const float scale = 0.003f * (float)(1 + random_bits() % 100);
+    const uint64_t choices = random_bits();
+    char *buffers[5];
+
+    for (int i = 0; i < 5; i++) {
+        buffers[i] = place(i, bytes, random_slack());
+        fill(dtype, buffers[i], hidden_size, i == 1 && choices & 64);
+    }
+    const onehop_rmsnorm norm = {
+        .hidden_size = hidden_size,
+        .dtype = dtype,
+        .fp8_dtype = choices & 1 ? ONEHOP_F8E4M3 : ONEHOP_F8E5M2,
+        .weight = buffers[1],
+        .residual_in = choices & 2 ? buffers[2] : NULL,
+        .residual_out = choices & 4 ? buffers[choices & 8 ? 2 : 3] : NULL,
+        .output = choices & 16 ? buffers[4] : NULL,
+        .output_fp8 = place(5, hidden_size, random_slack()),
+        .weight_bias = choices & 32 ? 1.0f : 0.0f,
+        .epsilon = 1e-3f,
+        .fp8_scale = &scale,
+    };
+    normalize_plainly(&norm, buffers[0], &expected);
+    kernels->normalize(&norm, 0, buffers[0]);
+    if (norm.residual_out)
+        assert_elements("residual_out", dtype, norm.residual_out, expected.z, hidden_size);
+    if (norm.output)
+        assert_elements("output", dtype, norm.output, expected.y, hidden_size);
+    assert_elements("output_fp8", norm.fp8_dtype, norm.output_fp8, expected.fp8, hidden_size);
+}
+
+static void rmsnorm_gives_the_reference_bits(void **state)
+{
+    const oh_cpu_kernels *kernels = kernels_or_skip(state);
+    const onehop_dtype dtypes[] = {ONEHOP_BF16, ONEHOP_F16, ONEHOP_F32};
+
+    for (int i = 0; i < 3; i++) {
+        for (size_t hidden_size = 1; hidden_size < 8000; hidden_size += 1 + hidden_size / 8)
+            check_normalize(kernels, dtypes[i], hidden_size);
+        check_normalize(kernels, dtypes[i], ONEHOP_MAX_HIDDEN_SIZE);
+    }
+}
+
+#define IN_SET(test, set)                                                                          \
+    {                                                                                              \
+#test " in " #set, test, NULL, NULL, &(oh_isa)                                             \
+        {                                                                                          \
+            OH_ISA_##set                                                                           \
+        }                                                                                          \
+    }
+#define IN_EACH_SET(test) IN_SET(test, SCALAR), IN_SET(test, AVX2), IN_SET(test, AVX512)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        IN_EACH_SET(folds_give_the_reference_bits),
+        IN_EACH_SET(copies_are_exact_at_every_length_and_alignment),
+        IN_EACH_SET(rmsnorm_gives_the_reference_bits),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "base/log.h"
 #include "onehop.h"
 
 typedef enum { OH_ALGORITHM_AUTO, OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT } oh_algorithm;
@@ -29,6 +30,17 @@ typedef struct {
 
 /* Reads the environment afresh. A bad value is ONEHOP_ERR_ARGUMENT, naming the variable. */
 onehop_status oh_settings_read(oh_settings *settings);
+
+/* The variable's value, or NULL if it is unset or blank. */
+const char *oh_environment(const char *name);
+
+/* ONEHOP_LOG, read afresh; the default where it is unset or bad. */
+oh_log_level oh_settings_log_level(void);
+
+/* The agreed settings as they would be typed, one to a term: "ONEHOP_ALGORITHM=auto". */
+#define OH_AGREED_SETTINGS 4
+#define OH_TERM_BYTES 80
+void oh_settings_agreed(const oh_settings *settings, char terms[][OH_TERM_BYTES]);
 
 /* A byte count as people type it: "65536", "64K", "64 KiB", "1.5m". Units are powers of 1024.
  * `what` names the flag or variable in the error. */

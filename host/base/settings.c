@@ -1,0 +1,253 @@
+#include "base/settings.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/text.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* The spellings of each value, at its index; the first is the one that we print. */
+static const char *const booleans[] = {"off 0 no false n disable disabled",
+                                       "on 1 yes true y enable enabled", NULL};
+static const char *const fallbacks[] = {"default", "nccl", "decline", "never", NULL};
+static const char *const algorithms[] = {"auto", "one-shot", "two-shot", NULL};
+static const char *const sharings[] = {"cpu", "fabric", "vmm", "ipc cudaipc", "host", NULL};
+static const char *const isas[] = {"auto", "scalar", "avx2", "avx512", NULL};
+static const char *const levels[] = {"off none 0", "error errors", "warn warning warnings",
+                                     "info debug", NULL};
+
+typedef enum { TEXT, DURATION, BYTES, WORD32, BOOLEAN, CHOICE, CHOICES } setting_type;
+
+typedef struct {
+    const char *name;
+    size_t offset, bytes; /* of its field; no bytes if it has none */
+    const char *const *words;
+    const char *expected;
+    setting_type type;
+    bool agreed;
+} setting;
+
+#define FIELD(field) offsetof(oh_settings, field), sizeof(((oh_settings *)0)->field)
+
+static const setting table[] = {
+    {"ONEHOP_ADDRESS", FIELD(address), .type = TEXT},
+    {"ONEHOP_TOKEN", FIELD(token), .type = TEXT},
+    {"NCCL_SOCKET_IFNAME", FIELD(interface), .type = TEXT},
+    {"ONEHOP_HOST_ID", FIELD(host_id), .type = TEXT},
+    {"ONEHOP_TIMEOUT", FIELD(timeout_ms), NULL,
+     "a positive time such as 30, 30s, 500ms or 10min, or forever", DURATION, false},
+    {"ONEHOP_FALLBACK", FIELD(fallback), fallbacks, "nccl, decline or never", CHOICE, true},
+    {"ONEHOP_MAX_BUFFER_BYTES", FIELD(max_buffer_bytes), NULL, "a size such as 65536, 64K or 32MiB",
+     BYTES, true},
+    {"ONEHOP_ALGORITHM", FIELD(algorithm), algorithms, "auto, one-shot or two-shot", CHOICE, true},
+    {"ONEHOP_FIRST_EPOCH", FIELD(first_epoch), NULL, "a whole number below 2^32", WORD32, true},
+    {"ONEHOP_SHARING", FIELD(sharing), sharings, "auto, or a list of fabric, vmm, ipc and host",
+     CHOICES, false},
+    {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), booleans, "0 or 1", BOOLEAN, false},
+    {"ONEHOP_MULTICAST", FIELD(multicast), booleans, "on or off", BOOLEAN, false},
+    {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), booleans, "on or off", BOOLEAN, false},
+    {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, avx2 or avx512", CHOICE, false},
+    {"ONEHOP_LOG", 0, 0, levels, "off, error, warn or info", CHOICE, false},
+};
+
+#define EVERY_SHARING ((2U << ONEHOP_SHARING_HOST) - 1)
+
+static const oh_settings defaults = {
+    .timeout_ms = 10 * 60 * 1000,
+    .fallback = ONEHOP_FALLBACK_NCCL,
+    .sharing = EVERY_SHARING,
+    .multicast = true,
+    .dependent_launch = true,
+};
+
+/* Numbers move to and from fields of any width by their first bytes. */
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "onehop needs a little-endian host");
+
+const char *oh_environment(const char *name)
+{
+    const char *value = getenv(name);
+    return value && oh_trim(value).length ? value : NULL;
+}
+
+static bool parse_choice(oh_span text, const char *const *words, uint64_t *value)
+{
+    for (*value = 0; words[*value]; ++*value)
+        if (oh_is_one_of(text, words[*value]))
+            return true;
+    return false;
+}
+
+static bool parse_sharing(oh_span list, uint64_t *bits)
+{
+    oh_span item;
+    uint64_t index;
+
+    if (oh_is_one_of(list, "auto all")) {
+        *bits = EVERY_SHARING;
+        return true;
+    }
+    for (*bits = 0; oh_next_item(&list, &item); *bits |= 1U << index)
+        if (!parse_choice(item, sharings, &index))
+            return false;
+    return *bits != 0;
+}
+
+static bool parse_duration(oh_span text, uint64_t *milliseconds)
+{
+    static const oh_unit units[] = {
+        {"ms msec millisecond milliseconds", 1},
+        {"s sec secs second seconds", 1000},
+        {"m min mins minute minutes", 60 * 1000},
+        {"h hr hour hours", 60 * 60 * 1000},
+        {NULL, 0},
+    };
+
+    if (oh_is_one_of(text, "forever never inf infinite infinity") ||
+        (text.length == 2 && !memcmp(text.start, "-1", 2))) {
+        *milliseconds = (uint64_t)ONEHOP_FOREVER;
+        return true;
+    }
+    return oh_parse_quantity(text, 1000, units, milliseconds) && *milliseconds > 0 &&
+           *milliseconds <= INT64_MAX;
+}
+
+static bool parse_bytes(oh_span text, uint64_t *bytes)
+{
+    static const oh_unit units[] = {
+        {"b byte bytes", 1},   {"k kb kib", 1 << 10},           {"m mb mib", 1 << 20},
+        {"g gb gib", 1 << 30}, {"t tb tib", UINT64_C(1) << 40}, {NULL, 0},
+    };
+    return oh_parse_quantity(text, 1, units, bytes);
+}
+
+onehop_status oh_parse_bytes(const char *what, const char *text, size_t *bytes)
+{
+    oh_span span = oh_trim(text);
+    uint64_t value;
+
+    if (!parse_bytes(span, &value))
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "%s is \"%.*s\"; it must be a size such as 65536, 64K or 32MiB", what,
+                       span.length < 100 ? span.length : 100, span.start);
+    *bytes = value;
+    return ONEHOP_OK;
+}
+
+static bool parse(const setting *entry, oh_span text, uint64_t *value)
+{
+    switch (entry->type) {
+    case DURATION:
+        return parse_duration(text, value);
+    case BYTES:
+        return parse_bytes(text, value);
+    case WORD32:
+        return oh_parse_whole(text, UINT32_MAX, value);
+    case CHOICES:
+        return parse_sharing(text, value);
+    default:
+        return parse_choice(text, entry->words, value);
+    }
+}
+
+static onehop_status read_one(const setting *entry, oh_settings *settings)
+{
+    const char *raw = oh_environment(entry->name);
+    char *field = (char *)settings + entry->offset;
+    uint64_t value;
+
+    if (!raw)
+        return ONEHOP_OK;
+    oh_span text = oh_trim(raw);
+    if (entry->type == TEXT) {
+        /* The value stays out of the message: it may be a secret. */
+        if ((size_t)text.length >= entry->bytes)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "%s is too long; the limit is %zu characters",
+                           entry->name, entry->bytes - 1);
+        memcpy(field, text.start, text.length);
+        return ONEHOP_OK;
+    }
+    if (!parse(entry, text, &value))
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "%s is \"%.*s\"; it must be %s", entry->name,
+                       text.length < 100 ? text.length : 100, text.start, entry->expected);
+    memcpy(field, &value, entry->bytes);
+    return ONEHOP_OK;
+}
+
+static bool is_named(const char *variable, const char *name)
+{
+    size_t length = strlen(name);
+    return !strncmp(variable, name, length) && variable[length] == '=';
+}
+
+static bool is_unknown(const char *variable)
+{
+    static const char *const others[] = {"ONEHOP_RANK", "ONEHOP_WORLD_SIZE", "ONEHOP_JOB",
+                                         "ONEHOP_BUILD"};
+
+    if (strncasecmp(variable, "ONEHOP_", 7) || !strncmp(variable, "ONEHOP_TEST_", 12))
+        return false;
+    for (size_t i = 0; i < COUNT(others); i++)
+        if (is_named(variable, others[i]))
+            return false;
+    for (size_t i = 0; i < COUNT(table); i++)
+        if (is_named(variable, table[i].name))
+            return false;
+    return true;
+}
+
+static void warn_of_unknown_names(void)
+{
+    static atomic_bool warned;
+    bool ours = false;
+
+    for (char **variable = environ; variable && *variable; variable++) {
+        if (!is_unknown(*variable))
+            continue;
+        if (!ours && atomic_exchange(&warned, true))
+            return;
+        ours = true;
+        oh_log(OH_LOG_WARN, -1, "%.*s is not one of onehop's settings, so it is ignored",
+               (int)strcspn(*variable, "="), *variable);
+    }
+}
+
+onehop_status oh_settings_read(oh_settings *settings)
+{
+    *settings = defaults;
+    warn_of_unknown_names();
+    for (size_t i = 0; i < COUNT(table); i++)
+        OH_TRY(read_one(&table[i], settings));
+    if (settings->fallback == ONEHOP_FALLBACK_DEFAULT)
+        settings->fallback = defaults.fallback;
+    return ONEHOP_OK;
+}
+
+oh_log_level oh_settings_log_level(void)
+{
+    const char *raw = oh_environment("ONEHOP_LOG");
+    uint64_t level;
+
+    return raw && parse_choice(oh_trim(raw), levels, &level) ? (oh_log_level)level : OH_LOG_WARN;
+}
+
+void oh_settings_agreed(const oh_settings *settings, char terms[][OH_TERM_BYTES])
+{
+    for (const setting *entry = table; entry < table + COUNT(table); entry++) {
+        uint64_t value = 0;
+
+        if (!entry->agreed)
+            continue;
+        memcpy(&value, (const char *)settings + entry->offset, entry->bytes);
+        if (entry->words)
+            snprintf(*terms++, OH_TERM_BYTES, "%s=%.*s", entry->name,
+                     (int)strcspn(entry->words[value], " "), entry->words[value]);
+        else
+            snprintf(*terms++, OH_TERM_BYTES, "%s=%" PRIu64, entry->name, value);
+    }
+}

@@ -1,0 +1,186 @@
+#include "bootstrap/address.h"
+
+#include <netdb.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "bootstrap/descriptors.h"
+#include "bootstrap/interface.h"
+#include "bootstrap/launcher.h"
+
+/* A made address is SCHEME, a secret in hexadecimal and, unless it is local, "@host:port". */
+#define SCHEME "onehop://"
+
+onehop_status oh_bootstrap_local_address(char address[ONEHOP_ADDRESS_BYTES])
+{
+    oh_digest secret;
+    char hex[OH_HEX_BYTES];
+
+    OH_TRY(oh_random(&secret));
+    oh_digest_hex(&secret, hex);
+    snprintf(address, ONEHOP_ADDRESS_BYTES, SCHEME "%s", hex);
+    return ONEHOP_OK;
+}
+
+onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
+{
+    oh_settings settings;
+    oh_endpoint endpoint;
+
+    if (!address)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the place for the address is null");
+    OH_TRY(oh_settings_read(&settings));
+    OH_TRY(oh_interface_choose(settings.interface, &endpoint));
+    OH_TRY(oh_bootstrap_local_address(address));
+    if (endpoint.any.sa_family == AF_UNSPEC)
+        return ONEHOP_OK;
+
+    int fd = oh_bind(&endpoint);
+    if (fd < 0) {
+        address[0] = '\0';
+        return oh_fail_system("reserve a TCP port");
+    }
+    endpoint = oh_endpoint_of(fd);
+    oh_port_hold(fd, oh_endpoint_port(&endpoint));
+    char *end = strchr(address, '\0');
+    *end = '@';
+    oh_endpoint_text(&endpoint, end + 1);
+    return ONEHOP_OK;
+}
+
+/* The name shows nothing of the key, and no two users share one. */
+static void set_local(oh_place *place)
+{
+    uid_t user = geteuid();
+    oh_digest name = oh_sign(&place->key, "socket", &user, sizeof user);
+
+    place->endpoints[0] = oh_endpoint_local(&name);
+    place->count = 1;
+}
+
+static void set_named(oh_place *place, const char *kind, const char *name, const char *token)
+{
+    oh_digest secret = oh_hash(token, strlen(token));
+
+    place->key = oh_sign(&secret, kind, name, strlen(name));
+    set_local(place);
+}
+
+static onehop_status resolve(oh_place *place, const char *host, int port)
+{
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
+    struct addrinfo *found;
+
+    if (getaddrinfo(host, NULL, &hints, &found)) {
+        hints.ai_flags = 0;
+        int error = getaddrinfo(host, NULL, &hints, &found);
+        if (error)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "the address's host \"%s\" cannot be resolved: %s",
+                           host, gai_strerror(error));
+        place->any_interface = strcasecmp(host, "localhost") != 0;
+    }
+    for (struct addrinfo *one = found; one && place->count < OH_PLACE_ENDPOINTS;
+         one = one->ai_next) {
+        place->endpoints[place->count] = oh_endpoint_from(one->ai_addr);
+        oh_endpoint_set_port(&place->endpoints[place->count++], port);
+    }
+    freeaddrinfo(found);
+    place->tcp = true;
+    return ONEHOP_OK;
+}
+
+/* Cuts up `text`, which is "host:port" or "[host]:port". An empty secret is refused. */
+static onehop_status set_tcp(oh_place *place, char *text, const char *secret, size_t secret_bytes)
+{
+    char *colon = strrchr(text, ':');
+    uint64_t port;
+
+    snprintf(place->label, sizeof place->label, "%s", text);
+    if (!colon || colon == text || !oh_parse_whole(oh_trim(colon + 1), UINT16_MAX, &port) || !port)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the address \"%s\" must be host:port, with a port from 1 to 65535", text);
+    *colon = '\0';
+    if (*text == '[' && colon[-1] == ']') {
+        colon[-1] = '\0';
+        text++;
+    } else if (strpbrk(text, ":/")) {
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the address \"%s\" must be host:port, or [host]:port for IPv6",
+                       place->label);
+    }
+    if (!secret_bytes)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the address %s is a TCP port, which needs a secret: set ONEHOP_TOKEN to "
+                       "the same value on every rank, or use onehop_make_address",
+                       place->label);
+    place->key = oh_hash(secret, secret_bytes);
+    return resolve(place, text, (int)port);
+}
+
+static onehop_status set_made(oh_place *place, char *secret)
+{
+    size_t digits = strspn(secret, "0123456789abcdef");
+
+    if (digits != OH_HEX_BYTES - 1 || (secret[digits] && secret[digits] != '@'))
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the address is cut short or changed: pass the whole string from "
+                       "onehop_make_address");
+    if (secret[digits])
+        return set_tcp(place, secret + digits + 1, secret, digits);
+    snprintf(place->label, sizeof place->label, "a made address on this host");
+    place->key = oh_hash(secret, digits);
+    set_local(place);
+    return ONEHOP_OK;
+}
+
+static onehop_status set_from_launcher(oh_place *place, const oh_join *join)
+{
+    oh_launcher launcher;
+
+    OH_TRY(oh_launcher_detect(&launcher));
+    if (!launcher.name)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "%d ranks have no address to meet at: start them with a launcher such as "
+                       "onehop-run, or set ONEHOP_ADDRESS or the config's address",
+                       join->world_size);
+    if (launcher.local_size > 0 && launcher.local_size < launcher.world_size &&
+        join->world_size == launcher.world_size)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "%s put %d of the %d ranks on this host; across hosts, set "
+                       "ONEHOP_ADDRESS=host:port and ONEHOP_TOKEN, or use onehop_make_address",
+                       launcher.name, launcher.local_size, launcher.world_size);
+    snprintf(place->label, sizeof place->label, "this %s job's socket", launcher.name);
+    set_named(place, "job", launcher.job, join->settings->token);
+    return ONEHOP_OK;
+}
+
+onehop_status oh_place_find(const oh_join *join, oh_place *place)
+{
+    const char *token = join->settings->token;
+    oh_span given = oh_trim(join->address ? join->address : "");
+    char text[ONEHOP_ADDRESS_BYTES];
+
+    *place = (oh_place){0};
+    if (!given.length)
+        given = oh_trim(join->settings->address);
+    if (!given.length)
+        return join->world_size == 1 ? ONEHOP_OK : set_from_launcher(place, join);
+    if (given.length >= ONEHOP_ADDRESS_BYTES)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the address is too long; the limit is %d characters",
+                       ONEHOP_ADDRESS_BYTES - 1);
+    snprintf(text, sizeof text, "%.*s", given.length, given.start);
+
+    char *made = strcasestr(text, SCHEME);
+    if (made && made != text)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the address has stray characters before " SCHEME);
+    if (made)
+        return set_made(place, text + strlen(SCHEME));
+    if (strchr(text, ':'))
+        return set_tcp(place, text, token, strlen(token));
+    snprintf(place->label, sizeof place->label, "\"%s\" on this host", text);
+    set_named(place, "name", text, token);
+    return ONEHOP_OK;
+}

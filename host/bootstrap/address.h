@@ -1,0 +1,21 @@
+/* From an address, in any of its forms, to the place where the ranks meet. */
+#ifndef OH_BOOTSTRAP_ADDRESS_H
+#define OH_BOOTSTRAP_ADDRESS_H
+
+#include "bootstrap/bootstrap.h"
+#include "bootstrap/endpoint.h"
+
+#define OH_PLACE_ENDPOINTS 8
+
+typedef struct {
+    oh_endpoint endpoints[OH_PLACE_ENDPOINTS]; /* one Unix name, or what a host name resolves to */
+    int count;
+    bool tcp;
+    bool any_interface;                    /* a host name: other hosts may resolve it differently */
+    oh_digest key;                         /* what the ranks prove that they know */
+    char label[ONEHOP_ADDRESS_BYTES + 32]; /* for messages; free of secrets */
+} oh_place;
+
+onehop_status oh_place_find(const oh_join *join, oh_place *place);
+
+#endif

@@ -1,0 +1,28 @@
+/* The sockets that this process holds for onehop. All are non-blocking and close on exec, and a
+ * forked child closes its copies at once, so that it cannot keep its parent's rank alive. */
+#ifndef OH_BOOTSTRAP_DESCRIPTORS_H
+#define OH_BOOTSTRAP_DESCRIPTORS_H
+
+#include "onehop.h"
+
+/* As socket() and accept(): -1 and errno on failure. */
+int oh_socket_open(int family);
+int oh_socket_accept(int listener);
+
+/* Sets *fd to -1, which it may be already. Keeps errno. */
+void oh_socket_close(int *fd);
+
+/* Keeps a bound socket, and so its port, until that port is released. Only the latest few are kept,
+ * so that addresses which are never used cannot pile up. */
+void oh_port_hold(int fd, int port);
+void oh_port_release(int port);
+
+/* Raises the soft limit on open files, as far as it may go, unless it is at least `count`. */
+void oh_allow_descriptors(size_t count);
+
+/* Sets the last error to "cannot <action>: <errno's text>", with the cure if descriptors ran out.
+ */
+void oh_set_system_error(const char *action);
+#define oh_fail_system(action) (oh_set_system_error(action), ONEHOP_ERR_SYSTEM)
+
+#endif

@@ -1,0 +1,115 @@
+/* A rank that has reached the chair. */
+#include <sys/socket.h>
+
+#include "bootstrap/deadline.h"
+#include "bootstrap/meeting.h"
+
+static bool await(oh_link *chair, int64_t deadline, uint32_t kind, void *body, size_t bytes)
+{
+    oh_message *message = oh_link_await(chair, deadline);
+    bool right = oh_message_read(message, kind, body, bytes);
+
+    oh_message_free(message);
+    return right;
+}
+
+static onehop_status fail_not_ours(bool *again)
+{
+    *again = true;
+    return oh_fail(ONEHOP_ERR_TIMEOUT, "what listens there does not answer as a rank of this job");
+}
+
+static onehop_status introduce(oh_meeting *meeting, oh_link *chair, int *chair_rank, bool *again)
+{
+    const oh_digest *key = &meeting->place.key;
+    oh_endpoint route = oh_endpoint_of(chair->fd);
+    int64_t deadline = meeting->deadline;
+    oh_hello hello;
+    oh_welcome welcome;
+
+    if (meeting->place.tcp && meeting->card.rank == 0)
+        deadline = oh_earlier(deadline, oh_deadline(OH_PORT_PATIENCE_MS));
+    OH_TRY(oh_mesh_listen(meeting, &route));
+    OH_TRY(oh_random(&hello.counter_challenge));
+    if (!await(chair, deadline, OH_GREETING, &hello.challenge, sizeof hello.challenge))
+        return fail_not_ours(again);
+    hello.card = meeting->card;
+    hello.proof = oh_hello_proof(key, &hello);
+    oh_link_send(chair, OH_HELLO, &hello, sizeof hello, -1);
+
+    oh_message *message = oh_link_await(chair, deadline);
+    bool refused = oh_message_read(message, OH_REFUSAL, NULL, 0);
+    bool welcomed = oh_message_read(message, OH_WELCOME, &welcome, sizeof welcome);
+    oh_digest proof = oh_welcome_proof(key, &hello);
+    oh_message_free(message);
+    if (refused)
+        return oh_fail(ONEHOP_ERR_MISMATCH,
+                       "rank %d was turned away at %s: the job there has another secret "
+                       "(ONEHOP_TOKEN, or the one in a made address)",
+                       meeting->card.rank, meeting->place.label);
+    if (!welcomed || !oh_digest_equal(&proof, &welcome.proof))
+        return fail_not_ours(again);
+    *chair_rank = welcome.rank;
+    return ONEHOP_OK;
+}
+
+/* Gives the chair this rank's outcome; after a failure, the hang-up interrupts its own linking. */
+static void report(oh_link *chair, onehop_status status)
+{
+    oh_verdict verdict = oh_verdict_of(status, -1);
+
+    oh_link_send(chair, OH_VERDICT, &verdict, sizeof verdict, -1);
+    if (status)
+        shutdown(chair->fd, SHUT_WR);
+}
+
+/* Frees the message, which should be the chair's last word. */
+static onehop_status conclude(const oh_meeting *meeting, const oh_link *chair, int chair_rank,
+                              oh_message *message)
+{
+    oh_verdict verdict;
+    bool spoke = oh_verdict_read(message, &verdict);
+
+    oh_message_free(message);
+    if (spoke)
+        return oh_verdict_status(&verdict);
+    return chair->ended ? oh_fail_left_meeting(chair_rank) : oh_fail_unlinked(meeting, chair_rank);
+}
+
+static int64_t with_patience(int64_t deadline)
+{
+    return deadline == OH_NEVER ? OH_NEVER : deadline + OH_VERDICT_PATIENCE_MS * INT64_C(1000000);
+}
+
+/* Only the chair knows who is missing, so a guest whose time is up asks it to end the meeting. */
+static oh_message *await_roster(const oh_meeting *meeting, oh_link *chair)
+{
+    oh_message *message = oh_link_await(chair, meeting->deadline);
+
+    if (message || chair->ended)
+        return message;
+    report(chair, oh_fail_late(meeting));
+    int64_t deadline = oh_deadline(OH_VERDICT_PATIENCE_MS);
+    while ((message = oh_link_await(chair, deadline)) && message->header.kind == OH_ROSTER)
+        oh_message_free(message);
+    return message;
+}
+
+onehop_status oh_attend(oh_meeting *meeting, oh_link *chair, bool *again)
+{
+    int chair_rank;
+
+    *again = false;
+    OH_TRY(introduce(meeting, chair, &chair_rank, again));
+    oh_message *message = await_roster(meeting, chair);
+    if (!oh_message_read(message, OH_ROSTER, &meeting->roster, sizeof meeting->roster))
+        return conclude(meeting, chair, chair_rank, message);
+    oh_message_free(message);
+
+    onehop_status status = oh_mesh_connect(meeting, &(struct pollfd){chair->fd, POLLRDHUP, 0}, 1);
+    if (status && status != ONEHOP_ERR_TIMEOUT)
+        oh_set_error("rank %d: %s", meeting->card.rank, onehop_last_error());
+    report(chair, status);
+    message = oh_link_await(chair, with_patience(meeting->deadline));
+    return status && !message ? status : conclude(meeting, chair, chair_rank, message);
+}

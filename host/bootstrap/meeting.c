@@ -1,0 +1,126 @@
+/* Finding the chair, or becoming it. */
+#include "bootstrap/meeting.h"
+
+#include "bootstrap/deadline.h"
+#include "bootstrap/descriptors.h"
+
+/* One of a host's addresses may swallow packets, and must not starve the others. */
+#define DIAL_MS 5000
+
+static int listen_everywhere(int port)
+{
+    oh_endpoint v6 = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
+    oh_endpoint v4 = {.v4 = {.sin_family = AF_INET, .sin_port = htons(port)}};
+    int fd = oh_listen(&v6);
+
+    return fd < 0 && errno != EADDRINUSE ? oh_listen(&v4) : fd;
+}
+
+/* Leaves the entrance with no listener if somebody else has the address. */
+static onehop_status open_entrance(const oh_place *place, oh_door *entrance)
+{
+    for (int i = 0; i < (place->any_interface ? 1 : place->count); i++) {
+        int fd = place->any_interface ? listen_everywhere(oh_endpoint_port(&place->endpoints[0]))
+                                      : oh_listen(&place->endpoints[i]);
+        if (fd >= 0)
+            oh_door_add(entrance, fd);
+        else if (errno == EADDRINUSE && !entrance->listener_count)
+            return ONEHOP_OK;
+    }
+    if (entrance->listener_count)
+        return ONEHOP_OK;
+    if (errno == EADDRNOTAVAIL)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "rank 0 cannot listen at %s, which is not an address of its host",
+                       place->label);
+    oh_set_system_error("listen");
+    return oh_fail(ONEHOP_ERR_SYSTEM, "at %s: %s", place->label, onehop_last_error());
+}
+
+static onehop_status visit(oh_meeting *meeting, const oh_endpoint *endpoint, bool *again)
+{
+    oh_link chair =
+        oh_link_on(oh_dial(endpoint, oh_earlier(meeting->deadline, oh_deadline(DIAL_MS))));
+
+    if (chair.ended) {
+        *again = errno != EMFILE && errno != ENFILE;
+        if (errno == EACCES && !meeting->place.tcp)
+            return oh_fail(ONEHOP_ERR_SYSTEM, "another user's process listens there");
+        return oh_fail_system("connect");
+    }
+    onehop_status status = oh_attend(meeting, &chair, again);
+    oh_link_close(&chair);
+    return status;
+}
+
+static onehop_status attempt(oh_meeting *meeting, oh_door *entrance, bool *again)
+{
+    const oh_place *place = &meeting->place;
+    onehop_status status = ONEHOP_OK;
+
+    *again = false;
+    if (!place->tcp || meeting->card.rank == 0) {
+        OH_TRY(open_entrance(place, entrance));
+        if (entrance->listener_count)
+            return oh_chair(meeting, entrance);
+    }
+    *again = true;
+    for (int i = 0; *again && i < place->count; i++)
+        status = visit(meeting, &place->endpoints[i], again);
+    return status;
+}
+
+/* The last error is that of the last attempt. */
+static onehop_status give_up(const oh_meeting *meeting)
+{
+    const oh_place *place = &meeting->place;
+
+    if (place->tcp && meeting->card.rank == 0)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "rank 0 cannot listen at %s: the port is in use",
+                       place->label);
+    return oh_fail(ONEHOP_ERR_TIMEOUT, "%s at %s within " OH_SECONDS_FORMAT " (%s)",
+                   place->tcp ? "rank 0 did not join" : "no rank answered", place->label,
+                   OH_SECONDS(meeting->settings->timeout_ms), onehop_last_error());
+}
+
+static onehop_status keep_trying(oh_meeting *meeting, oh_door *entrance)
+{
+    int64_t deadline = meeting->deadline;
+    int64_t pause_ns = 0;
+
+    if (meeting->place.tcp && meeting->card.rank == 0)
+        deadline = oh_earlier(deadline, oh_deadline(OH_PORT_PATIENCE_MS));
+    for (;;) {
+        bool again;
+        onehop_status status = attempt(meeting, entrance, &again);
+        if (!again)
+            return status;
+        if (oh_now_ns() >= deadline)
+            return give_up(meeting);
+        oh_back_off(&pause_ns, deadline);
+    }
+}
+
+onehop_status oh_meet(oh_meeting *meeting)
+{
+    oh_door entrance = {.kind = OH_HELLO, .bytes = sizeof(oh_hello), .greets = true};
+    oh_verdict before = oh_verdict_of(ONEHOP_ERR_SYSTEM, -1);
+    onehop_status status = ONEHOP_OK;
+
+    for (int peer = 0; peer < ONEHOP_MAX_RANKS; peer++)
+        meeting->links[peer] = oh_link_on(-1);
+    meeting->roster.contacts[meeting->card.rank] = meeting->card.contact;
+    meeting->deadline = oh_deadline(meeting->settings->timeout_ms);
+    if (meeting->card.world_size > 1)
+        status = keep_trying(meeting, &entrance);
+
+    if (meeting->place.tcp && meeting->card.rank == 0)
+        oh_port_release(oh_endpoint_port(&meeting->place.endpoints[0]));
+    oh_door_close(&meeting->door);
+    for (int peer = 0; status && peer < ONEHOP_MAX_RANKS; peer++)
+        oh_link_close(&meeting->links[peer]);
+    /* An attempt that came too early is no failure of the caller's. */
+    if (!status)
+        oh_set_error("%s", before.text);
+    return status;
+}

@@ -1,0 +1,7 @@
+# A program that starts ranks links SPAWN_OBJECTS before the static library.
+
+SPAWN_OBJECTS := $(call objects,tools/spawn.c)
+PROGRAMS      += $(BUILD)/bin/onehop-run
+
+$(BUILD)/bin/onehop-run: $(call objects,tools/run.c) $(SPAWN_OBJECTS) $(STATIC_LIB)
+	$(LINK) $^

@@ -1,0 +1,293 @@
+/* The caller forks a keeper, which forks the ranks. A process that is killed cannot clean up after
+ * itself, so each of the two does it for the other. All stay in the caller's process group, where
+ * the terminal treats them as one job. */
+#include "tools/spawn.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "bootstrap/ancestry.h"
+#include "bootstrap/deadline.h"
+#include "bootstrap/digest.h"
+
+/* After a failure, the others get this long to say what they saw, and as long again after SIGTERM.
+ */
+#define GRACE_MS 1500
+#define CANNOT_START 125
+
+#define COMPLAIN(format, ...)                                                                      \
+    fprintf(stderr, "%s: " format "\n", program_invocation_short_name, __VA_ARGS__)
+
+typedef struct {
+    int count;
+    bool pin;
+    char *const *argv;
+    pid_t caller;
+    sigset_t awaited, original_mask;
+    pid_t pids[ONEHOP_MAX_RANKS]; /* 0 once it has ended */
+    int running;
+    int failed_rank, failure; /* a wait status */
+    bool ending;              /* from here on, a rank's death is our own doing */
+} job;
+
+static bool is_first_thread_of_core(int cpu)
+{
+    char path[96];
+    char line[32] = "";
+
+    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return true;
+    bool first = !fgets(line, sizeof line, file) || strtol(line, NULL, 10) == cpu;
+    fclose(file);
+    return first;
+}
+
+/* The CPUs that we may use, one of each core first. Returns how many. */
+static int order_cpus(int cpus[CPU_SETSIZE])
+{
+    cpu_set_t allowed;
+    int count = 0;
+
+    if (sched_getaffinity(0, sizeof allowed, &allowed))
+        return 0;
+    for (int pass = 0; pass < 2; pass++)
+        for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+            if (CPU_ISSET(cpu, &allowed) && is_first_thread_of_core(cpu) == !pass)
+                cpus[count++] = cpu;
+    return count;
+}
+
+static void set_number(const char *name, int value)
+{
+    char text[16];
+
+    snprintf(text, sizeof text, "%d", value);
+    setenv(name, text, 1);
+}
+
+static void pin_to(int cpu)
+{
+    cpu_set_t one;
+
+    CPU_ZERO(&one);
+    CPU_SET(cpu, &one);
+    if (sched_setaffinity(0, sizeof one, &one))
+        COMPLAIN("cannot bind to CPU %d: %s", cpu, strerror(errno));
+}
+
+/* Returns only if the program could not be run. */
+static void become_rank(const job *self, int rank, int cpu)
+{
+    set_number("ONEHOP_RANK", rank);
+    if (cpu >= 0)
+        pin_to(cpu);
+    if (rank > 0) {
+        close(STDIN_FILENO);
+        open("/dev/null", O_RDONLY);
+    }
+    sigprocmask(SIG_SETMASK, &self->original_mask, NULL);
+    execvp(self->argv[0], self->argv);
+}
+
+/* Returns 0, or the job's exit status. The pipe closes on exec, or else carries the reason. */
+static int start_rank(job *self, int rank, int cpu)
+{
+    pid_t keeper = getpid();
+    int report[2];
+    int error = 0;
+    pid_t pid = pipe2(report, O_CLOEXEC) ? -1 : fork();
+
+    if (pid < 0) {
+        COMPLAIN("cannot start rank %d: %s", rank, strerror(errno));
+        return CANNOT_START;
+    }
+    if (pid == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        if (getppid() == keeper)
+            become_rank(self, rank, cpu);
+        error = errno;
+        _exit(write(report[1], &error, sizeof error) < 0 ? CANNOT_START : 0);
+    }
+    close(report[1]);
+    bool failed = read(report[0], &error, sizeof error) > 0;
+    close(report[0]);
+    if (failed) {
+        COMPLAIN("cannot run %s: %s", self->argv[0], strerror(error));
+        return error == ENOENT ? 127 : 126;
+    }
+    self->pids[rank] = pid;
+    self->running++;
+    return 0;
+}
+
+static int start_ranks(job *self)
+{
+    int cpus[CPU_SETSIZE];
+    int cpu_count = self->pin ? order_cpus(cpus) : 0;
+    oh_digest identity;
+    char hex[OH_HEX_BYTES];
+    int status = 0;
+
+    if (oh_random(&identity)) {
+        COMPLAIN("%s", onehop_last_error());
+        return CANNOT_START;
+    }
+    oh_digest_hex(&identity, hex);
+    setenv("ONEHOP_JOB", hex, 1);
+    set_number("ONEHOP_WORLD_SIZE", self->count);
+    for (int rank = 0; !status && rank < self->count; rank++)
+        status = start_rank(self, rank, cpu_count ? cpus[rank % cpu_count] : -1);
+    return status;
+}
+
+static void signal_ranks(const job *self, int number)
+{
+    for (int rank = 0; rank < self->count; rank++)
+        if (self->pids[rank])
+            kill(self->pids[rank], number);
+}
+
+/* A killed rank's peers can exit before it is reaped, so a kill counts as the earlier failure. */
+static void reap(job *self)
+{
+    int status;
+
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+        for (int rank = 0; rank < self->count; rank++) {
+            if (self->pids[rank] != pid)
+                continue;
+            self->pids[rank] = 0;
+            self->running--;
+            if (status && !self->ending &&
+                (!self->failure || (WIFSIGNALED(status) && !WIFSIGNALED(self->failure)))) {
+                self->failed_rank = rank;
+                self->failure = status;
+            }
+        }
+    }
+}
+
+static void supervise(job *self)
+{
+    int64_t deadline = OH_NEVER;
+
+    while (self->running && getppid() == self->caller) {
+        int64_t left = oh_earlier(deadline, oh_deadline(60000)) - oh_now_ns();
+        struct timespec limit = oh_timespec(left > 0 ? left : 0);
+        siginfo_t info;
+        int number = sigtimedwait(&self->awaited, &info, &limit);
+
+        if (number > 0 && number != SIGCHLD && info.si_pid == self->caller)
+            signal_ranks(self, number);
+        reap(self);
+        if (self->failure && deadline == OH_NEVER)
+            deadline = oh_deadline(GRACE_MS);
+        if (oh_now_ns() < deadline)
+            continue;
+        if (self->ending)
+            return;
+        self->ending = true;
+        signal_ranks(self, SIGTERM);
+        deadline = oh_deadline(GRACE_MS);
+    }
+}
+
+/* Kills our children, and theirs as they fall to us, until none is left. */
+static void sweep(void)
+{
+    while (waitpid(-1, NULL, WNOHANG) >= 0) {
+        DIR *processes = opendir("/proc");
+        int killed = 0;
+
+        if (!processes)
+            return;
+        for (struct dirent *entry; (entry = readdir(processes));) {
+            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+            if (pid > 0 && oh_parent_of(pid) == getpid())
+                killed += !kill(pid, SIGKILL);
+        }
+        closedir(processes);
+        if (!killed)
+            return;
+        while (killed--)
+            wait(NULL);
+    }
+}
+
+static int exit_status(int wait_status)
+{
+    return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+static int keep(job *self)
+{
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    prctl(PR_SET_PDEATHSIG, SIGCHLD);
+
+    int status = start_ranks(self);
+    if (!status)
+        supervise(self);
+    signal_ranks(self, SIGKILL);
+    sweep();
+    if (WIFSIGNALED(self->failure))
+        COMPLAIN("rank %d was killed by signal %d (%s)", self->failed_rank, WTERMSIG(self->failure),
+                 strsignal(WTERMSIG(self->failure)));
+    else if (self->failure)
+        COMPLAIN("rank %d exited with status %d", self->failed_rank, WEXITSTATUS(self->failure));
+    return status ? status : exit_status(self->failure);
+}
+
+/* Ctrl-C and its like come from the kernel, and have reached the ranks already. */
+static int relay_until_end(const job *self, pid_t keeper)
+{
+    int status = 0;
+
+    while (waitpid(keeper, &status, WNOHANG) == 0) {
+        siginfo_t info;
+        int number = sigwaitinfo(&self->awaited, &info);
+        if (number > 0 && number != SIGCHLD && (info.si_code != SI_KERNEL || number == SIGHUP))
+            kill(keeper, number);
+    }
+    if (WIFSIGNALED(status))
+        sweep();
+    return exit_status(status);
+}
+
+int oh_spawn_ranks(int count, bool pin, char *const argv[])
+{
+    static const int signals[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    job self = {.count = count, .pin = pin, .argv = argv, .caller = getpid()};
+
+    if (count < 1 || count > ONEHOP_MAX_RANKS) {
+        COMPLAIN("the number of ranks is %d; it must be 1 to %d", count, ONEHOP_MAX_RANKS);
+        return CANNOT_START;
+    }
+    sigemptyset(&self.awaited);
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
+        sigaddset(&self.awaited, signals[i]);
+    signal(SIGCHLD, SIG_DFL); /* if it were ignored, exit statuses would be lost */
+    sigprocmask(SIG_BLOCK, &self.awaited, &self.original_mask);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    fflush(NULL);
+
+    pid_t keeper = fork();
+    if (keeper == 0)
+        _exit(keep(&self));
+    if (keeper < 0)
+        COMPLAIN("cannot start the job: %s", strerror(errno));
+    int status = keeper < 0 ? CANNOT_START : relay_until_end(&self, keeper);
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+    sigprocmask(SIG_SETMASK, &self.original_mask, NULL);
+    return status;
+}

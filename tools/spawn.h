@@ -1,0 +1,15 @@
+/* Starting the ranks of a job on this host, as onehop-run does. */
+#ifndef OH_TOOLS_SPAWN_H
+#define OH_TOOLS_SPAWN_H
+
+#include <stdbool.h>
+
+/* Runs `count` copies of argv (searched for in PATH) with ONEHOP_RANK, ONEHOP_WORLD_SIZE and
+ * ONEHOP_JOB set, each on its own core if `pin`, and waits. Signals are passed on. When a rank
+ * fails the rest are ended, and nothing that the job started outlives it, or the caller.
+ *
+ * Returns 0, or the failed rank's exit status: 128 + the signal if it was killed, 127 or 126 if the
+ * program could not be run. Call it before starting any thread. */
+int oh_spawn_ranks(int count, bool pin, char *const argv[]);
+
+#endif

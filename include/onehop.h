@@ -39,12 +39,13 @@ extern "C" {
 #define ONEHOP_MAX_HIDDEN_SIZE 16384
 #define ONEHOP_ADDRESS_BYTES 256
 
-#define ONEHOP_FROM_LAUNCHER (-1)     /* rank, world_size */
-#define ONEHOP_DEVICE_UNSET (-1)      /* refused: a device must be chosen */
-#define ONEHOP_DEVICE_CPU (-2)        /* shared memory, within one host */
-#define ONEHOP_DEVICE_LOCAL_RANK (-3) /* the GPU whose ordinal is this rank's number on its host   \
-                                       */
-#define ONEHOP_FOREVER (-1)           /* timeout_ms */
+#define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
+#define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
+#define ONEHOP_DEVICE_CPU (-2)    /* shared memory, within one host */
+#define ONEHOP_DEVICE_LOCAL_RANK                                                                   \
+    (-3)                    /* the GPU whose ordinal is this rank's number on its host             \
+                             */
+#define ONEHOP_FOREVER (-1) /* timeout_ms */
 
 typedef struct onehop_comm onehop_comm;
 
@@ -99,7 +100,8 @@ typedef struct {
     int64_t timeout_ms;
     onehop_fallback fallback;
     /* The most memory that a rank shares, the same on all. It limits no message: larger ones take
-     * more rounds. 0: 4 MiB per rank of the world, and at least 32 MiB. */
+     * more rounds. A GPU takes at least one 2 MiB page. 0: 4 MiB per rank of the world, and at
+     * least 32 MiB. */
     size_t max_buffer_bytes;
 } onehop_config;
 

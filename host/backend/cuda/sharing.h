@@ -5,6 +5,9 @@
 #include "backend/backend.h"
 #include "driver/cuda.h"
 
+/* Device memory is shared in whole pages. */
+#define OH_DEVICE_PAGE_BYTES ((size_t)2 << 20)
+
 typedef struct {
     CUdeviceptr buffers[ONEHOP_MAX_RANKS]; /* each rank's, as this rank's kernels address it */
     CUdeviceptr multicast;                 /* stores to it reach all the buffers; or 0 */
@@ -25,8 +28,7 @@ typedef struct {
 } oh_shared;
 
 /* Collective: on all ranks or on none, with the same reason as the last error. `bytes` is the same
- * on all; fabric and VMM memory needs a multiple of the device's granularity (2 MiB). The memory
- * holds garbage. */
+ * on all, and is rounded up to whole pages. The memory holds garbage. */
 onehop_status oh_share(const oh_world *world, onehop_sharing mode, size_t bytes, oh_shared *shared);
 
 /* Collective, for fabric and VMM memory. A failure leaves the buffers as they were. */

@@ -1,0 +1,233 @@
+/* The CUDA back end's life. */
+#include "backend/cuda/modes.h"
+#include "backend/cuda/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "base/log.h"
+#include "bootstrap/launcher.h"
+
+/* How soon a kernel's failure is logged and relayed when nobody asks. */
+#define WATCH_PERIOD_MS 25
+
+typedef struct {
+    oh_gpu gpu;
+    int capacity;
+} offer;
+
+/* The launcher's number holds for a sub-group too, whose own would pick another process's GPU. A
+ * process that is shown one GPU, as by Slurm's --gpus-per-task, takes that one. */
+static onehop_status choose_device(oh_world *world)
+{
+    int count = 0;
+
+    OH_TRY(OH_CU(DeviceGetCount, &count));
+    if (world->device == ONEHOP_DEVICE_LOCAL_RANK) {
+        oh_launcher launcher;
+        OH_TRY(oh_launcher_detect(&launcher));
+        int local_rank = 0;
+        for (int peer = 0; peer < world->rank; peer++)
+            local_rank += oh_bootstrap_same_host(world->bootstrap, peer);
+        if (launcher.name && launcher.local_rank >= 0)
+            local_rank = launcher.local_rank;
+        world->device = count == 1 ? 0 : local_rank;
+    }
+    if (world->device >= count)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "there is no CUDA device %d: this process sees %d",
+                       world->device, count);
+    return ONEHOP_OK;
+}
+
+static onehop_status open_device(oh_world *world, oh_cuda *cuda)
+{
+    CUcontext context = NULL;
+
+    OH_TRY(oh_cuda_open());
+    OH_TRY(choose_device(world));
+    OH_TRY(OH_CU(DeviceGet, &cuda->device, world->device));
+    OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, cuda->device));
+    cuda->context = context;
+    return ONEHOP_OK;
+}
+
+static onehop_status acquire(oh_cuda *cuda, offer *ours)
+{
+    const oh_world *world = cuda->world;
+    bool spans_hosts = false;
+
+    OH_TRY(oh_gpu_describe(cuda->device, &ours->gpu));
+    for (int peer = 0; peer < world->world_size; peer++)
+        spans_hosts |= !oh_bootstrap_same_host(world->bootstrap, peer);
+    if (spans_hosts)
+        oh_gpu_find_domain(&ours->gpu);
+    OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
+    OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
+    OH_TRY(OH_CU(MemHostAlloc, (void **)&cuda->pinned, sizeof *cuda->pinned,
+                 CU_MEMHOSTALLOC_DEVICEMAP));
+    return OH_CU(MemHostGetDevicePointer, &cuda->pinned_on_device, cuda->pinned, 0);
+}
+
+static void release(oh_cuda *cuda)
+{
+    if (cuda->own_states)
+        oh_cu.MemFree(cuda->own_states);
+    if (cuda->pinned)
+        oh_cu.MemFreeHost(cuda->pinned);
+    if (cuda->stream)
+        oh_cu.StreamDestroy(cuda->stream);
+    if (cuda->module)
+        oh_cu.ModuleUnload(cuda->module);
+}
+
+/* A lane waits for the same lane of every peer, so a whole grid must be resident. Taking at most
+ * half of a device leaves room for a second communicator on another stream. */
+static onehop_status agree_on_geometry(oh_cuda *cuda, const offer *ours)
+{
+    const oh_world *world = cuda->world;
+    offer offers[ONEHOP_MAX_RANKS];
+    int lanes = OH_MAX_LANES;
+
+    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, ours, offers, sizeof *ours));
+    for (int rank = 0; rank < world->world_size; rank++) {
+        int sharers = 1;
+        for (int peer = 0; peer < world->world_size; peer++)
+            sharers += peer != rank && oh_gpu_same(&offers[rank].gpu, &offers[peer].gpu);
+        cuda->gpus[rank] = offers[rank].gpu;
+        lanes = MIN(lanes, offers[rank].capacity / 2 / sharers);
+        if (lanes < 1)
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                           "the GPU of rank %d holds %d blocks, too few for the %d ranks on it",
+                           rank, offers[rank].capacity, sharers);
+    }
+
+    size_t bytes = oh_plan_buffer_bytes(world->world_size, world->settings.max_buffer_bytes);
+    cuda->buffer_bytes =
+        bytes < OH_DEVICE_PAGE_BYTES ? bytes : bytes - bytes % OH_DEVICE_PAGE_BYTES;
+    return oh_plan_geometry(world->world_size, cuda->buffer_bytes, lanes, &cuda->facts.geometry);
+}
+
+static onehop_status set_up(oh_cuda *cuda)
+{
+    const oh_world *world = cuda->world;
+    const oh_geometry *geometry = &cuda->facts.geometry;
+    const int64_t timeout_ms = world->settings.timeout_ms;
+    offer ours = {0};
+
+    OH_TRY(oh_agree(world, acquire(cuda, &ours)));
+    OH_TRY(agree_on_geometry(cuda, &ours));
+    cuda->dependent_launch = world->settings.dependent_launch && ours.gpu.architecture >= 90;
+    cuda->arguments = (oh_arguments){
+        .rank = world->rank,
+        .world_size = world->world_size,
+        .stage_bytes = geometry->stage_bytes,
+        .side_offset = geometry->side_offset,
+        .half_slot = geometry->slot_vectors / 2,
+        .mailbox = cuda->pinned_on_device + offsetof(oh_pinned, mailbox),
+    };
+    OH_TRY(oh_cuda_connect(cuda));
+    cuda->arguments.timeout_ns =
+        timeout_ms == ONEHOP_FOREVER ? UINT64_MAX : (uint64_t)timeout_ms * 1000000;
+    cuda->facts.two_shot_bytes = oh_plan_two_shot_bytes(
+        world->world_size, world->settings.algorithm, cuda->shared.mode == ONEHOP_SHARING_HOST);
+    if (world->rank == 0)
+        oh_log(OH_LOG_INFO, 0, "sharing by %s%s, %u lanes of %u vectors",
+               oh_sharing_name(cuda->shared.mode), cuda->shared.multicast ? " with multicast" : "",
+               geometry->lanes, geometry->slot_vectors);
+    return ONEHOP_OK;
+}
+
+static onehop_status open_and_set_up(oh_world *world, oh_cuda *cuda)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+    onehop_status status = open_device(world, cuda);
+    if (!status)
+        status = oh_cuda_enter(cuda->context, &mode);
+    /* This answers the first agreement of the other ranks' set_up. */
+    if (status)
+        return oh_agree(world, status);
+    status = set_up(cuda);
+    if (status)
+        release(cuda);
+    oh_cuda_leave(mode);
+    return status;
+}
+
+static onehop_status create(oh_world *world, void **state)
+{
+    oh_cuda *cuda = calloc(1, sizeof *cuda);
+    if (!cuda)
+        return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
+
+    cuda->world = world;
+    onehop_status status = open_and_set_up(world, cuda);
+    if (status) {
+        if (cuda->context)
+            oh_cu.DevicePrimaryCtxRelease(cuda->device);
+        free(cuda);
+        return status;
+    }
+    oh_cuda_arrive();
+    oh_bootstrap_watch(world->bootstrap, oh_cuda_relay, cuda, WATCH_PERIOD_MS);
+    *state = cuda;
+    return ONEHOP_OK;
+}
+
+/* The watch goes on while the kernels drain, since it is what ends their waits. */
+static void destroy(void *state)
+{
+    oh_cuda *cuda = state;
+    oh_bootstrap *bootstrap = cuda->world->bootstrap;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+    bool entered = oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK;
+    if (entered)
+        oh_cu.CtxSynchronize();
+    oh_bootstrap_watch(bootstrap, NULL, NULL, 0);
+    if (entered) {
+        oh_cuda_poll(cuda);
+        oh_shared_close_imports(&cuda->shared);
+        release(cuda);
+        oh_cuda_leave(mode);
+    }
+    oh_bootstrap_goodbye(bootstrap);
+    oh_cuda_park(cuda);
+    free(cuda);
+}
+
+static onehop_status run(void *state, const oh_call *call)
+{
+    oh_cuda *cuda = state;
+
+    if (__builtin_expect(__atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_RELAXED), 0)) {
+        oh_cuda_poll(cuda);
+        return oh_bootstrap_status(cuda->world->bootstrap, NULL);
+    }
+    return oh_cuda_launch(cuda, call);
+}
+
+static void info(const void *state, onehop_info *out)
+{
+    const oh_cuda *cuda = state;
+
+    out->sharing = cuda->shared.mode;
+    out->multicast = cuda->shared.multicast != 0;
+    out->buffer_bytes = cuda->shared.bytes;
+}
+
+static void path(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES])
+{
+    const oh_cuda *cuda = state;
+    bool multicast = cuda->shared.multicast && shape->collective != OH_REDUCE_SCATTER;
+    oh_plan plan;
+
+    oh_plan_call(&cuda->facts, shape, &plan);
+    snprintf(text, OH_PATH_BYTES, "%s %s%s", plan.two_shot ? "two-shot" : "one-shot",
+             oh_sharing_name(cuda->shared.mode), multicast ? " multicast" : "");
+}
+
+const oh_backend oh_backend_cuda = {"the CUDA back end", create, destroy, run,
+                                    oh_cuda_poll,        info,   path};

@@ -1,0 +1,37 @@
+#include "backend/cuda/state.h"
+
+#include <limits.h>
+#include <sys/param.h>
+
+extern const unsigned char oh_fatbin_kernels[];
+
+#define OLDEST_ARCHITECTURE 75
+
+onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity)
+{
+#define NAME(name) "oh_" #name,
+    static const char *const names[] = {OH_KERNELS(NAME)};
+
+    if (gpu->architecture < OLDEST_ARCHITECTURE)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                       "device %d is sm_%d, and onehop needs sm_%d or later", cuda->world->device,
+                       gpu->architecture, OLDEST_ARCHITECTURE);
+    OH_TRY(OH_CU(ModuleLoadData, &cuda->module, oh_fatbin_kernels));
+
+    *capacity = INT_MAX;
+    for (int id = 0; id < OH_KERNEL_COUNT; id++) {
+        int shared_bytes = id >= OH_KERNEL_rmsnorm_f16_any ? OH_ROW_STORE_BYTES : 0;
+        CUfunction *kernel = &cuda->kernels[id];
+        int blocks = 0;
+
+        OH_TRY(OH_CU(ModuleGetFunction, kernel, cuda->module, names[id]));
+        OH_TRY(OH_CU(FuncLoad, *kernel));
+        if (shared_bytes)
+            OH_TRY(OH_CU(FuncSetAttribute, *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                         shared_bytes));
+        OH_TRY(OH_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, *kernel,
+                     OH_MAX_BLOCK_THREADS, shared_bytes));
+        *capacity = MIN(*capacity, blocks * gpu->multiprocessors);
+    }
+    return ONEHOP_OK;
+}

@@ -1,0 +1,134 @@
+/* The fast path: from a checked call to one launch. */
+#include "backend/cuda/state.h"
+
+#define COUNT_MASK ((UINT32_C(1) << 30) - 1)
+
+static oh_header write_header(const oh_shape *shape)
+{
+    return (oh_header){{shape->count & COUNT_MASK, shape->count >> 30,
+                        shape->collective | shape->dtype << 8 | shape->op << 16,
+                        shape->hidden_size}};
+}
+
+oh_shape oh_cuda_read_header(const oh_header *header)
+{
+    const uint32_t *words = header->words;
+    return (oh_shape){words[0] | (size_t)words[1] << 30, words[2] & 0xff, words[2] >> 8 & 0xff,
+                      words[2] >> 16, words[3]};
+}
+
+/* A type's place among a family's kernels for sums, or -1. */
+static int sum_variant(const oh_shape *shape)
+{
+    if (shape->op != ONEHOP_SUM)
+        return -1;
+    return shape->dtype == ONEHOP_BF16  ? 2
+           : shape->dtype == ONEHOP_F32 ? 1
+           : shape->dtype == ONEHOP_F16 ? 0
+                                        : -1;
+}
+
+static oh_kernel prepare_plain(const oh_call *call, const oh_plan *plan, oh_arguments *arguments)
+{
+    arguments->input = (uintptr_t)call->send;
+    arguments->output = (uintptr_t)call->recv;
+    arguments->bytes = call->shape.count * oh_dtype_bytes(call->shape.dtype);
+    arguments->lane_vectors = plan->lane_vectors;
+
+    bool whole = (arguments->input | arguments->output | arguments->bytes) % OH_VECTOR_BYTES == 0;
+    if (call->shape.collective == OH_ALL_GATHER)
+        return !whole        ? OH_KERNEL_all_gather_any
+               : plan->small ? OH_KERNEL_all_gather_small
+                             : OH_KERNEL_all_gather_whole;
+
+    oh_kernel any = call->shape.collective == OH_REDUCE_SCATTER ? OH_KERNEL_reduce_scatter_any
+                    : plan->two_shot                            ? OH_KERNEL_two_shot_any
+                                                                : OH_KERNEL_one_shot_any;
+    int variant = sum_variant(&call->shape);
+    if (!whole || variant < 0)
+        return any;
+    oh_kernel in_one_shot =
+        (plan->small ? OH_KERNEL_one_shot_f16_small : OH_KERNEL_one_shot_f16) + variant;
+    return any + (in_one_shot - OH_KERNEL_one_shot_any);
+}
+
+static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_arguments *arguments)
+{
+    const onehop_rmsnorm *given = call->rmsnorm;
+    oh_rmsnorm_arguments *norm = &arguments->rmsnorm;
+
+    arguments->input = (uintptr_t)given->input;
+    arguments->output = (uintptr_t)given->output;
+    *norm = (oh_rmsnorm_arguments){
+        .residual_in = (uintptr_t)given->residual_in,
+        .residual_out = (uintptr_t)given->residual_out,
+        .weight = (uintptr_t)given->weight,
+        .output_fp8 = (uintptr_t)given->output_fp8,
+        .fp8_scale = (uintptr_t)given->fp8_scale,
+        .rows = given->rows,
+        .lane_rows = plan->lane_rows,
+        .pass_rows = plan->pass_rows,
+        .hidden_size = given->hidden_size,
+        .row_vectors = plan->row_vectors,
+        .weight_bias = given->weight_bias,
+        .epsilon = given->epsilon,
+        .fp8_dtype = given->fp8_dtype,
+    };
+
+    size_t element_bytes = oh_dtype_bytes(given->dtype);
+    uint64_t addresses = arguments->input | arguments->output | norm->residual_in |
+                         norm->residual_out | norm->weight | norm->output_fp8 * element_bytes;
+    bool whole = (addresses | given->hidden_size * element_bytes) % OH_VECTOR_BYTES == 0;
+    return (whole ? OH_KERNEL_rmsnorm_f16 : OH_KERNEL_rmsnorm_f16_any) + sum_variant(&call->shape);
+}
+
+static onehop_status launch_in_context(oh_cuda *cuda, const CUlaunchConfig *config,
+                                       oh_kernel kernel)
+{
+    void *parameters[] = {&cuda->arguments};
+    CUcontext current = NULL;
+
+    OH_TRY(OH_CU(CtxGetCurrent, &current));
+    bool foreign = current != cuda->context;
+    if (foreign)
+        OH_TRY(OH_CU(CtxPushCurrent, cuda->context));
+    onehop_status status = OH_CU(LaunchKernelEx, config, cuda->kernels[kernel], parameters, NULL);
+    if (foreign)
+        oh_cu.CtxPopCurrent(&current);
+    return status;
+}
+
+onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
+{
+    static CUlaunchAttribute dependent_launch = {
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        .value.programmaticStreamSerializationAllowed = 1,
+    };
+    oh_arguments *arguments = &cuda->arguments;
+    oh_plan plan;
+
+    oh_plan_call(&cuda->facts, &call->shape, &plan);
+    arguments->multicast = call->shape.collective == OH_REDUCE_SCATTER ? 0 : cuda->shared.multicast;
+    arguments->data_threads = plan.data_threads;
+    arguments->round_vectors = plan.round_vectors;
+    arguments->shard_vectors = plan.shard_vectors;
+    arguments->header = write_header(&call->shape);
+    arguments->dtype = call->shape.dtype;
+    arguments->op = call->shape.op;
+    oh_kernel kernel = call->rmsnorm ? prepare_rmsnorm(call, &plan, arguments)
+                                     : prepare_plain(call, &plan, arguments);
+
+    const CUlaunchConfig config = {
+        .gridDimX = plan.lanes,
+        .gridDimY = 1,
+        .gridDimZ = 1,
+        .blockDimX = plan.data_threads + OH_WARP_THREADS,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = plan.pass_rows * plan.row_vectors * OH_VECTOR_BYTES,
+        .hStream = call->stream,
+        .attrs = &dependent_launch,
+        .numAttrs = cuda->dependent_launch,
+    };
+    return launch_in_context(cuda, &config, kernel);
+}

@@ -1,0 +1,55 @@
+/* Failures, between the kernels and the host. */
+#include "backend/cuda/state.h"
+
+void oh_cuda_poll(void *state)
+{
+    const oh_cuda *cuda = state;
+    const oh_mailbox *mailbox = &cuda->pinned->mailbox;
+    oh_bootstrap *bootstrap = cuda->world->bootstrap;
+    uint32_t failure = __atomic_load_n(&mailbox->failure, __ATOMIC_ACQUIRE);
+    int peer = (int)(failure >> 8);
+
+    /* Failing runs the watch's hook, which comes back here. */
+    if (atomic_load(&oh_bootstrap_health(bootstrap)->status))
+        return;
+    switch ((oh_cause)(failure & 0xff)) {
+    case OH_CAUSE_NONE:
+    case OH_CAUSE_STOPPED:
+        break;
+    case OH_CAUSE_TIMEOUT:
+        oh_bootstrap_fail_timeout(bootstrap, peer);
+        break;
+    case OH_CAUSE_PEER_LOST:
+        oh_bootstrap_fail_lost(bootstrap, peer);
+        break;
+    case OH_CAUSE_OVERLAP:
+        oh_bootstrap_fail(bootstrap, ONEHOP_ERR_MISMATCH, peer,
+                          "two calls of rank %d ran at the same time; keep a communicator's calls "
+                          "on one stream, or order them with events",
+                          peer);
+        break;
+    case OH_CAUSE_MISMATCH: {
+        oh_shape ours = oh_cuda_read_header(&mailbox->ours);
+        oh_shape theirs = oh_cuda_read_header(&mailbox->theirs);
+        char text[OH_MESSAGE_BYTES];
+        oh_describe_mismatch(text, sizeof text, cuda->world->rank, &ours, peer, &theirs);
+        oh_bootstrap_fail(bootstrap, ONEHOP_ERR_MISMATCH, peer, "%s", text);
+        break;
+    }
+    }
+}
+
+void oh_cuda_relay(void *state)
+{
+    const oh_cuda *cuda = state;
+    const oh_health *health = oh_bootstrap_health(cuda->world->bootstrap);
+    oh_mailbox *mailbox = &cuda->pinned->mailbox;
+
+    oh_cuda_poll(state);
+    if (atomic_load(&health->status))
+        __atomic_store_n(&mailbox->stop, 1, __ATOMIC_RELEASE);
+    for (int rank = 0; rank < cuda->world->world_size; rank++)
+        if (atomic_load(&health->left[rank]))
+            __atomic_fetch_or(&mailbox->left[rank / 32], UINT32_C(1) << rank % 32,
+                              __ATOMIC_RELEASE);
+}

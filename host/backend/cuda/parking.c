@@ -1,0 +1,93 @@
+/* A cudaIpc buffer must outlive its importers, and destroy must not need them. So the buffer waits
+ * here, with its bootstrap to tell when they have left, for a later create or destroy to free it.
+ */
+#include "backend/cuda/state.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes. */
+#define GRACE_MS 100
+
+typedef struct parked {
+    struct parked *next;
+    oh_shared shared;
+    oh_bootstrap *bootstrap;
+    CUcontext context;
+} parked;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static parked *lot;
+static int alive; /* ranks in this process that are not yet parked */
+
+static bool is_needed(const parked *entry)
+{
+    const oh_health *health = oh_bootstrap_health(entry->bootstrap);
+
+    for (int peer = 0; peer < entry->shared.world_size; peer++)
+        if (peer != entry->shared.rank && !atomic_load(&health->left[peer]))
+            return true;
+    return false;
+}
+
+static void let_go(parked *entry)
+{
+    CUstreamCaptureMode mode;
+
+    if (oh_cuda_enter(entry->context, &mode) == ONEHOP_OK) {
+        oh_shared_free(&entry->shared);
+        oh_cuda_leave(mode);
+    }
+    oh_cu.DevicePrimaryCtxRelease(entry->shared.device);
+    oh_bootstrap_close(entry->bootstrap);
+}
+
+/* Under the lock. */
+static void sweep(void)
+{
+    for (parked **link = &lot; *link;) {
+        parked *entry = *link;
+        if (is_needed(entry)) {
+            link = &entry->next;
+            continue;
+        }
+        *link = entry->next;
+        let_go(entry);
+        free(entry);
+    }
+}
+
+void oh_cuda_arrive(void)
+{
+    pthread_mutex_lock(&lock);
+    alive++;
+    sweep();
+    pthread_mutex_unlock(&lock);
+}
+
+void oh_cuda_park(const oh_cuda *cuda)
+{
+    parked entry = {NULL, cuda->shared, cuda->world->bootstrap, cuda->context};
+    parked *kept = NULL;
+
+    /* With no memory for the entry the buffer leaks, which harms no peer. */
+    if (oh_shared_must_outlive_peers(&entry.shared))
+        kept = malloc(sizeof *kept);
+    else
+        let_go(&entry);
+
+    pthread_mutex_lock(&lock);
+    if (kept) {
+        *kept = entry;
+        kept->next = lot;
+        lot = kept;
+    }
+    alive--;
+    sweep();
+    for (int waited = 0; kept && lot && !alive && waited < GRACE_MS; waited++) {
+        usleep(1000);
+        sweep();
+    }
+    pthread_mutex_unlock(&lock);
+}

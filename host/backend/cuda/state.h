@@ -1,0 +1,64 @@
+/* One rank of the CUDA back end. */
+#ifndef OH_BACKEND_CUDA_STATE_H
+#define OH_BACKEND_CUDA_STATE_H
+
+#include "backend/cuda/sharing.h"
+#include "plan/plan.h"
+#include "topo/gpu.h"
+
+#define OH_KERNEL_ID(name) OH_KERNEL_##name,
+typedef enum { OH_KERNELS(OH_KERNEL_ID) OH_KERNEL_COUNT } oh_kernel;
+
+/* Host memory that the device maps. */
+typedef struct {
+    oh_mailbox mailbox;
+    _Alignas(OH_VECTOR_BYTES) uint32_t proof[ONEHOP_MAX_RANKS][4];
+} oh_pinned;
+
+typedef struct {
+    oh_plan_facts facts;
+    CUcontext context;
+    oh_pinned *pinned;
+    bool dependent_launch;
+    oh_arguments arguments; /* a launch rewrites only what depends on the call */
+    CUfunction kernels[OH_KERNEL_COUNT];
+
+    const oh_world *world;
+    CUdevice device;
+    CUmodule module;
+    CUstream stream; /* for creation */
+    CUdeviceptr pinned_on_device;
+    CUdeviceptr own_states; /* where the buffer is not in device memory */
+    size_t buffer_bytes;
+    oh_gpu gpus[ONEHOP_MAX_RANKS];
+    oh_shared shared;
+} oh_cuda;
+
+/* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
+ * *capacity is how many blocks of any of them the device holds at once. */
+onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity);
+
+/* launch.c */
+onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
+oh_shape oh_cuda_read_header(const oh_header *header);
+
+/* ladder.c. Collective: shares the buffers in the best mode that proves to work. */
+onehop_status oh_cuda_connect(oh_cuda *cuda);
+
+/* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure; `relay`
+ * also tells the kernels of the communicator's health. */
+void oh_cuda_poll(void *state);
+void oh_cuda_relay(void *state);
+
+/* parking.c. Takes over the buffer, the bootstrap and a reference to the primary context, and lets
+ * go of them once no peer can touch the buffer. */
+void oh_cuda_park(const oh_cuda *cuda);
+/* Counts a rank that will be parked one day. Both also free what is parked and no longer needed. */
+void oh_cuda_arrive(void);
+
+/* context.c. Around anything but a launch: makes the context current, and keeps this thread's calls
+ * from spoiling another thread's capture. */
+onehop_status oh_cuda_enter(CUcontext context, CUstreamCaptureMode *mode);
+void oh_cuda_leave(CUstreamCaptureMode mode);
+
+#endif

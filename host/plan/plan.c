@@ -1,0 +1,112 @@
+#include "plan/plan.h"
+
+#include <sys/param.h>
+
+#include "base/error.h"
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+
+/* Offsets into a buffer are 32 bits wide. */
+#define LARGEST_BUFFER_BYTES (1024 * MIB)
+
+/* A lane's share of a small message. Fewer would spread it over more SMs, but the 16-byte header
+ * would pass 1% of the data. Above 8 ranks an SM's time on all the peers' copies matters more. */
+#define SMALL_LANE_VECTORS(world_size) ((world_size) > 8 ? 64 : 128)
+
+/* Both halves of a slot are whole lines. */
+#define SLOT_STEP_VECTORS (2 * OH_LINE_VECTORS)
+
+size_t oh_plan_buffer_bytes(int world_size, size_t limit)
+{
+    return limit ? MIN(limit, LARGEST_BUFFER_BYTES) : MAX(32 * MIB, world_size * 4 * MIB);
+}
+
+onehop_status oh_plan_geometry(int world_size, size_t buffer_bytes, uint32_t max_lanes,
+                               oh_geometry *geometry)
+{
+    /* One line for every sender, in both stages, with a side word for each vector. */
+    size_t line_cost = 2 * (size_t)world_size * (OH_LINE_BYTES + OH_LINE_BYTES / 4);
+    size_t least = OH_BUFFER_TAIL_BYTES + line_cost * (1 + SLOT_STEP_VECTORS / OH_LINE_VECTORS);
+    if (buffer_bytes < least)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "max_buffer_bytes is %zu, and %d ranks need at least %zu", buffer_bytes,
+                       world_size, least);
+
+    /* A tight buffer gives up lanes before its slots get too small for a small message's share. */
+    size_t lines = (buffer_bytes - OH_BUFFER_TAIL_BYTES) / line_cost;
+    size_t lanes = lines / (1 + SMALL_LANE_VECTORS(world_size) / OH_LINE_VECTORS);
+    lanes = MAX(1, MIN(lanes, MIN(max_lanes, OH_MAX_LANES)));
+    size_t slot_vectors =
+        (lines / lanes - 1) * OH_LINE_VECTORS / SLOT_STEP_VECTORS * SLOT_STEP_VECTORS;
+    size_t stage_bytes = (slot_vectors + OH_LINE_VECTORS) * OH_VECTOR_BYTES * world_size;
+
+    *geometry =
+        (oh_geometry){world_size, lanes, slot_vectors, stage_bytes, 2 * lanes * stage_bytes};
+    return ONEHOP_OK;
+}
+
+/* Two-shot saves (n - 1)(n - 2) / n of the message in bytes received, and costs a second hop. The
+ * bytes that a hop is worth are modelled: NVLink's puts the switch at 128 KiB for 8 ranks, where
+ * other libraries have found it, and PCIe's scales that by bandwidth and latency. */
+size_t oh_plan_two_shot_bytes(int world_size, oh_algorithm algorithm, bool through_host)
+{
+    size_t hop_bytes = through_host ? 96 * KIB : 672 * KIB;
+
+    if (algorithm == OH_ALGORITHM_TWO_SHOT)
+        return 0;
+    if (algorithm == OH_ALGORITHM_ONE_SHOT || world_size <= 2)
+        return SIZE_MAX;
+    return hop_bytes * world_size / ((world_size - 1) * (world_size - 2));
+}
+
+static uint32_t threads_for(uint64_t vectors)
+{
+    return MAX(OH_WARP_THREADS, roundup(MIN(vectors, OH_MAX_DATA_THREADS), OH_WARP_THREADS));
+}
+
+static void plan_plain(const oh_geometry *geometry, size_t bytes, oh_plan *plan)
+{
+    /* A thread takes a column: one vector, or in two-shot one vector of each rank's shard. */
+    uint32_t column_vectors = plan->two_shot ? geometry->world_size : 1;
+    uint64_t columns = howmany(howmany(bytes, OH_VECTOR_BYTES), column_vectors);
+    uint64_t lanes =
+        MIN(geometry->lanes, howmany(columns, SMALL_LANE_VECTORS(geometry->world_size)));
+    uint64_t lane_columns = lanes ? roundup(howmany(columns, lanes), OH_LINE_VECTORS) : 0;
+
+    plan->lanes = lanes ? howmany(columns, lane_columns) : 1;
+    plan->data_threads = threads_for(lane_columns);
+    plan->lane_vectors = lane_columns * column_vectors;
+    plan->small = lane_columns <= plan->data_threads && plan->lane_vectors <= plan->round_vectors;
+    if (plan->two_shot)
+        plan->shard_vectors = MIN(plan->shard_vectors, lane_columns);
+}
+
+static void plan_rmsnorm(const oh_geometry *geometry, const oh_shape *shape, oh_plan *plan)
+{
+    plan->row_vectors = howmany(shape->hidden_size * oh_dtype_bytes(shape->dtype), OH_VECTOR_BYTES);
+    plan->lane_rows = howmany(shape->count, geometry->lanes);
+    plan->lanes = shape->count ? howmany(shape->count, plan->lane_rows) : 1;
+    plan->pass_rows =
+        MIN(plan->lane_rows, OH_ROW_STORE_BYTES / OH_VECTOR_BYTES / plan->row_vectors);
+    plan->data_threads = threads_for(plan->pass_rows * plan->row_vectors);
+}
+
+void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *plan)
+{
+    const oh_geometry *geometry = &facts->geometry;
+    bool is_rmsnorm = shape->collective == OH_RMSNORM;
+    size_t bytes =
+        shape->count * oh_dtype_bytes(shape->dtype) * (is_rmsnorm ? shape->hidden_size : 1);
+
+    *plan = (oh_plan){.round_vectors = geometry->slot_vectors};
+    if ((is_rmsnorm || shape->collective == OH_ALL_REDUCE) && bytes > facts->two_shot_bytes) {
+        plan->two_shot = true;
+        plan->shard_vectors = geometry->slot_vectors / 2;
+        plan->round_vectors = plan->shard_vectors * geometry->world_size;
+    }
+    if (is_rmsnorm)
+        plan_rmsnorm(geometry, shape, plan);
+    else
+        plan_plain(geometry, bytes, plan);
+}

@@ -1,0 +1,48 @@
+/* From what the ranks agreed at creation, and a call's shape, to an algorithm and a grid. Pure, so
+ * every rank comes to the same plan. */
+#ifndef OH_PLAN_H
+#define OH_PLAN_H
+
+#include "base/call.h"
+#include "base/settings.h"
+#include "kernels/gpu/arguments.h"
+
+/* Room for the lanes' states, on lines of their own, after the slots and side words. */
+#define OH_BUFFER_TAIL_BYTES (sizeof(oh_lane_states) + OH_LINE_BYTES)
+
+/* How a buffer is cut up. Fixed at creation. */
+typedef struct {
+    uint32_t world_size;
+    uint32_t lanes;
+    uint32_t slot_vectors; /* what one sender can put in one stage of a lane */
+    uint32_t stage_bytes, side_offset;
+} oh_geometry;
+
+typedef struct {
+    oh_geometry geometry;
+    size_t two_shot_bytes; /* an all-reduce of more than this takes two shots */
+} oh_plan_facts;
+
+typedef struct {
+    bool two_shot;
+    bool small; /* one round of at most one vector per thread */
+    uint32_t lanes, data_threads;
+    uint32_t round_vectors, shard_vectors;
+    uint64_t lane_vectors;
+    /* RMSNorm */
+    uint32_t row_vectors, pass_rows;
+    uint64_t lane_rows;
+} oh_plan;
+
+/* The size of each rank's buffer: `limit`, or the default if that is 0. */
+size_t oh_plan_buffer_bytes(int world_size, size_t limit);
+
+/* Fails if `buffer_bytes` is too few for one lane. `max_lanes` is at least 1. */
+onehop_status oh_plan_geometry(int world_size, size_t buffer_bytes, uint32_t max_lanes,
+                               oh_geometry *geometry);
+
+size_t oh_plan_two_shot_bytes(int world_size, oh_algorithm algorithm, bool through_host);
+
+void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *plan);
+
+#endif

@@ -1,0 +1,90 @@
+// How a wait ends when the data never comes.
+#pragma once
+
+#include <stddef.h>
+
+#include "span.cuh"
+
+#define OH_MAILBOX(args, field) ((args).mailbox + offsetof(oh_mailbox, field))
+
+OH_DEVICE uint64_t failed_flag(const oh_arguments &args)
+{
+    return args.states + offsetof(oh_lane_states, failed);
+}
+
+OH_DEVICE Vector our_header(const oh_arguments &args)
+{
+    const uint32_t *words = args.header.words;
+    return {{words[0], words[1], words[2], words[3]}};
+}
+
+// Both fail the communicator. The first thread to do so tells the host why.
+OH_DEVICE void record_failure(const oh_arguments &args, uint32_t cause, uint32_t peer)
+{
+    if (!ptx::exchange_on_device(failed_flag(args), OH_FAILED))
+        ptx::push(OH_MAILBOX(args, failure), cause | peer << 8);
+}
+
+OH_DEVICE void record_mismatch(const oh_arguments &args, uint32_t peer, const Vector &theirs)
+{
+    if (ptx::exchange_on_device(failed_flag(args), OH_FAILED))
+        return;
+    ptx::push(OH_MAILBOX(args, ours), our_header(args));
+    ptx::push(OH_MAILBOX(args, theirs), theirs);
+    ptx::fence_system();
+    ptx::push(OH_MAILBOX(args, failure), OH_CAUSE_MISMATCH | peer << 8);
+}
+
+// The slow side of one wait. Reading the mailbox crosses PCIe and blinds the poll meanwhile, so it
+// is looked at only once the wait is long.
+class Patience
+{
+    static constexpr uint32_t fast_tries = 32;
+    static constexpr uint32_t look_interval_ns = 1000000;
+
+    uint32_t tries = 0;
+    uint32_t last_look = 0;
+    uint64_t waited_ns = 0;
+    uint32_t suspects = 0;
+
+  public:
+    // Counts a try that failed, and says whether a look is due.
+    OH_DEVICE bool is_due()
+    {
+        if (tries < fast_tries) {
+            tries++;
+            return false;
+        }
+        uint32_t now = ptx::nanoseconds();
+        uint32_t elapsed = tries == fast_tries ? 0 : now - last_look;
+        bool due = elapsed >= look_interval_ns;
+        if (due || tries == fast_tries) {
+            tries = fast_tries + 1;
+            waited_ns += elapsed;
+            last_look = now;
+        }
+        return due;
+    }
+
+    // Whether to go on waiting for the ranks `first` + each bit of `missing`. A departure or the
+    // deadline only makes a suspect: it is blamed if it is still missing at the next look, since it
+    // may have pushed between our poll and this one.
+    OH_DEVICE bool look(const oh_arguments &args, uint32_t first, uint32_t missing)
+    {
+        if (ptx::load_on_device(failed_flag(args)))
+            return false;
+        bool stopped = ptx::poll_word(OH_MAILBOX(args, stop));
+        uint32_t left = ptx::acquire_word(OH_MAILBOX(args, left) + first / 32 * 4) >> first % 32;
+        uint32_t blamed = suspects & missing;
+        if (stopped || blamed) {
+            uint32_t cause = stopped         ? OH_CAUSE_STOPPED
+                             : blamed & left ? OH_CAUSE_PEER_LOST
+                                             : OH_CAUSE_TIMEOUT;
+            record_failure(args, cause,
+                           stopped ? 0 : first + __ffs(blamed & left ? blamed & left : blamed) - 1);
+            return false;
+        }
+        suspects = waited_ns > args.timeout_ns ? missing : missing & left;
+        return true;
+    }
+};

@@ -1,0 +1,262 @@
+// The lane protocol, as one thread sees it. docs/protocol.md gives the reasons, and test/model
+// checks them. Every thread of the block goes through every round, whether or not it has failed.
+#pragma once
+
+#include "failure.cuh"
+
+OH_DEVICE int32_t largest_word(const Vector &v)
+{
+    auto word = [&](int i) { return static_cast<int32_t>(v.words[i]); };
+    return max(max(word(0), word(1)), max(word(2), word(3)));
+}
+
+class Lane
+{
+  public:
+    const oh_arguments &args;
+
+    OH_DEVICE explicit Lane(const oh_arguments &arguments) : args(arguments)
+    {
+        ptx::wait_for_previous_kernel();
+        epoch = ptx::load_on_device(state());
+        failed = ptx::load_on_device(failed_flag(args));
+    }
+
+    // The same in all threads after a round.
+    OH_DEVICE bool has_failed() const
+    {
+        return failed;
+    }
+
+    OH_DEVICE bool is_data_thread() const
+    {
+        return threadIdx.x < args.data_threads;
+    }
+
+    // One round, in which the data threads run `exchange`.
+    template <class Exchange>
+    OH_DEVICE void round(bool is_first, bool is_last, Exchange exchange)
+    {
+        if (__builtin_expect(is_data_thread(), 1))
+            exchange();
+        else
+            control(is_first);
+        // Our clears must land before a peer hears from us again. After the last round, the end of
+        // the kernel sees to that.
+        if (!is_last)
+            ptx::fence_system();
+        failed = __syncthreads_or(failed) ? OH_FAILED : 0;
+        epoch++;
+        if (is_last) {
+            ptx::let_next_kernel_start();
+            // The barrier has shown that every thread has read the old epoch.
+            if (threadIdx.x == args.data_threads)
+                ptx::store_pair(state(), epoch, epoch);
+        }
+    }
+
+    // Sends vector `index` of our slot to the peer that is `distance` + 1 ranks after us.
+    OH_DEVICE void push(uint32_t distance, uint32_t index, const Vector &v) const
+    {
+        send(index, v,
+             [&](uint32_t at, auto value) { ptx::push(args.peers[distance] + at, value); });
+    }
+
+    OH_DEVICE void push_to_all(uint32_t index, const Vector &v) const
+    {
+        send(index, v, [&](uint32_t at, auto value) {
+            if (uses_multicast()) {
+                ptx::multicast(args.multicast + at, value);
+                return;
+            }
+            // Side words are rare, and get the short code.
+            constexpr int unrolled = sizeof value == sizeof(Vector) ? 7 : 0;
+            OH_UNROLL
+            for (int distance = 0; distance < unrolled; distance++)
+                if (distance + 1 < args.world_size)
+                    ptx::push(args.peers[distance] + at, value);
+            OH_NO_UNROLL
+            for (uint32_t distance = unrolled; distance + 1 < args.world_size; distance++)
+                ptx::push(args.peers[distance] + at, value);
+        });
+    }
+
+    // Waits for vector `index` from the N ranks from `first` on, and clears it. Our own slot, which
+    // multicast scribbles on, is not touched: that entry is `own`, as are those past the world.
+    template <int N>
+    OH_DEVICE void await(uint32_t first, uint32_t index, const Vector &own, Vector (&vectors)[N])
+    {
+        const uint32_t senders = ((1u << min(args.world_size - first, N)) - 1) &
+                                 ~__funnelshift_lc(0, 1, args.rank - first);
+        const uint32_t at = offset(first, index);
+        const bool own_looks_empty = largest_word(own) == OH_EMPTY;
+        Patience patience;
+        Survey found = {~0u, 0, 0};
+
+        each<N>(~0u, [&](int i) { vectors[i] = own; });
+        if (failed)
+            return;
+        for (;;) {
+            int32_t largest = 0;
+            each<N>(senders, [&](int i) { vectors[i] = ptx::poll(slot(at, i)); });
+            each<N>(~0u, [&](int i) { largest = max(largest, largest_word(vectors[i])); });
+            if (__builtin_expect(largest < OH_ESCAPE, 1))
+                break;
+            if (!found.missing) {
+                restore(found, at, vectors);
+                break;
+            }
+            bool is_due = patience.is_due();
+            if (__builtin_expect(largest == OH_EMPTY && !own_looks_empty && !is_due, 1))
+                continue;
+            found = survey(senders, at);
+            if (found.missing && is_due && !patience.look(args, first, found.missing)) {
+                failed = OH_FAILED;
+                return;
+            }
+        }
+        each<N>(senders, [&](int i) { ptx::push(slot(at, i), splat(OH_EMPTY)); });
+    }
+
+  private:
+    static constexpr uint32_t header_index = 0u - OH_LINE_VECTORS;
+
+    uint32_t epoch;
+    int32_t failed;
+
+    OH_DEVICE uint64_t state() const
+    {
+        return args.states + blockIdx.x * sizeof(oh_lane_states::lanes[0]);
+    }
+
+    OH_DEVICE bool uses_multicast() const
+    {
+        return ptx::has_multicast && args.multicast;
+    }
+
+    // Where `sender`'s vector `index` of this round lies in any rank's buffer.
+    OH_DEVICE uint32_t offset(uint32_t sender, uint32_t index) const
+    {
+        uint32_t line = (index + OH_LINE_VECTORS) / OH_LINE_VECTORS;
+        uint32_t in_stage = (line * args.world_size + sender) * OH_LINE_BYTES +
+                            index % OH_LINE_VECTORS * OH_VECTOR_BYTES;
+        return (2 * blockIdx.x + (epoch & 1)) * args.stage_bytes + in_stage;
+    }
+
+    OH_DEVICE uint32_t side_offset(uint32_t at) const
+    {
+        return args.side_offset + at / 4;
+    }
+
+    // In our own buffer: the vector `i` senders on from the one at offset `at`, and its side word.
+    OH_DEVICE uint64_t slot(uint32_t at, uint32_t i) const
+    {
+        return args.buffer + at + i * OH_LINE_BYTES;
+    }
+
+    OH_DEVICE uint64_t side_word(uint32_t at, uint32_t i) const
+    {
+        return args.buffer + side_offset(at) + i * (OH_LINE_BYTES / 4);
+    }
+
+    template <int N, class Use>
+    static OH_DEVICE void each(uint32_t set, Use use)
+    {
+        OH_UNROLL
+        for (int i = 0; i < N; i++)
+            if (set >> i & 1)
+                use(i);
+    }
+
+    // A reserved word travels as ESCAPE; bit w of the side word says that word w was EMPTY. With
+    // one compare for failure and escape, the load of `v` cannot be put off until the flag has
+    // come.
+    template <class Store>
+    OH_DEVICE void send(uint32_t index, Vector v, Store store) const
+    {
+        if (__builtin_expect(max(largest_word(v), failed) >= OH_ESCAPE, 0)) {
+            if (failed)
+                return;
+            uint32_t side = 0;
+            OH_UNROLL
+            for (int w = 0; w < 4; w++) {
+                side |= (v.words[w] == OH_EMPTY) << w;
+                v.words[w] = min(static_cast<int32_t>(v.words[w]), OH_ESCAPE);
+            }
+            store(side_offset(offset(args.rank, index)), side);
+        }
+        store(offset(args.rank, index), v);
+    }
+
+    // A bit per sender, and each sender's side word in four bits.
+    struct Survey {
+        uint32_t missing, escaped, sides;
+    };
+
+    // A fresh look at the senders one by one, side words included.
+    OH_DEVICE Survey survey(uint32_t senders, uint32_t at) const
+    {
+        Survey found = {};
+        OH_NO_UNROLL
+        for (; senders; senders &= senders - 1) {
+            uint32_t i = __ffs(senders) - 1;
+            int32_t word = largest_word(ptx::poll(slot(at, i)));
+            if (word == OH_ESCAPE) {
+                word = ptx::poll_word(side_word(at, i));
+                found.escaped |= 1 << i;
+                found.sides |= word << 4 * i;
+            }
+            found.missing |= (word == OH_EMPTY) << i;
+        }
+        return found;
+    }
+
+    // Undoes the escapes, after a survey with nothing missing.
+    template <int N>
+    OH_DEVICE void restore(const Survey &found, uint32_t at, Vector (&vectors)[N]) const
+    {
+        OH_NO_UNROLL
+        for (uint32_t escaped = found.escaped; escaped; escaped &= escaped - 1)
+            ptx::push(side_word(at, __ffs(escaped) - 1), OH_EMPTY);
+        static_assert(OH_EMPTY == (OH_ESCAPE | 1));
+        OH_UNROLL
+        for (int w = 0; w < 4 * N; w++)
+            vectors[w / 4].words[w % 4] |= found.sides >> w & 1;
+    }
+
+    // The control warp's round: swap and compare headers, a peer to a thread, and take the ticket.
+    OH_DEVICE void control(bool is_first)
+    {
+        uint32_t thread = threadIdx.x - args.data_threads;
+        bool takes_ticket = is_first && thread == 0;
+        uint32_t ticket = takes_ticket ? ptx::add_on_device(state() + 4, 1u << 30) : 0;
+        Vector ours = our_header(args);
+
+        if (uses_multicast()) {
+            if (thread == 0 && !failed)
+                ptx::multicast(args.multicast + offset(args.rank, header_index), ours);
+        } else {
+            OH_NO_UNROLL
+            for (uint32_t i = thread; i + 1 < args.world_size && !failed; i += OH_WARP_THREADS)
+                ptx::push(args.peers[i] + offset(args.rank, header_index), ours);
+        }
+        if (takes_ticket && ticket != epoch && !failed) {
+            record_failure(args, OH_CAUSE_OVERLAP, args.rank);
+            failed = OH_FAILED;
+        }
+
+        OH_NO_UNROLL
+        for (uint32_t peer = thread; peer < args.world_size; peer += OH_WARP_THREADS) {
+            Vector theirs[1];
+            await(peer, header_index, ours, theirs);
+            uint32_t difference = 0;
+            OH_UNROLL
+            for (int w = 0; w < 4; w++)
+                difference |= theirs[0].words[w] ^ ours.words[w];
+            if (difference && !failed) {
+                record_mismatch(args, peer, theirs[0]);
+                failed = OH_FAILED;
+            }
+        }
+    }
+};

@@ -1,0 +1,259 @@
+// All inline PTX. Addresses are global, as integers.
+#pragma once
+
+#include <stdint.h>
+
+#define OH_DEVICE __device__ __forceinline__
+
+struct Vector {
+    uint32_t words[4];
+};
+
+#define OH_WORDS(constraint, vector)                                                               \
+    constraint(vector.words[0]), constraint(vector.words[1]), constraint(vector.words[2]),         \
+        constraint(vector.words[3])
+
+namespace ptx
+{
+
+// The caller's buffers. Never ld.global.nc: with dependent launch, the kernel before may still be
+// writing them when ours starts.
+
+OH_DEVICE Vector load(uint64_t address)
+{
+    Vector v;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : OH_WORDS("=r", v)
+                 : "l"(address)
+                 : "memory");
+    return v;
+}
+
+OH_DEVICE void store(uint64_t address, const Vector &v)
+{
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), OH_WORDS("r", v)
+                 : "memory");
+}
+
+OH_DEVICE uint32_t load_word(uint64_t address)
+{
+    uint32_t word;
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    return word;
+}
+
+OH_DEVICE void store_word(uint64_t address, uint32_t word)
+{
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+OH_DEVICE void store_pair(uint64_t address, uint32_t low, uint32_t high)
+{
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(low), "r"(high) : "memory");
+}
+
+OH_DEVICE uint32_t load_byte(uint64_t address)
+{
+    uint32_t byte;
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(byte) : "l"(address) : "memory");
+    return byte;
+}
+
+OH_DEVICE void store_byte(uint64_t address, uint32_t byte)
+{
+    asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(byte) : "memory");
+}
+
+OH_DEVICE void prefetch(uint64_t address)
+{
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
+// Slots. A vector access is atomic only per element, so all of these use 32-bit elements.
+
+OH_DEVICE Vector poll(uint64_t address)
+{
+    Vector v;
+    asm volatile("ld.relaxed.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : OH_WORDS("=r", v)
+                 : "l"(address)
+                 : "memory");
+    return v;
+}
+
+OH_DEVICE uint32_t poll_word(uint64_t address)
+{
+    uint32_t word;
+    asm volatile("ld.relaxed.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    return word;
+}
+
+OH_DEVICE void push(uint64_t address, const Vector &v)
+{
+    asm volatile("st.relaxed.sys.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+                 OH_WORDS("r", v)
+                 : "memory");
+}
+
+OH_DEVICE void push(uint64_t address, uint32_t word)
+{
+    asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool has_multicast = true;
+
+// multimem.st has no .v4.b32. A store does no arithmetic, so .f32 moves every bit pattern.
+OH_DEVICE void multicast(uint64_t address, const Vector &v)
+{
+    asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+                 "f"(__uint_as_float(v.words[0])), "f"(__uint_as_float(v.words[1])),
+                 "f"(__uint_as_float(v.words[2])), "f"(__uint_as_float(v.words[3]))
+                 : "memory");
+}
+
+OH_DEVICE void multicast(uint64_t address, uint32_t word)
+{
+    asm volatile("multimem.st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word)
+                 : "memory");
+}
+#else
+constexpr bool has_multicast = false;
+
+template <class Value>
+OH_DEVICE void multicast(uint64_t, const Value &)
+{
+}
+#endif
+
+// Ordering and time.
+
+OH_DEVICE uint32_t acquire_word(uint64_t address)
+{
+    uint32_t word;
+    asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    return word;
+}
+
+OH_DEVICE uint32_t load_on_device(uint64_t address)
+{
+    uint32_t word;
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    return word;
+}
+
+OH_DEVICE uint32_t add_on_device(uint64_t address, uint32_t amount)
+{
+    uint32_t before;
+    asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(address), "r"(amount)
+                 : "memory");
+    return before;
+}
+
+OH_DEVICE uint32_t exchange_on_device(uint64_t address, uint32_t word)
+{
+    uint32_t before;
+    asm volatile("atom.relaxed.gpu.global.exch.b32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(address), "r"(word)
+                 : "memory");
+    return before;
+}
+
+OH_DEVICE void fence_system()
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+OH_DEVICE uint64_t nanoseconds()
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+OH_DEVICE void wait_for_previous_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+OH_DEVICE void let_next_kernel_start()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Conversions, to nearest even.
+
+OH_DEVICE float from_f16(uint32_t bits)
+{
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+    return value;
+}
+
+OH_DEVICE uint32_t to_f16_pair(float low, float high)
+{
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    uint16_t halves[2];
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(halves[0]) : "f"(low));
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(halves[1]) : "f"(high));
+    return halves[0] | static_cast<uint32_t>(halves[1]) << 16;
+#endif
+}
+
+OH_DEVICE uint32_t to_bf16_pair(float low, float high)
+{
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto narrow = [](float value) {
+        uint32_t bits = __float_as_uint(value);
+        return value != value ? 0x7fffu : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+#endif
+}
+
+// For the benchmark's baselines: flags that order other accesses, and pairs of words that arrive
+// whole.
+
+OH_DEVICE void push_release(uint64_t address, uint32_t word)
+{
+    asm volatile("st.release.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+OH_DEVICE uint32_t poll_acquire(uint64_t address)
+{
+    uint32_t word;
+    asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    return word;
+}
+
+OH_DEVICE void push_pairs(uint64_t address, uint64_t first, uint64_t second)
+{
+    asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(first),
+                 "l"(second)
+                 : "memory");
+}
+
+OH_DEVICE void poll_pairs(uint64_t address, uint64_t &first, uint64_t &second)
+{
+    asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(first), "=l"(second)
+                 : "l"(address)
+                 : "memory");
+}
+
+} // namespace ptx

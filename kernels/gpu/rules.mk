@@ -1,0 +1,37 @@
+# Any X.cu gives $(BUILD)/obj/X.fatbin.o, which defines oh_fatbin_<the base name of X>.
+ifneq ($(NVCC),)
+
+# Each version of the PTX, and the machine code made from it. Code for sm_X0 runs on every sm_XY.
+PTX_VERSIONS := 75 80 90
+SASS_FROM_75 := 75
+SASS_FROM_80 := 80
+SASS_FROM_90 := 90 100 110 120
+GENCODE := $(foreach v,$(PTX_VERSIONS),-gencode arch=compute_$v,code=compute_$v \
+               $(foreach s,$(SASS_FROM_$v),-gencode arch=compute_$v,code=sm_$s))
+
+# -fmad=false is part of the promise of exact bits. A spill or any other local memory is an error.
+NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu -Werror all-warnings \
+              -Xptxas --warn-on-spills,--warn-on-local-memory-usage
+GPU_SOURCES := $(wildcard kernels/gpu/*.cu kernels/gpu/*.cuh kernels/gpu/*.h) include/onehop.h
+
+# Uncompressed, so that drivers older than the compiler's default compression can read it.
+$(BUILD)/obj/%.fatbin: %.cu $(GPU_SOURCES)
+	@mkdir -p $(@D)
+	$(NVCC) $(NVCC_FLAGS) $(GENCODE) --threads 0 --no-compress -fatbin $< -o $@
+
+$(BUILD)/obj/%.fatbin.o: $(BUILD)/obj/%.fatbin kernels/gpu/embed.S
+	$(CC) -DFATBIN='"$<"' -DSYMBOL=oh_fatbin_$(notdir $*) -c kernels/gpu/embed.S -o $@
+
+$(BUILD)/kernels/compute_%.ptx: $(GPU_SOURCES)
+	@mkdir -p $(@D)
+	$(NVCC) $(NVCC_FLAGS) -arch=compute_$* -ptx kernels/gpu/kernels.cu -o $@
+
+$(BUILD)/kernels/kernels.fatbin: $(BUILD)/obj/kernels/gpu/kernels.fatbin
+	mkdir -p $(@D) && cp $< $@
+
+GPU_KERNEL_OBJECTS := $(BUILD)/obj/kernels/gpu/kernels.fatbin.o
+
+.PHONY: kernels
+kernels: $(BUILD)/kernels/kernels.fatbin $(PTX_VERSIONS:%=$(BUILD)/kernels/compute_%.ptx)
+
+endif

@@ -1,0 +1,176 @@
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "bench/device.h"
+
+/* A batch stays within a core's own cache, as an input that was just computed would. */
+#define BATCH_BYTES (256 << 10)
+
+/* The first can find a rank asleep, which then leaves it late. */
+#define LINE_UPS 3
+
+int bench_count_cores(void)
+{
+    cpu_set_t cores;
+
+    return sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
+}
+
+static void read_name(char name[static 128])
+{
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    char line[256];
+
+    snprintf(name, 128, "CPU");
+    while (file && fgets(line, sizeof line, file))
+        if (sscanf(line, "model name : %127[ -~]", name) == 1)
+            break;
+    if (file)
+        fclose(file);
+}
+
+static onehop_status cpu_open(bench_rank *self, bench_machine *machine)
+{
+    const oh_world *world = &self->comm->world;
+    cpu_set_t mine = {0};
+    cpu_set_t all[ONEHOP_MAX_RANKS];
+    cpu_set_t used = {0};
+    int claims = 0;
+
+    read_name(machine->name);
+    sched_getaffinity(0, sizeof mine, &mine);
+    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
+    for (int rank = 0; rank < world->world_size; rank++) {
+        CPU_OR(&used, &used, &all[rank]);
+        claims += CPU_COUNT(&all[rank]);
+    }
+    int cores = CPU_COUNT(&used);
+    machine->shared = cores < world->world_size;
+    snprintf(machine->placement, sizeof machine->placement, "%s %d core%s",
+             machine->shared   ? "sharing"
+             : claims == cores ? "pinned to"
+                               : "not pinned, on",
+             cores, cores == 1 ? "" : "s");
+    return ONEHOP_OK;
+}
+
+static void cpu_close(bench_rank *self)
+{
+    (void)self;
+}
+
+static int cpu_batch_calls(const bench_options *options, size_t call_bytes)
+{
+    size_t fit = BATCH_BYTES / call_bytes;
+
+    return fit < 1 ? 1 : fit < (size_t)options->repeats ? (int)fit : options->repeats;
+}
+
+static onehop_status cpu_allocate(bench_rank *self, const bench_patterns *patterns, size_t bytes,
+                                  unsigned char **memory)
+{
+    void *start;
+
+    (void)self;
+    if (posix_memalign(&start, 4096, bytes))
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for %zu MiB of buffers", bytes >> 20);
+    *memory = memset(start, 0, bytes);
+    memcpy(start, patterns->data, patterns->bytes);
+    return ONEHOP_OK;
+}
+
+static void cpu_release(bench_rank *self, unsigned char *memory)
+{
+    (void)self;
+    free(memory);
+}
+
+static onehop_status cpu_prepare(bench_rank *self, const bench_workload *work, unsigned *contenders)
+{
+    (void)self, (void)work;
+    *contenders = 1U << BENCH_ONEHOP;
+    return ONEHOP_OK;
+}
+
+/* The stretch of the pattern that a buffer holds from `offset`, up to the end of either. */
+static const void *stretch(const bench_tensor *tensor, int call, size_t offset, size_t *bytes)
+{
+    size_t position = bench_position(tensor, call, offset);
+    size_t left = tensor->bytes - offset;
+
+    *bytes = left < tensor->period - position ? left : tensor->period - position;
+    return tensor->pattern + position;
+}
+
+static void fill(const bench_tensor *tensor, int call)
+{
+    for (size_t offset = 0, bytes; offset < tensor->bytes; offset += bytes) {
+        const void *source = stretch(tensor, call, offset, &bytes);
+        memcpy((char *)bench_buffer(tensor, call) + offset, source, bytes);
+    }
+}
+
+static void check(const bench_tensor *tensor, int call, uint64_t *wrong)
+{
+    for (size_t offset = 0, bytes; offset < tensor->bytes && !*wrong; offset += bytes) {
+        const char *expected = stretch(tensor, call, offset, &bytes);
+        const char *found = (char *)bench_buffer(tensor, call) + offset;
+        if (memcmp(found, expected, bytes) == 0)
+            continue;
+        for (size_t i = 0; i < bytes && !*wrong; i += tensor->element_bytes)
+            if (memcmp(found + i, expected + i, tensor->element_bytes) &&
+                bench_is_wrong(tensor, call, offset + i))
+                *wrong = bench_place(call, (offset + i) / tensor->element_bytes);
+    }
+}
+
+static onehop_status run_batch(bench_rank *self, bench_workload *work, int calls, int64_t *elapsed,
+                               uint64_t *wrong)
+{
+    bench_advance(work);
+    for (int call = 0; call < calls; call++)
+        for (int i = 0; i < work->tensors; i++)
+            fill(&work->inputs[i], call);
+    for (int i = 0; i < LINE_UPS; i++)
+        OH_TRY(bench_line_up(self->comm, NULL));
+
+    int64_t start = oh_now_ns();
+    for (int call = 0; call < calls; call++)
+        OH_TRY(bench_call(work, call, self->comm, NULL));
+    *elapsed += oh_now_ns() - start;
+
+    /* Where ranks share a core, one rank's checking would run on another's clock. */
+    OH_TRY(bench_line_up(self->comm, NULL));
+    for (int call = 0; call < calls; call++)
+        for (int i = 0; i < work->tensors; i++)
+            check(&work->outputs[i], call, wrong);
+    return ONEHOP_OK;
+}
+
+static onehop_status cpu_sample(bench_rank *self, bench_workload *work, bench_contender contender,
+                                float *microseconds_per_call, uint64_t *wrong)
+{
+    int repeats = self->options->repeats;
+    int64_t elapsed = 0;
+
+    (void)contender;
+    for (int left = repeats; left > 0; left -= work->calls)
+        OH_TRY(run_batch(self, work, left < work->calls ? left : work->calls, &elapsed, wrong));
+    *microseconds_per_call = (float)elapsed / 1e3F / (float)repeats;
+    return ONEHOP_OK;
+}
+
+const bench_device bench_device_cpu = {
+    .name = "cpu",
+    .open = cpu_open,
+    .close = cpu_close,
+    .batch_calls = cpu_batch_calls,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .prepare = cpu_prepare,
+    .sample = cpu_sample,
+};

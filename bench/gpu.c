@@ -1,0 +1,70 @@
+#include "bench/gpu.h"
+
+#include <string.h>
+
+#include "bench/agree.h"
+
+onehop_status bench_load_kernels(const unsigned char *fatbin, int count, const char *const *names,
+                                 CUmodule *module, CUfunction *kernels)
+{
+    OH_TRY(OH_CU(ModuleLoadData, module, fatbin));
+    for (int i = 0; i < count; i++) {
+        OH_TRY(OH_CU(ModuleGetFunction, &kernels[i], *module, names[i]));
+        OH_TRY(OH_CU(FuncLoad, kernels[i]));
+    }
+    return ONEHOP_OK;
+}
+
+onehop_status bench_allocate_mapped(size_t bytes, void **host, CUdeviceptr *device)
+{
+    OH_TRY(OH_CU(MemHostAlloc, host, bytes, CU_MEMHOSTALLOC_DEVICEMAP));
+    memset(*host, 0, bytes);
+    return OH_CU(MemHostGetDevicePointer, device, *host, 0);
+}
+
+onehop_status bench_launch(CUfunction kernel, bench_grid grid, void **arguments, CUstream stream)
+{
+    CUlaunchAttribute dependent = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                   .value.programmaticStreamSerializationAllowed = 1};
+    const CUlaunchConfig config = {
+        .gridDimX = grid.blocks,
+        .gridDimY = grid.rows,
+        .gridDimZ = 1,
+        .blockDimX = grid.threads,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .hStream = stream,
+        .attrs = &dependent,
+        .numAttrs = grid.dependent,
+    };
+
+    return OH_CU(LaunchKernelEx, &config, kernel, arguments, NULL);
+}
+
+static onehop_status identify(int ordinal, CUuuid *identity)
+{
+    CUdevice device;
+
+    OH_TRY(OH_CU(DeviceGet, &device, ordinal));
+    return OH_CU(DeviceGetUuid, identity, device);
+}
+
+onehop_status bench_take_census(const oh_world *world, bench_census *census)
+{
+    CUuuid mine;
+    CUuuid all[ONEHOP_MAX_RANKS];
+
+    OH_TRY(bench_agree(world, identify(world->device, &mine)));
+    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
+    *census = (bench_census){.most_sharing = 1, .one_process = true};
+    for (int rank = 0; rank < world->world_size; rank++) {
+        int sharing = 1;
+        for (int earlier = 0; earlier < rank; earlier++)
+            sharing += memcmp(&all[earlier], &all[rank], sizeof mine) == 0;
+        census->gpus += sharing == 1;
+        if (sharing > census->most_sharing)
+            census->most_sharing = sharing;
+        census->one_process &= oh_bootstrap_same_process(world->bootstrap, rank);
+    }
+    return ONEHOP_OK;
+}

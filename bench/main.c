@@ -1,0 +1,240 @@
+/* Chooses the device and the ranks, and starts them. */
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "bench/count_gpus.h"
+#include "bench/measure.h"
+#include "bootstrap/launcher.h"
+#include "tools/spawn.h"
+
+#define MOST_DEFAULT_CPU_RANKS 8
+
+/* The most hardware queues that a process can have to one GPU. Ranks that share a queue deadlock.
+ */
+#define QUEUES_PER_GPU 32
+
+typedef struct {
+    bench_options options;
+    oh_launcher launcher;
+    const bench_device *device;
+    int gpus;
+} job;
+
+typedef struct {
+    const job *job;
+    onehop_comm *comm;
+    pthread_t thread;
+    onehop_status status;
+    bool right;
+    char error[OH_MESSAGE_BYTES];
+} rank_thread;
+
+/* A launcher ends the job when one rank fails. The other ranks leave rank 0 the time to be first,
+ * so that a fault that all have in common is told once. */
+static void let_rank_0_fail_first(void)
+{
+    sleep(5);
+}
+
+static int fail(int rank)
+{
+    if (rank)
+        let_rank_0_fail_first();
+    fprintf(stderr, "onehop-bench: %s\n", onehop_last_error());
+    return EXIT_FAILURE;
+}
+
+static void after_exit(int status, void *parsing)
+{
+    if (status && *(bool *)parsing)
+        let_rank_0_fail_first();
+}
+
+/* argp prints and exits by itself, and rank 0 has the same command line. */
+static void parse_in_silence(int argc, char **argv, bench_options *options)
+{
+    static bool parsing = true;
+    int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    const int kept[] = {dup(STDOUT_FILENO), dup(STDERR_FILENO)};
+
+    on_exit(after_exit, &parsing);
+    for (int i = 0; i < 2; i++)
+        dup2(nowhere, STDOUT_FILENO + i);
+    bench_parse_options(argc, argv, options);
+    parsing = false;
+    for (int i = 0; i < 2; i++) {
+        dup2(kept[i], STDOUT_FILENO + i);
+        close(kept[i]);
+    }
+    close(nowhere);
+}
+
+static onehop_status choose_device(job *self)
+{
+    self->device = &bench_device_cpu;
+    if (self->options.device == BENCH_CPU)
+        return ONEHOP_OK;
+#ifdef OH_WITH_CUDA
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    onehop_status status = self->launcher.world_size > 1 ? bench_count_gpus(&self->gpus)
+                                                         : bench_count_gpus_apart(&self->gpus);
+    if (!status)
+        self->device = &bench_device_cuda;
+#else
+    onehop_status status = oh_fail(
+        ONEHOP_ERR_UNSUPPORTED, "this onehop was built without nvcc, so it has no CUDA back end");
+#endif
+    return self->options.device == BENCH_CUDA ? status : ONEHOP_OK;
+}
+
+static onehop_status choose_ranks(job *self)
+{
+    bench_options *options = &self->options;
+    const oh_launcher *launcher = &self->launcher;
+
+    if (launcher->world_size > 1) {
+        if (options->ranks && options->ranks != launcher->world_size)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "-n asks for %d ranks, but %s started %d",
+                           options->ranks, launcher->name, launcher->world_size);
+        if (options->one_process)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "--one-process cannot run under %s, with %d ranks",
+                           launcher->name, launcher->world_size);
+    }
+    if (launcher->name && !options->ranks)
+        options->ranks = launcher->world_size;
+    if (!options->ranks) {
+        int units = self->gpus ? self->gpus : bench_count_cores();
+        int most = self->gpus ? ONEHOP_MAX_RANKS : MOST_DEFAULT_CPU_RANKS;
+        options->ranks = units < 2 ? 2 : units > most ? most : units;
+    }
+    return ONEHOP_OK;
+}
+
+/* The kernel would grant the memory, and kill a rank later. */
+static onehop_status check_host_memory(const bench_options *options)
+{
+    size_t present = (size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    bench_row rows[BENCH_MAX_SIZES];
+
+    for (int i = 0; i < options->collective_count; i++) {
+        int count = bench_make_rows(options, options->collectives[i], options->ranks, rows);
+        for (const bench_row *row = rows; row < rows + count; row++) {
+            size_t needed =
+                options->ranks * bench_call_bytes(row, options->ranks, options->in_place);
+            if (needed > present / 4 * 3)
+                return oh_fail(ONEHOP_ERR_ARGUMENT,
+                               "%s of %zu bytes on %d ranks needs %zu MiB of memory, more than "
+                               "three quarters of this machine's %zu MiB",
+                               oh_collective_name(row->shape.collective), row->bytes,
+                               options->ranks, needed >> 20, present >> 20);
+        }
+    }
+    return ONEHOP_OK;
+}
+
+static onehop_status settle(job *self)
+{
+    oh_settings settings;
+
+    OH_TRY(oh_settings_read(&settings));
+    OH_TRY(choose_device(self));
+    OH_TRY(choose_ranks(self));
+    return self->gpus ? ONEHOP_OK : check_host_memory(&self->options);
+}
+
+static void *run_rank(void *argument)
+{
+    rank_thread *self = argument;
+
+    self->status = bench_measure(&self->job->options, self->job->device, self->comm, &self->right);
+    snprintf(self->error, sizeof self->error, "%s", onehop_last_error());
+    onehop_comm_destroy(self->comm);
+    return NULL;
+}
+
+static int exit_status(const rank_thread *ended, int rank)
+{
+    if (!ended->status)
+        return ended->right ? EXIT_SUCCESS : EXIT_FAILURE;
+    oh_set_error("%s", ended->error);
+    return fail(rank);
+}
+
+static int run_as_one_rank(const job *self)
+{
+    const oh_launcher *launcher = &self->launcher;
+    onehop_config config = ONEHOP_CONFIG_INIT;
+    rank_thread rank = {.job = self};
+
+    config.device = !self->gpus                ? ONEHOP_DEVICE_CPU
+                    : launcher->local_rank < 0 ? ONEHOP_DEVICE_LOCAL_RANK
+                                               : launcher->local_rank % self->gpus;
+    if (onehop_comm_create(&config, &rank.comm))
+        return fail(launcher->rank);
+    run_rank(&rank);
+    return exit_status(&rank, launcher->rank);
+}
+
+static int run_as_threads(const job *self)
+{
+    int count = self->options.ranks;
+    int devices[ONEHOP_MAX_RANKS] = {0};
+    onehop_comm *comms[ONEHOP_MAX_RANKS];
+    rank_thread ranks[ONEHOP_MAX_RANKS] = {0};
+
+    if (count > self->gpus * QUEUES_PER_GPU) {
+        oh_set_error("%d ranks are too many: at most %d can share a GPU, and there are %d GPUs",
+                     count, QUEUES_PER_GPU, self->gpus);
+        return fail(0);
+    }
+    for (int rank = 0; rank < count; rank++)
+        devices[rank] = rank % self->gpus;
+    if (onehop_comm_create_all(NULL, count, devices, comms))
+        return fail(0);
+    for (int rank = 0; rank < count; rank++) {
+        ranks[rank] = (rank_thread){.job = self, .comm = comms[rank]};
+        if (pthread_create(&ranks[rank].thread, NULL, run_rank, &ranks[rank])) {
+            fprintf(stderr, "onehop-bench: no thread could be started for rank %d\n", rank);
+            _exit(EXIT_FAILURE);
+        }
+    }
+    for (int rank = 0; rank < count; rank++)
+        pthread_join(ranks[rank].thread, NULL);
+    return exit_status(&ranks[0], 0);
+}
+
+/* Each process runs this program again, and finds itself under a launcher. */
+static int run_as_processes(const job *self, char **argv)
+{
+    static char program[PATH_MAX];
+    int ranks = self->options.ranks;
+
+    if (realpath("/proc/self/exe", program))
+        argv[0] = program;
+    return oh_spawn_ranks(ranks, !self->gpus && ranks <= bench_count_cores(), argv);
+}
+
+int main(int argc, char **argv)
+{
+    job self = {0};
+
+    if (oh_launcher_detect(&self.launcher))
+        return fail(0);
+    if (self.launcher.rank)
+        parse_in_silence(argc, argv, &self.options);
+    else
+        bench_parse_options(argc, argv, &self.options);
+    if (settle(&self))
+        return fail(self.launcher.rank);
+
+    if (self.options.ranks == self.launcher.world_size)
+        return run_as_one_rank(&self);
+    if (self.gpus && (self.options.one_process || self.gpus < self.options.ranks))
+        return run_as_threads(&self);
+    return run_as_processes(&self, argv);
+}

@@ -1,0 +1,46 @@
+#include "bench/options.h"
+
+static size_t round_up(size_t value, size_t multiple)
+{
+    return (value + multiple - 1) / multiple * multiple;
+}
+
+static bench_row make_row(const bench_options *options, oh_collective collective, int world_size,
+                          size_t size)
+{
+    bench_row row = {.shape = {0, collective, options->dtype, ONEHOP_SUM, 0}, .elements = size};
+
+    if (options->unit == BENCH_TOKENS) {
+        row.tokens = round_up(size, world_size);
+        row.elements = row.tokens * options->hidden_size;
+    }
+    if (collective == OH_RMSNORM) {
+        row.elements = round_up(row.elements, options->hidden_size);
+        row.shape.count = row.tokens = row.elements / options->hidden_size;
+        row.shape.hidden_size = options->hidden_size;
+    } else {
+        size_t shards = collective == OH_ALL_REDUCE ? 1 : world_size;
+        row.elements = round_up(row.elements, shards);
+        row.shape.count = row.elements / shards;
+        if (collective != OH_ALL_GATHER)
+            row.shape.op = options->op;
+    }
+    row.bytes = row.elements * oh_dtype_bytes(options->dtype);
+    return row;
+}
+
+int bench_make_rows(const bench_options *options, oh_collective collective, int world_size,
+                    bench_row rows[BENCH_MAX_SIZES])
+{
+    int count = 0;
+
+    for (int i = 0; i < options->size_count; i++) {
+        bench_row row = make_row(options, collective, world_size, options->sizes[i]);
+        int same = 0;
+        while (same < count && rows[same].elements != row.elements)
+            same++;
+        if (same == count)
+            rows[count++] = row;
+    }
+    return count;
+}

@@ -1,0 +1,40 @@
+/* One row's buffers on one rank, for a batch of calls, and the call itself. */
+#ifndef BENCH_WORKLOAD_H
+#define BENCH_WORKLOAD_H
+
+#include "bench/options.h"
+#include "bench/patterns.h"
+#include "bench/tensor.h"
+
+typedef struct {
+    const bench_row *row;
+    bool in_place;
+    int calls;
+    int tensors; /* of each kind: RMSNorm has the residual as a second */
+    bench_tensor inputs[2], outputs[2];
+    const void *weight;
+} bench_workload;
+
+/* The memory that one call's buffers take. */
+size_t bench_call_bytes(const bench_row *row, int world_size, bool in_place);
+
+/* Where the buffers start in a workload's memory. A copy of the patterns comes before them. */
+size_t bench_buffers_offset(const bench_patterns *patterns);
+
+/* Fills in the tensors of a workload whose first three members are set. `memory`, aligned to 256
+ * bytes, is not touched, so it may be a device's. */
+void bench_lay_out(bench_workload *work, const bench_patterns *patterns, int rank, int world_size,
+                   unsigned char *memory);
+
+/* Moves on to the next batch's data, which differs from this one's in every buffer. */
+void bench_advance(bench_workload *work);
+
+static inline void *bench_buffer(const bench_tensor *tensor, int call)
+{
+    return tensor->data + call * tensor->stride;
+}
+
+/* Makes one of the batch's calls through the public API. */
+onehop_status bench_call(const bench_workload *work, int call, onehop_comm *comm, void *stream);
+
+#endif

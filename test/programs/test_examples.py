@@ -1,0 +1,39 @@
+import math
+
+
+def lines(done):
+    assert done.returncode == 0, done.stderr
+    return sorted(done.stdout.splitlines())
+
+
+def test_launcher_example_sums_over_the_launchers_ranks(run):
+    assert lines(run("@bin/onehop-run -n 4 @examples/launcher")) == [
+        f"rank {rank} of 4: the sums are 4 and 6" for rank in range(4)
+    ]
+
+
+def test_launcher_example_alone_is_a_world_of_one(run):
+    assert lines(run("@examples/launcher")) == ["rank 0 of 1: the sums are 1 and 0"]
+
+
+def test_made_address_example_gathers_in_forked_processes(run):
+    assert lines(run("@examples/made_address")) == [
+        f"rank {rank} gathered 1 4 9" for rank in range(3)
+    ]
+
+
+def test_graph_example_replays_on_four_gpus(run, simulator):
+    assert lines(run("@examples/gpu_graph", **simulator)) == [
+        f"step {step}, GPU {gpu} of 4: the sum is {step * (1 + 2 + 3 + 4)}"
+        for step in (1, 2, 3)
+        for gpu in range(4)
+    ]
+
+
+def test_rmsnorm_example_normalises_the_sum_and_the_residual(run, simulator):
+    even, odd = (0 + 1) + 2, (1 + 1) - 6
+    root = math.sqrt((even**2 + odd**2) / 2)
+    assert lines(run("@bin/onehop-run -n 2 @examples/gpu_rmsnorm", **simulator)) == [
+        f"rank {rank}: residual {even} {odd}, output {even / root:.4f} {odd / root * 0.5:.4f}"
+        for rank in range(2)
+    ]

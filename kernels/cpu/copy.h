@@ -9,43 +9,66 @@
 
 #define COPY_STEP (2 * LINE_BYTES)
 
-INLINE void copy_pieces(char *to, const char *from, size_t bytes)
+INLINE void put_pieces(char *to, const vector *values, int vectors, size_t piece, bool stream)
 {
-    for (size_t offset = 0, piece; offset < bytes; offset += piece) {
-        piece = next_piece(bytes - offset);
-        store_piece(to + offset, load_piece(from + offset, piece), piece);
+    UNROLLED
+    for (int i = 0; i < vectors; i++) {
+        if (stream)
+            store_streaming(to + i * piece, values[i]);
+        else
+            store_piece(to + i * piece, values[i], piece);
     }
 }
 
-INLINE void copy_step(char *to, const char *from, bool stream)
+INLINE void copy_step(char *to, const char *from, int vectors, size_t piece, bool stream)
 {
     vector values[COPY_STEP / VECTOR_BYTES];
 
     UNROLLED
-    for (int i = 0; i < COPY_STEP / VECTOR_BYTES; i++)
-        values[i] = load(from + i * VECTOR_BYTES);
-    UNROLLED
-    for (int i = 0; i < COPY_STEP / VECTOR_BYTES; i++) {
-        if (stream)
-            store_streaming(to + i * VECTOR_BYTES, values[i]);
-        else
-            store(to + i * VECTOR_BYTES, values[i]);
+    for (int i = 0; i < vectors; i++)
+        values[i] = load_piece(from + i * piece, piece);
+    put_pieces(to, values, vectors, piece, stream);
+}
+
+/* Copies `from` to `to`, and then, if `refills`, `next` to `from`. */
+INLINE void relay_all(char *to, char *from, const char *next, size_t bytes, bool stream,
+                      bool refills)
+{
+    const int vectors = COPY_STEP / VECTOR_BYTES;
+    size_t end = bytes_before_line(to, bytes);
+
+    /* Pieces up to `end`, steps, and then pieces again. */
+    for (size_t offset = 0, piece; offset < bytes; end = bytes) {
+        for (; offset < end; offset += piece) {
+            piece = next_piece(end - offset);
+            copy_step(to + offset, from + offset, 1, piece, false);
+            if (refills)
+                copy_step(from + offset, next + offset, 1, piece, false);
+        }
+        for (; offset + COPY_STEP <= bytes; offset += COPY_STEP) {
+            copy_step(to + offset, from + offset, vectors, VECTOR_BYTES, stream);
+            if (refills)
+                copy_step(from + offset, next + offset, vectors, VECTOR_BYTES, false);
+        }
     }
+    if (stream)
+        end_streaming();
 }
 
 static void copy(char *to, const char *from, size_t bytes, bool stream)
 {
-    size_t offset = bytes_before_line(to, bytes);
+    if (stream)
+        relay_all(to, (char *)from, NULL, bytes, true, false);
+    else
+        relay_all(to, (char *)from, NULL, bytes, false, false);
+}
 
-    copy_pieces(to, from, offset);
-    if (stream) {
-        for (; offset + COPY_STEP <= bytes; offset += COPY_STEP)
-            copy_step(to + offset, from + offset, true);
-        end_streaming();
-    }
-    for (; offset + COPY_STEP <= bytes; offset += COPY_STEP)
-        copy_step(to + offset, from + offset, false);
-    copy_pieces(to + offset, from + offset, bytes - offset);
+static void relay(char *output, char *slot, const char *input, size_t bytes, bool stream)
+{
+    if (stream)
+        relay_all(output, slot, input, bytes, true, true);
+    else
+        relay_all(output, slot, input, bytes, false, true);
 }
 
 #endif

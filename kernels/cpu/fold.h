@@ -3,6 +3,7 @@
 #ifndef OH_CPU_FOLD_H
 #define OH_CPU_FOLD_H
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/formats.h"
 
 /* Keeps each operand unless the other is below it. A tie or a NaN keeps both, and their union is
@@ -103,17 +104,6 @@ INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, s
     UNROLLED
     for (int i = 0; i < vectors; i++)
         results[i] = pack(dtype, &totals[i * parts]);
-}
-
-INLINE void put_pieces(char *to, const vector *results, int vectors, size_t piece, bool stream)
-{
-    UNROLLED
-    for (int i = 0; i < vectors; i++) {
-        if (stream)
-            store_streaming(to + i * piece, results[i]);
-        else
-            store_piece(to + i * piece, results[i], piece);
-    }
 }
 
 INLINE void fold_step(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,

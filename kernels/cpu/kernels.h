@@ -24,6 +24,8 @@ typedef struct {
     void (*fold[OH_DTYPE_COUNT][ONEHOP_AVG])(const oh_fold *fold);
     /* The buffers do not overlap. */
     void (*copy)(char *to, const char *from, size_t bytes, bool stream);
+    /* Two copies in one pass: `slot` to `output`, and `input` to `slot`. */
+    void (*relay)(char *output, char *slot, const char *input, size_t bytes, bool stream);
     /* All that follows the all-reduce, for one row. `sum` holds the row's sum, and is overwritten.
      */
     void (*normalize)(const onehop_rmsnorm *norm, size_t row, char *sum);

@@ -8,7 +8,8 @@
 
 #define KERNELS(set_name)                                                                          \
     {                                                                                              \
-        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)}, .copy = copy, .normalize = normalize \
+        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)}, .copy = copy, .relay = relay,        \
+        .normalize = normalize                                                                     \
     }
 
 #endif

@@ -51,8 +51,6 @@ static onehop_status create(oh_world *world, void **state)
     onehop_status status = oh_shm_agree(world, prepare(world, shm));
 
     if (!status)
-        status = oh_shm_tune_waits(shm);
-    if (!status)
         status = oh_shm_map(shm);
     if (status)
         release(shm);

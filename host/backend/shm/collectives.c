@@ -25,16 +25,6 @@ INLINE char **held(oh_shm *shm, size_t bytes)
     return bytes <= OH_SHM_NOTE_BYTES ? oh_shm_held(shm)->notes : oh_shm_held(shm)->slots;
 }
 
-/* Trades `bytes` from send + peer * stride with each peer. */
-INLINE onehop_status exchange(oh_shm *shm, const char *send, size_t stride, size_t bytes)
-{
-    char *const *slots = held(shm, bytes);
-
-    for (OH_EACH_PEER(peer, shm))
-        shm->kernels->copy(slots[peer], send + peer * stride, bytes, false);
-    return oh_shm_trade(shm);
-}
-
 INLINE void reduce(const job *work, char **slots, const char *own, char *output, size_t bytes,
                    bool echo)
 {
@@ -53,74 +43,97 @@ INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, 
 
     for (size_t done = 0, round; done < bytes; done += round) {
         round = least(bytes - done, shm->slot_bytes);
-        OH_TRY(exchange(shm, send + done, stride, round));
-        reduce(work, held(shm, round), send + shm->rank * stride + done, recv + done, round, false);
+        for (OH_EACH_PEER(peer, shm))
+            shm->kernels->copy(held(shm, bytes)[peer], send + peer * stride + done, round, false);
+        OH_TRY(oh_shm_trade(shm));
+        reduce(work, held(shm, bytes), send + shm->rank * stride + done, recv + done, round, false);
     }
     return ONEHOP_OK;
 }
 
+/* A stretch of a buffer. */
 typedef struct {
     size_t start, bytes;
-} share;
+} span;
 
-/* A round's bytes are shared out in whole cache lines, so the last ranks may get fewer, or none. */
-static share share_of(int rank, size_t each, size_t round)
+/* Empty at the buffer's end. */
+static span round_after(span last, size_t most, size_t buffer_bytes)
 {
-    size_t start = least(rank * each, round);
+    const size_t start = last.start + last.bytes;
 
-    return (share){start, least(each, round - start)};
+    return (span){start, least(buffer_bytes - start, most)};
+}
+
+/* A round is shared out in whole cache lines, so the last ranks may get less, or nothing. */
+static span share_of(const oh_shm *shm, span round, int rank)
+{
+    const uint32_t lines = (round.bytes + OH_SHM_LINE_BYTES - 1) / OH_SHM_LINE_BYTES;
+    const size_t each =
+        (size_t)((lines + shm->world_size - 1) / shm->world_size) * OH_SHM_LINE_BYTES;
+    const size_t before = least(rank * each, round.bytes);
+
+    return (span){round.start + before, least(each, round.bytes - before)};
+}
+
+/* Empties a slot of the last round's result and fills it for the next round. Doing both in one pass
+ * overlaps the wait for the peer's lines with the wait for our input's. */
+INLINE void turn_over(const job *work, char *slot, char *recv, span last, const char *send,
+                      span next)
+{
+    const oh_cpu_kernels *kernels = work->shm->kernels;
+    const size_t both = least(last.bytes, next.bytes);
+
+    if (both)
+        kernels->relay(recv + last.start, slot, send + next.start, both, work->stream);
+    if (last.bytes > both)
+        kernels->copy(recv + last.start + both, slot + both, last.bytes - both, work->stream);
+    if (next.bytes > both)
+        kernels->copy(slot + both, send + next.start + both, next.bytes - both, false);
 }
 
 /* Each rank reduces its share, and sends the result back in the slots that brought the terms. */
-static onehop_status two_shot_round(const job *work, const char *send, char *recv, size_t round)
+static onehop_status two_shot(const job *work, const char *send, char *recv, size_t bytes)
 {
     oh_shm *shm = work->shm;
-    const size_t each =
-        ((round - 1) / (shm->world_size * OH_SHM_LINE_BYTES) + 1) * OH_SHM_LINE_BYTES;
-    const share mine = share_of(shm->rank, each, round);
 
-    for (OH_EACH_PEER(peer, shm)) {
-        share theirs = share_of(peer, each, round);
-        shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + theirs.start, theirs.bytes, false);
+    for (span last = {0, 0}, next;; last = next) {
+        next = round_after(last, shm->world_size * shm->slot_bytes, bytes);
+        for (OH_EACH_PEER(peer, shm))
+            turn_over(work, oh_shm_held(shm)->slots[peer], recv, share_of(shm, last, peer), send,
+                      share_of(shm, next, peer));
+        if (next.bytes == 0)
+            return ONEHOP_OK;
+        const span mine = share_of(shm, next, shm->rank);
+        OH_TRY(oh_shm_trade(shm));
+        reduce(work, oh_shm_held(shm)->slots, send + mine.start, recv + mine.start, mine.bytes,
+               true);
+        OH_TRY(oh_shm_trade(shm));
     }
-    OH_TRY(oh_shm_trade(shm));
-    reduce(work, oh_shm_held(shm)->slots, send + mine.start, recv + mine.start, mine.bytes, true);
-    OH_TRY(oh_shm_trade(shm));
-    for (OH_EACH_PEER(peer, shm)) {
-        share theirs = share_of(peer, each, round);
-        shm->kernels->copy(recv + theirs.start, oh_shm_held(shm)->slots[peer], theirs.bytes,
-                           work->stream);
-    }
-    return ONEHOP_OK;
 }
 
 INLINE onehop_status all_reduce(const job *work, const char *send, char *recv, size_t bytes)
 {
-    const oh_shm *shm = work->shm;
-
-    if (bytes <= shm->one_shot_bytes)
+    if (bytes <= work->shm->one_shot_bytes)
         return one_shot(work, send, 0, recv, bytes);
-    for (size_t done = 0, round; done < bytes; done += round) {
-        round = least(bytes - done, shm->world_size * shm->slot_bytes);
-        OH_TRY(two_shot_round(work, send + done, recv + done, round));
-    }
-    return ONEHOP_OK;
+    return two_shot(work, send, recv, bytes);
 }
 
 static onehop_status all_gather(oh_shm *shm, const char *send, char *recv, size_t bytes)
 {
-    const bool stream = shm->world_size * bytes >= STREAM_BYTES;
+    const job work = {.shm = shm, .stream = shm->world_size * bytes >= STREAM_BYTES};
     char *own = recv + shm->rank * bytes;
 
-    for (size_t done = 0, round; done < bytes; done += round) {
-        round = least(bytes - done, shm->slot_bytes);
-        OH_TRY(exchange(shm, send + done, 0, round));
-        if (own != send)
-            shm->kernels->copy(own + done, send + done, round, stream);
+    for (span last = {0, 0}, next;; last = next) {
+        next = round_after(last, shm->slot_bytes, bytes);
         for (OH_EACH_PEER(peer, shm))
-            shm->kernels->copy(recv + peer * bytes + done, held(shm, round)[peer], round, stream);
+            turn_over(&work, held(shm, bytes)[peer], recv + peer * bytes, last, send, next);
+        if (next.bytes == 0)
+            return ONEHOP_OK;
+        oh_shm_hand_over(shm);
+        if (own != send)
+            shm->kernels->copy(own + next.start, send + next.start, next.bytes, work.stream);
+        OH_TRY(oh_shm_take_over(shm));
     }
-    return ONEHOP_OK;
 }
 
 static size_t rows_at_once(const oh_shape *shape)

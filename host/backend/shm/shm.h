@@ -22,9 +22,11 @@ typedef struct {
     char note[OH_SHM_NOTE_BYTES]; /* data that fits here takes the slot's place */
 } oh_shm_header;
 
-/* 1 + the rank whose header this rank may be asleep on, or 0. */
+/* How a rank waits. It seldom changes, so the peers read it from their own caches. */
 typedef struct {
+    /* 1 + the rank whose header this one may be asleep on, or 0. */
     _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t awaited;
+    _Atomic int cpu; /* where it last waited */
 } oh_shm_bell;
 
 /* What a rank holds between two trades, by peer. Its own entries point at its input. */
@@ -42,7 +44,7 @@ typedef struct {
     const oh_cpu_kernels *kernels;
     size_t slot_bytes;
     size_t one_shot_bytes;              /* the largest all-reduce that is one-shot */
-    unsigned spins;                     /* before a wait gives up its core */
+    unsigned spins;                     /* before a wait takes its slow path */
     unsigned yield_ban, next_yield_ban; /* in waits: see wait.c */
     const oh_world *world;
     char *memory; /* every rank's region, in rank order */
@@ -64,8 +66,6 @@ onehop_status oh_shm_agree(const oh_world *world, onehop_status mine);
 
 /* wait.c */
 
-/* Collective. Sets spins. */
-onehop_status oh_shm_tune_waits(oh_shm *shm);
 /* The slow part of a wait for `peer`'s side of the current trade. Fails the communicator. */
 onehop_status oh_shm_wait(oh_shm *shm, int peer);
 void oh_shm_wake(oh_shm_header *header);

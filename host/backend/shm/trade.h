@@ -32,15 +32,22 @@ static inline bool oh_shm_matches(oh_shm *shm, int peer)
     return header->kind == shm->kind && header->count == shm->count;
 }
 
-static inline void oh_shm_relax(void)
+/* Returns whether the peer has arrived. */
+static inline bool oh_shm_spin(oh_shm *shm, int peer)
 {
+    for (unsigned spins = shm->spins; !oh_shm_arrived(shm, peer); spins--) {
+        if (spins == 0)
+            return false;
 #ifdef __x86_64__
-    __builtin_ia32_pause();
+        __builtin_ia32_pause();
 #else
-    __asm__ volatile("yield");
+        __asm__ volatile("yield");
 #endif
+    }
+    return true;
 }
 
+/* The first half of a trade: gives away every slot that this rank holds. Never waits. */
 static inline void oh_shm_hand_over(oh_shm *shm)
 {
     oh_shm_header *const *headers = oh_shm_held(shm)->headers;
@@ -59,22 +66,22 @@ static inline void oh_shm_hand_over(oh_shm *shm)
             oh_shm_wake(headers[peer]);
 }
 
-/* Gives away every slot that this rank holds, and returns once it holds the peers'. */
-static inline onehop_status oh_shm_trade(oh_shm *shm)
+/* The second half: returns once this rank holds the peers' slots. */
+static inline onehop_status oh_shm_take_over(oh_shm *shm)
 {
-    oh_shm_hand_over(shm);
     for (OH_EACH_PEER(peer, shm)) {
-        for (unsigned spins = shm->spins; !oh_shm_arrived(shm, peer); spins--) {
-            if (spins == 0) {
-                OH_TRY(oh_shm_wait(shm, peer));
-                break;
-            }
-            oh_shm_relax();
-        }
+        if (!oh_shm_spin(shm, peer))
+            OH_TRY(oh_shm_wait(shm, peer));
         if (!oh_shm_matches(shm, peer))
             return oh_shm_fail_mismatch(shm, peer);
     }
     return ONEHOP_OK;
+}
+
+static inline onehop_status oh_shm_trade(oh_shm *shm)
+{
+    oh_shm_hand_over(shm);
+    return oh_shm_take_over(shm);
 }
 
 #endif

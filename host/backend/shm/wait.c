@@ -1,36 +1,18 @@
-/* What a wait does once spinning has not been enough: yield, then sleep, and watch for failures. */
+/* What a wait does after its first spins: spin on or yield, then sleep, and watch for failures. */
 #include <linux/futex.h>
 #include <sched.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "backend/shm/trade.h"
 #include "base/clock.h"
 
-#define SPINS 256
-#define CROWDED_SPINS 0
-
-#define YIELD_NS 200000      /* how long a wait yields before it sleeps */
+#define SPINS 32
+#define AWAKE_NS 100000      /* how long a wait spins or yields before it sleeps */
 #define TIME_SLICE_NS 700000 /* a yield that takes this long has lost a time slice */
 #define LONGEST_YIELD_BAN 4096
 #define FIRST_NAP_NS 1000000
 #define LONGEST_NAP_NS 16000000 /* bounds how late a failure is seen */
-
-onehop_status oh_shm_tune_waits(oh_shm *shm)
-{
-    cpu_set_t mine;
-    cpu_set_t all[ONEHOP_MAX_RANKS];
-
-    /* Refused on a machine with more CPUs than the set holds, which is room for any world. */
-    if (sched_getaffinity(0, sizeof mine, &mine))
-        memset(&mine, 0xff, sizeof mine);
-    OH_TRY(oh_bootstrap_all_gather(shm->world->bootstrap, &mine, all, sizeof mine));
-    for (OH_EACH_PEER(peer, shm))
-        CPU_OR(&mine, &mine, &all[peer]);
-    shm->spins = CPU_COUNT(&mine) < shm->world_size ? CROWDED_SPINS : SPINS;
-    return ONEHOP_OK;
-}
 
 onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer)
 {
@@ -63,26 +45,55 @@ static onehop_status check_peers(oh_shm *shm)
     return ONEHOP_OK;
 }
 
+/* Whether a rank that the trade still needs last waited on our CPU. If it has moved since, we only
+ * wait the wrong way until its next wait. */
+static bool cpu_is_wanted(oh_shm *shm)
+{
+    _Atomic int *ours = &shm->bells[shm->rank]->cpu;
+    const int cpu = sched_getcpu();
+
+    if (atomic_load_explicit(ours, memory_order_relaxed) != cpu)
+        atomic_store_explicit(ours, cpu, memory_order_relaxed);
+    for (OH_EACH_PEER(peer, shm))
+        if (atomic_load_explicit(&shm->bells[peer]->cpu, memory_order_relaxed) == cpu &&
+            !oh_shm_arrived(shm, peer))
+            return true;
+    return false;
+}
+
 /* A yield is the cheapest way to let another rank run, but it hands a busy stranger a whole time
  * slice, where a sleeper would get its core back on waking. So a slow yield bans yielding for some
- * waits, and the ban doubles while that goes on. */
-static bool yield_until_arrival(oh_shm *shm, int peer, int64_t start)
+ * waits, and the ban doubles while that goes on. Returns the time. */
+static int64_t yield(oh_shm *shm, int64_t before)
 {
-    if (shm->yield_ban) {
-        shm->yield_ban--;
-        return false;
+    sched_yield();
+    const int64_t now = oh_now_ns();
+
+    if (now - before < TIME_SLICE_NS) {
+        shm->next_yield_ban -= (shm->next_yield_ban + 63) / 64;
+    } else {
+        shm->yield_ban = shm->next_yield_ban;
+        if (shm->next_yield_ban < LONGEST_YIELD_BAN)
+            shm->next_yield_ban = 2 * shm->next_yield_ban + 1;
     }
-    for (int64_t before = start, now; before - start < YIELD_NS; before = now) {
-        sched_yield();
-        now = oh_now_ns();
-        if (now - before > TIME_SLICE_NS) {
-            shm->yield_ban = shm->next_yield_ban;
-            if (shm->next_yield_ban < LONGEST_YIELD_BAN)
-                shm->next_yield_ban = 2 * shm->next_yield_ban + 1;
-        } else if (oh_shm_arrived(shm, peer)) {
-            shm->next_yield_ban -= (shm->next_yield_ban + 63) / 64;
-            return true;
+    return now;
+}
+
+/* Returns whether the peer has arrived. */
+static bool wait_awake(oh_shm *shm, int peer, int64_t start)
+{
+    for (int64_t now = start; now - start < AWAKE_NS;) {
+        shm->spins = cpu_is_wanted(shm) ? 0 : SPINS;
+        if (shm->spins == 0 && shm->yield_ban) {
+            shm->yield_ban--;
+            return false;
         }
+        if (shm->spins == 0)
+            now = yield(shm, now);
+        if (oh_shm_spin(shm, peer))
+            return true;
+        if (shm->spins)
+            now = oh_now_ns();
     }
     return false;
 }
@@ -119,7 +130,7 @@ onehop_status oh_shm_wait(oh_shm *shm, int peer)
     _Atomic uint32_t *awaited = &shm->bells[shm->rank]->awaited;
     const int64_t start = oh_now_ns();
 
-    if (yield_until_arrival(shm, peer, start))
+    if (wait_awake(shm, peer, start))
         return ONEHOP_OK;
     atomic_store(awaited, peer + 1);
     onehop_status status = sleep_until_arrival(shm, peer, start);

@@ -7,7 +7,7 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
-/* Offsets into a buffer are 32 bits wide. */
+/* Offsets into a buffer are 32 bits wide, and dividing by shard_factor is exact up to this. */
 #define LARGEST_BUFFER_BYTES (1024 * MIB)
 
 /* A lane's share of a small message. Fewer would spread it over more SMs, but the 16-byte header
@@ -78,8 +78,6 @@ static void plan_plain(const oh_geometry *geometry, size_t bytes, oh_plan *plan)
     plan->data_threads = threads_for(lane_columns);
     plan->lane_vectors = lane_columns * column_vectors;
     plan->small = lane_columns <= plan->data_threads && plan->lane_vectors <= plan->round_vectors;
-    if (plan->two_shot)
-        plan->shard_vectors = MIN(plan->shard_vectors, lane_columns);
 }
 
 static void plan_rmsnorm(const oh_geometry *geometry, const oh_shape *shape, oh_plan *plan)
@@ -102,8 +100,8 @@ void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *pl
     *plan = (oh_plan){.round_vectors = geometry->slot_vectors};
     if ((is_rmsnorm || shape->collective == OH_ALL_REDUCE) && bytes > facts->two_shot_bytes) {
         plan->two_shot = true;
-        plan->shard_vectors = geometry->slot_vectors / 2;
-        plan->round_vectors = plan->shard_vectors * geometry->world_size;
+        plan->shard_factor = howmany(UINT32_C(1) << 31, geometry->world_size);
+        plan->round_vectors = geometry->slot_vectors / 2 * geometry->world_size;
     }
     if (is_rmsnorm)
         plan_rmsnorm(geometry, shape, plan);

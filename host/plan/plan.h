@@ -27,7 +27,7 @@ typedef struct {
     bool two_shot;
     bool small; /* one round of at most one vector per thread */
     uint32_t lanes, data_threads;
-    uint32_t round_vectors, shard_vectors;
+    uint32_t round_vectors, shard_factor;
     uint64_t lane_vectors;
     /* RMSNorm */
     uint32_t row_vectors, pass_rows;

@@ -31,15 +31,17 @@
  * family speak the same protocol, so each rank picks by its own pointers. */
 #define OH_REDUCING_KERNELS(X, family)                                                             \
     X(family##_any)                                                                                \
-    X(family##_f16) X(family##_f32) X(family##_bf16) X(family##_f16_small) X(family##_f32_small)   \
+    X(family##_f16)                                                                                \
+    X(family##_f32) X(family##_bf16) X(family##_f16_small) X(family##_f32_small)                   \
         X(family##_bf16_small)
 #define OH_KERNELS(X)                                                                              \
     OH_REDUCING_KERNELS(X, one_shot)                                                               \
     OH_REDUCING_KERNELS(X, two_shot)                                                               \
     OH_REDUCING_KERNELS(X, reduce_scatter)                                                         \
     X(all_gather_any)                                                                              \
-    X(all_gather_whole) X(all_gather_small) X(rmsnorm_f16_any) X(rmsnorm_f32_any)                  \
-        X(rmsnorm_bf16_any) X(rmsnorm_f16) X(rmsnorm_f32) X(rmsnorm_bf16)
+    X(all_gather_whole)                                                                            \
+    X(all_gather_small) X(rmsnorm_f16_any) X(rmsnorm_f32_any) X(rmsnorm_bf16_any) X(rmsnorm_f16)   \
+        X(rmsnorm_f32) X(rmsnorm_bf16)
 
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY
@@ -99,8 +101,8 @@ typedef struct {
     uint32_t round_vectors; /* the most of a lane's share that goes in one round */
     uint32_t rank, world_size;
     uint32_t stage_bytes, side_offset;
-    uint32_t half_slot;     /* two-shot: the vector of a slot at which the gather starts */
-    uint32_t shard_vectors; /* two-shot: the most that one rank reduces in a round; else 0 */
+    uint32_t half_slot;    /* two-shot: the vector of a slot at which the gather starts */
+    uint32_t shard_factor; /* two-shot: 2^31 / world_size, rounded up, to divide by; else 0 */
     oh_header header;
     uint64_t mailbox; /* oh_mailbox */
     uint64_t timeout_ns;

@@ -62,6 +62,23 @@ class Lane
              [&](uint32_t at, auto value) { ptx::push(args.peers[distance] + at, value); });
     }
 
+    // The same for N peers from `distance` on, unless a vector needs an escape or the lane has
+    // failed.
+    template <int N>
+    OH_DEVICE bool push_if_plain(uint32_t distance, uint32_t index,
+                                 const Vector (&vectors)[N]) const
+    {
+        int32_t largest = failed;
+        each<N>(~0u, [&](int i) { largest = max(largest, largest_word(vectors[i])); });
+        if (__builtin_expect(largest >= OH_ESCAPE, 0))
+            return false;
+        OH_UNROLL
+        for (int i = 0; i < N; i++)
+            if (distance + i + 1 < args.world_size)
+                ptx::push(args.peers[distance + i] + offset(args.rank, index), vectors[i]);
+        return true;
+    }
+
     OH_DEVICE void push_to_all(uint32_t index, const Vector &v) const
     {
         send(index, v, [&](uint32_t at, auto value) {

@@ -188,7 +188,7 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
             uint32_t count = min(vectors - at, args.round_vectors);
             PaddedRows<Whole> input{normaliser.row_of(args.input, row), norm.row_vectors, at};
             lane.round(row == begin && at == 0, is_last_pass && at + count == vectors, [&] {
-                if (args.shard_vectors)
+                if (args.shard_factor)
                     two_shot<Sum<Format>, false>(lane, input, Stored{at}, count);
                 else
                     one_shot<Sum<Format>, false>(lane, input, Stored{at}, count);

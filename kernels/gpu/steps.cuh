@@ -38,24 +38,30 @@ template <int Batch, class Load>
 OH_DEVICE void scatter(Lane &lane, uint32_t index, Load load)
 {
     const uint32_t world_size = lane.args.world_size;
-    auto scatter_batch = [&](uint32_t first) {
-        Vector vectors[Batch];
-        OH_UNROLL
-        for (int i = 0; i < Batch; i++) {
-            uint32_t peer = lane.args.rank + 1 + first + i;
-            if (first + i + 1 < world_size)
-                vectors[i] = load(peer < world_size ? peer : peer - world_size);
-        }
+    auto load_at = [&](uint32_t distance) {
+        uint32_t peer = lane.args.rank + 1 + distance;
+        return load(min(peer, peer - world_size));
+    };
+    // Whether the batch was plain data, and has been sent.
+    auto push_batch = [&](uint32_t first) {
+        Vector vectors[Batch] = {};
         OH_UNROLL
         for (int i = 0; i < Batch; i++)
             if (first + i + 1 < world_size)
-                lane.push(first + i, index, vectors[i]);
+                vectors[i] = load_at(first + i);
+        return lane.push_if_plain(first, index, vectors);
     };
-    // Outside the loop, the first loads cannot be made to wait for the epoch.
-    scatter_batch(0);
+
+    // Outside a loop, the first loads cannot be made to wait for the epoch.
+    uint32_t sent = 0;
+    if (push_batch(0)) {
+        OH_NO_UNROLL
+        for (sent = Batch; sent + 1 < world_size && push_batch(sent); sent += Batch)
+            continue;
+    }
     OH_NO_UNROLL
-    for (uint32_t first = Batch; first + 1 < world_size; first += Batch)
-        scatter_batch(first);
+    for (; sent + 1 < world_size; sent++)
+        lane.push(sent, index, load_at(sent));
 }
 
 // Hands use(first rank, vectors, how many) every rank's vector `index`, a batch at a time.
@@ -111,8 +117,7 @@ template <class Reducer, bool Small, class Source, class Sink>
 OH_DEVICE void two_shot(Lane &lane, const Source &source, const Sink &sink, uint32_t count)
 {
     const oh_arguments &args = lane.args;
-    const uint32_t shard =
-        Small ? args.shard_vectors : (count + args.world_size - 1) / args.world_size;
+    const uint32_t shard = __umulhi(2 * (count + args.world_size - 1), args.shard_factor);
     auto load = [&](uint32_t rank, uint32_t i) {
         return rank * shard + i < count ? source.load(rank * shard + i) : splat(0);
     };

@@ -111,7 +111,7 @@ onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
     arguments->multicast = call->shape.collective == OH_REDUCE_SCATTER ? 0 : cuda->shared.multicast;
     arguments->data_threads = plan.data_threads;
     arguments->round_vectors = plan.round_vectors;
-    arguments->shard_vectors = plan.shard_vectors;
+    arguments->shard_factor = plan.shard_factor;
     arguments->header = write_header(&call->shape);
     arguments->dtype = call->shape.dtype;
     arguments->op = call->shape.op;

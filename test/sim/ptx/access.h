@@ -77,7 +77,7 @@ void ptx_release(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes);
 void ptx_publish_in_block(ptx_block *block, uint32_t warps);
 void ptx_land_due(ptx_grid *grid);
 /* For when no warp can run. Returns whether anything landed. */
-bool ptx_land_when_idle(ptx_grid *grid);
+bool ptx_land_when_idle(ptx_grid *grid, bool even_stubborn);
 void ptx_land_all(ptx_block *block);
 void ptx_delayed_free(ptx_block *block);
 

@@ -180,7 +180,7 @@ static bool land_some(ptx_grid *grid, ptx_block *block)
     return landed;
 }
 
-bool ptx_land_when_idle(ptx_grid *grid)
+bool ptx_land_when_idle(ptx_grid *grid, bool even_stubborn)
 {
     bool landed = false;
     for (uint32_t b = 0; b < grid->resident; b++) {
@@ -189,7 +189,7 @@ bool ptx_land_when_idle(ptx_grid *grid)
             landed = true;
             continue;
         }
-        for (uint32_t i = held_count(block); i-- > 0;) {
+        for (uint32_t i = even_stubborn ? held_count(block) : 0; i-- > 0;) {
             if (--block->delayed->stores[i].patience == 0) {
                 land(block, i);
                 landed = true;

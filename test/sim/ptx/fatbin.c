@@ -1,9 +1,12 @@
 /* Finds the PTX in an image. */
 #include "module.h"
 
+#include <stdlib.h>
+#include <zstd.h>
+
 #define FATBIN_MAGIC 0xBA55ED50U
 #define WRAPPER_MAGIC 0x466243B1U
-enum { KIND_PTX = 1 };
+enum { KIND_PTX = 1, MAX_TEXT_BYTES = 1 << 30 };
 
 typedef struct {
     uint32_t magic, version;
@@ -33,6 +36,22 @@ static char *copy_text(const char *text, size_t length)
     return memcpy(ptx_allocate(length + 1, 1), text, length);
 }
 
+static char *decompress(const char *frame, const entry_header *entry, ptx_error *error)
+{
+    unsigned long long length = entry->compressed_bytes <= entry->payload_bytes
+                                    ? ZSTD_getFrameContentSize(frame, entry->compressed_bytes)
+                                    : ZSTD_CONTENTSIZE_ERROR;
+    if (length <= MAX_TEXT_BYTES) {
+        char *text = ptx_allocate(length + 1, 1);
+        if (ZSTD_decompress(text, length, frame, entry->compressed_bytes) == length)
+            return text;
+        free(text);
+    }
+    ptx_set_error(error, PTX_ERR_IMAGE,
+                  "the fatbin's PTX is damaged, or compressed with something other than zstd");
+    return NULL;
+}
+
 static char *text_of_fatbin(const char *image, int architecture, ptx_error *error)
 {
     fatbin_header header;
@@ -54,14 +73,13 @@ static char *text_of_fatbin(const char *image, int architecture, ptx_error *erro
         }
         at += entry.payload_bytes;
     }
-    if (!text)
+    if (!text) {
         ptx_set_error(error, PTX_ERR_NO_BINARY, "the fatbin has no PTX for sm_%d or below",
                       architecture);
-    else if (best.compressed_bytes)
-        ptx_set_error(error, PTX_ERR_IMAGE, "the fatbin is compressed: build with --no-compress");
-    else
-        return copy_text(text, strnlen(text, best.payload_bytes));
-    return NULL;
+        return NULL;
+    }
+    return best.compressed_bytes ? decompress(text, &best, error)
+                                 : copy_text(text, strnlen(text, best.payload_bytes));
 }
 
 char *ptx_extract_text(const void *image, int architecture, ptx_error *error)

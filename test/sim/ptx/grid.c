@@ -166,17 +166,25 @@ static void enqueue_runnable(ptx_grid *grid, bool with_laggards)
     }
 }
 
-/* Returns whether any warp can run. */
-static bool begin_pass(ptx_grid *grid, uint32_t resident_limit)
+typedef enum { READY, IDLE, LAGGING } pass;
+
+/* When only laggards can run, they usually let the other grids have a turn first. */
+static pass begin_pass(ptx_grid *grid, uint32_t resident_limit)
 {
     retire_blocks(grid);
     while (grid->resident < resident_limit && grid->started < grid->block_count)
         start_block(grid);
     ptx_land_due(grid);
     enqueue_runnable(grid, grid->launch.seed && random_below(grid, 4 * LAGGARDS) == 0);
+    if (grid->queued)
+        return READY;
+    enqueue_runnable(grid, true);
     if (!grid->queued)
-        enqueue_runnable(grid, true);
-    return grid->queued;
+        return IDLE;
+    if (random_below(grid, 3) == 0)
+        return READY;
+    grid->queued = 0;
+    return LAGGING;
 }
 
 static uint32_t take_turn(ptx_grid *grid)
@@ -194,20 +202,26 @@ static uint32_t take_turn(ptx_grid *grid)
 static ptx_state run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
 {
     uint64_t steps = 0, effects = grid->effects;
+    pass state;
+    if (grid->launch.seed)
+        budget >>= random_below(grid, 4);
     ptx_wake_changed(grid);
     do {
-        if (grid->queued || begin_pass(grid, resident_limit))
+        state = grid->queued ? READY : begin_pass(grid, resident_limit);
+        if (state == READY)
             steps += take_turn(grid);
-        else if (!steps || !ptx_wake_changed(grid))
+        else if (state == LAGGING || !steps || !ptx_wake_changed(grid))
             break;
     } while (steps < budget && !grid->error.code);
     if (!grid->resident && grid->started == grid->block_count)
         return PTX_FINISHED;
     if (grid->effects != effects)
         grid->nudge_interval = 0;
-    if (steps || grid->error.code)
+    if (state == LAGGING)
+        ptx_land_when_idle(grid, false);
+    if (steps || state == LAGGING || grid->error.code)
         return PTX_PROGRESSED;
-    return ptx_land_when_idle(grid) || ptx_nudge(grid) ? PTX_PROGRESSED : PTX_SPINNING;
+    return ptx_land_when_idle(grid, true) || ptx_nudge(grid) ? PTX_PROGRESSED : PTX_SPINNING;
 }
 
 ptx_state ptx_grid_run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)

@@ -24,7 +24,7 @@ typedef struct ptx_warp_meter ptx_warp_meter;
 typedef struct {
     ptx_watch *watches; /* what it has read since its last store */
     uint32_t watch_count;
-    uint32_t repeats; /* the most times that one read recurred with nothing new in between */
+    uint32_t repeats; /* 0 until a read recurs; then the next idle turn of the loop to count */
     uint32_t credit;  /* turns of its loop that it may take before it is parked again */
     bool hungry;      /* nudged, and has not read the clock since */
     bool has_news;    /* since its last barrier */

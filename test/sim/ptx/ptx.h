@@ -13,7 +13,7 @@ enum { PTX_MESSAGE_BYTES = 512, PTX_HOST = -1 };
 
 typedef enum {
     PTX_OK,
-    PTX_ERR_IMAGE,     /* neither a fatbin nor PTX text, or compressed */
+    PTX_ERR_IMAGE,     /* neither a fatbin nor PTX text, or damaged */
     PTX_ERR_NO_BINARY, /* no PTX at or below the device's architecture */
     PTX_ERR_NOT_FOUND, /* no kernel of that name */
     PTX_ERR_INVALID,   /* PTX that cannot be parsed, or an unknown instruction */

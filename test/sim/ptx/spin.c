@@ -68,6 +68,7 @@ static void add_watch(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
     watch->novelty = ++spin->novelty;
     watch->repeats = 0;
     watch->access = *access;
+    spin->repeats = spin->repeats > 0;
     spin->has_news = true;
 }
 

@@ -1,0 +1,24 @@
+GPU_CHECK := $(BUILD)/gpu-check
+GPU_CHECK_PROGRAMS := $(BUILD)/test/conformance/conformance $(BUILD)/bin/onehop-bench \
+                      $(BUILD)/test/unit/test_cpu_kernels
+
+# The programs are the ones that the other tests run, less their debugging information, with the
+# two libraries that a bare machine lacks.
+$(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS)
+	rm -rf $(@D) && mkdir -p $(@D)/lib
+	install -s $(GPU_CHECK_PROGRAMS) $(@D)
+	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson)/ { print $$3 }' | sort -u | \
+	    xargs cp -L -t $(@D)/lib
+	install $< $@
+
+TEST_BUILDS += $(GPU_CHECK)/run
+TESTS       += test-gpu-check
+
+.PHONY: gpu-check gpu-check-folder test-gpu-check
+gpu-check: gpu-check-folder ## everything that needs real GPUs; STEPS="..." picks some
+	$(GPU_CHECK)/run $(STEPS)
+
+gpu-check-folder: $(GPU_CHECK)/run ## build/gpu-check/, to copy to a machine with GPUs
+
+test-gpu-check: gpu-check-folder $(if $(NVCC),sim)
+	ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest test/gpu-check/test_gpu_check.py

@@ -26,6 +26,7 @@ typedef struct {
     bool present[ONEHOP_MAX_RANKS];
     int smallest_world, largest_world;
     int turned_away;
+    bool relaying; /* the failure is a guest's */
     oh_verdict mismatch;
     int64_t linger_until;
 } chair;
@@ -109,7 +110,7 @@ static onehop_status fail_missing(const chair *self)
 }
 
 /* A guest speaks only to give its verdict. ONEHOP_OK also if that is not whole yet. */
-static onehop_status hear(guest *one)
+static onehop_status hear(chair *self, guest *one)
 {
     oh_message *message = oh_link_receive(&one->link, sizeof(oh_verdict));
     oh_verdict verdict;
@@ -118,6 +119,7 @@ static onehop_status hear(guest *one)
     oh_message_free(message);
     if (spoke) {
         one->linked = !verdict.status;
+        self->relaying = verdict.status;
         return oh_verdict_status(&verdict);
     }
     return one->link.ended ? oh_fail_left_meeting(one->rank) : ONEHOP_OK;
@@ -127,7 +129,7 @@ static onehop_status hear_all(chair *self)
 {
     for (int i = 0; i < self->count; i++)
         if (self->watched[i].revents)
-            OH_TRY(hear(&self->guests[i]));
+            OH_TRY(hear(self, &self->guests[i]));
     return ONEHOP_OK;
 }
 
@@ -222,7 +224,8 @@ onehop_status oh_chair(oh_meeting *meeting, oh_door *entrance)
     if (!status)
         status = link_all(self);
 
-    oh_verdict verdict = oh_verdict_of(status, -1);
+    oh_verdict verdict =
+        self->relaying ? oh_verdict_of(status, -1) : oh_own_verdict(meeting, status);
     tell_all(self, OH_VERDICT, &verdict, sizeof verdict);
     for (int i = 0; i < self->count; i++)
         oh_link_close(&self->guests[i].link);

@@ -54,9 +54,9 @@ static onehop_status introduce(oh_meeting *meeting, oh_link *chair, int *chair_r
 }
 
 /* Gives the chair this rank's outcome; after a failure, the hang-up interrupts its own linking. */
-static void report(oh_link *chair, onehop_status status)
+static void report(const oh_meeting *meeting, oh_link *chair, onehop_status status)
 {
-    oh_verdict verdict = oh_verdict_of(status, -1);
+    oh_verdict verdict = oh_own_verdict(meeting, status);
 
     oh_link_send(chair, OH_VERDICT, &verdict, sizeof verdict, -1);
     if (status)
@@ -88,7 +88,7 @@ static oh_message *await_roster(const oh_meeting *meeting, oh_link *chair)
 
     if (message || chair->ended)
         return message;
-    report(chair, oh_fail_late(meeting));
+    report(meeting, chair, oh_fail_late(meeting));
     int64_t deadline = oh_deadline(OH_VERDICT_PATIENCE_MS);
     while ((message = oh_link_await(chair, deadline)) && message->header.kind == OH_ROSTER)
         oh_message_free(message);
@@ -107,9 +107,7 @@ onehop_status oh_attend(oh_meeting *meeting, oh_link *chair, bool *again)
     oh_message_free(message);
 
     onehop_status status = oh_mesh_connect(meeting, &(struct pollfd){chair->fd, POLLRDHUP, 0}, 1);
-    if (status && status != ONEHOP_ERR_TIMEOUT)
-        oh_set_error("rank %d: %s", meeting->card.rank, onehop_last_error());
-    report(chair, status);
+    report(meeting, chair, status);
     message = oh_link_await(chair, with_patience(meeting->deadline));
     return status && !message ? status : conclude(meeting, chair, chair_rank, message);
 }

@@ -48,9 +48,9 @@ void oh_record_error(oh_bootstrap *self, const oh_verdict *error, bool ours)
     if (first) {
         self->first_error = *error;
         self->error_is_ours = ours;
+        oh_broadcast(self, OH_VERDICT, error, sizeof *error, -1);
         if (ours || !self->said_goodbye)
             oh_log(OH_LOG_ERROR, self->rank, "%s", error->text);
-        oh_broadcast(self, OH_VERDICT, error, sizeof *error, -1);
         atomic_store(&self->health.status, error->status);
         pthread_cond_broadcast(&self->changed);
     }

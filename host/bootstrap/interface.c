@@ -7,6 +7,9 @@
 #include "base/error.h"
 #include "base/text.h"
 
+/* The kernel's IFF_LOWER_UP, which libc does not name. IFF_RUNNING trails it by up to a second. */
+#define HAS_CARRIER (1 << 16)
+
 bool oh_interface_matches(const char *filter, const char *name)
 {
     bool exclude = *filter == '^';
@@ -24,7 +27,7 @@ bool oh_interface_matches(const char *filter, const char *name)
 static bool is_usable(const struct ifaddrs *interface, int family)
 {
     if (!interface->ifa_addr || interface->ifa_addr->sa_family != family ||
-        !(interface->ifa_flags & IFF_RUNNING))
+        !(interface->ifa_flags & (IFF_RUNNING | HAS_CARRIER)))
         return false;
     oh_endpoint endpoint = oh_endpoint_from(interface->ifa_addr);
     return family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&endpoint.v6.sin6_addr);

@@ -9,6 +9,9 @@
 #include "bootstrap/deadline.h"
 #include "bootstrap/descriptors.h"
 
+/* A descriptor that the kernel has no room for this long counts as refused. */
+#define CONGESTION_MS 5000
+
 typedef union {
     struct cmsghdr aligned;
     char bytes[CMSG_SPACE(sizeof(int))];
@@ -103,26 +106,36 @@ static ssize_t send_part(int fd, oh_message *message)
     return sendmsg(fd, &parcel, MSG_NOSIGNAL);
 }
 
+/* Whether the send that just failed is worth repeating later. */
+static bool should_wait(oh_link *link)
+{
+    if (errno != ETOOMANYREFS && errno != ENOBUFS) {
+        link->congested_until = 0;
+        return errno == EAGAIN || errno == EINTR;
+    }
+    if (!link->congested_until)
+        link->congested_until = oh_deadline(CONGESTION_MS);
+    return errno == ENOBUFS || oh_now_ns() < link->congested_until;
+}
+
 void oh_link_flush(oh_link *link)
 {
-    link->congested = false;
     while (link->unsent.first) {
         oh_message *message = link->unsent.first;
         ssize_t sent = send_part(link->fd, message);
 
-        if (sent >= 0) {
-            drop_descriptor(message);
-            message->done += sent;
-            if (message->done == sizeof(oh_header) + message->header.bytes)
-                oh_message_free(oh_queue_pop(&link->unsent));
-        } else if (errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS || errno == ENOBUFS) {
-            link->congested = errno == ETOOMANYREFS || errno == ENOBUFS;
+        if (sent < 0 && should_wait(link))
             return;
-        } else if (message->fd >= 0) {
-            drop_descriptor(message); /* a sandbox may refuse it; the bytes still go */
-        } else {
+        link->congested_until = 0;
+        if (sent < 0 && message->fd < 0) {
             oh_queue_clear(&link->unsent);
+            return;
         }
+        /* It has gone; or a sandbox refuses it, and then the bytes go without it. */
+        drop_descriptor(message);
+        message->done += sent > 0 ? sent : 0;
+        if (message->done == sizeof(oh_header) + message->header.bytes)
+            oh_message_free(oh_queue_pop(&link->unsent));
     }
 }
 
@@ -154,13 +167,23 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
     return true;
 }
 
+/* The kernel drops a descriptor in the same way whether it is forbidden or finds no room. */
+static bool is_out_of_descriptors(int socket)
+{
+    int spare = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+
+    if (spare >= 0)
+        close(spare);
+    return spare < 0;
+}
+
 /* Keeps the first descriptor that comes with a message, and closes any other. */
-static void take_descriptors(oh_message *message, struct msghdr *parcel)
+static void take_descriptors(int socket, oh_message *message, struct msghdr *parcel)
 {
     struct cmsghdr *control = CMSG_FIRSTHDR(parcel);
 
     if (parcel->msg_flags & MSG_CTRUNC)
-        message->no_room = true;
+        message->no_room = is_out_of_descriptors(socket);
     if (!control || control->cmsg_level != SOL_SOCKET || control->cmsg_type != SCM_RIGHTS)
         return;
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= control->cmsg_len; at += sizeof(int)) {
@@ -191,7 +214,7 @@ static bool fill(oh_link *link, size_t body_bytes)
             link->ended = got == 0 || (errno != EAGAIN && errno != EINTR);
             return false;
         }
-        take_descriptors(message, &parcel);
+        take_descriptors(link->fd, message, &parcel);
         message->done += got;
     }
     return true;

@@ -34,8 +34,8 @@ void oh_queue_clear(oh_queue *queue);
 typedef struct {
     int fd;
     bool ended; /* nothing more will arrive: closed, broken, or talking nonsense */
-    bool
-        congested; /* too many descriptors are in flight, which poll() will not report the end of */
+    /* Not 0 while the kernel is short of room in a way whose end poll() will not report. */
+    int64_t congested_until;
     oh_queue unsent;
     oh_message *arriving;
 } oh_link;

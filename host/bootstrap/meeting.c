@@ -7,6 +7,13 @@
 /* One of a host's addresses may swallow packets, and must not starve the others. */
 #define DIAL_MS 5000
 
+oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status)
+{
+    if (status == ONEHOP_ERR_SYSTEM)
+        oh_set_error("rank %d: %s", meeting->card.rank, onehop_last_error());
+    return oh_verdict_of(status, -1);
+}
+
 static int listen_everywhere(int port)
 {
     oh_endpoint v6 = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};

@@ -39,6 +39,9 @@ onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_endpoint *route);
  * returns ONEHOP_OK: the verdict is waiting there. */
 onehop_status oh_mesh_connect(oh_meeting *meeting, struct pollfd *lifelines, int count);
 
+/* A failure as the others should hear it: a system error says whose it is. */
+oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status);
+
 #define oh_fail_left_meeting(rank)                                                                 \
     oh_fail(ONEHOP_ERR_PEER_LOST, "rank %d died or left while the ranks were joining", rank)
 #define oh_fail_unlinked(meeting, rank)                                                            \

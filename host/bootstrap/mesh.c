@@ -88,7 +88,7 @@ static oh_digest knock_proof(const oh_meeting *meeting, int from, int to)
     return oh_sign(&meeting->place.key, "knock", &claim, sizeof claim);
 }
 
-static onehop_status dial_failure(const oh_endpoint *endpoint, int peer)
+static onehop_status dial_failure(const oh_endpoint *endpoint, int rank, int peer)
 {
     char text[OH_ENDPOINT_TEXT_BYTES];
     int error = errno;
@@ -96,15 +96,15 @@ static onehop_status dial_failure(const oh_endpoint *endpoint, int peer)
     if (error == EMFILE || error == ENFILE)
         return oh_fail_system("connect to a peer");
     if (error == EACCES && endpoint->any.sa_family == AF_UNIX)
-        return oh_fail(ONEHOP_ERR_SYSTEM, "rank %d runs on this host as another user", peer);
+        return oh_fail(ONEHOP_ERR_SYSTEM, "rank %d runs on the same host as another user", peer);
     if (endpoint->any.sa_family == AF_UNIX)
         return oh_fail_left_meeting(peer);
     oh_endpoint_text(endpoint, text);
     errno = error;
     return oh_fail(ONEHOP_ERR_PEER_LOST,
-                   "cannot reach rank %d at %s (%m); if it is alive, choose an interface that all "
-                   "hosts share with NCCL_SOCKET_IFNAME",
-                   peer, text);
+                   "rank %d cannot be reached from rank %d at %s (%m); if it is alive, choose an "
+                   "interface that all hosts share with NCCL_SOCKET_IFNAME",
+                   peer, rank, text);
 }
 
 static onehop_status knock(oh_meeting *meeting, int peer)
@@ -119,7 +119,7 @@ static onehop_status knock(oh_meeting *meeting, int peer)
 
     while ((fd = oh_dial(&endpoint, meeting->deadline)) < 0) {
         if (errno != EAGAIN || oh_now_ns() >= meeting->deadline)
-            return dial_failure(&endpoint, peer);
+            return dial_failure(&endpoint, card->rank, peer);
         oh_back_off(&pause_ns, meeting->deadline);
     }
     meeting->links[peer] = oh_link_on(fd);

@@ -86,7 +86,7 @@ static int64_t prepare(oh_bootstrap *self, struct pollfd *watched)
 
         oh_link_flush(link);
         watched[rank] = (struct pollfd){link->fd, POLLIN, 0};
-        if (link->congested)
+        if (link->congested_until)
             deadline = oh_deadline(CONGESTION_RETRY_MS);
         else if (link->unsent.first)
             watched[rank].events |= POLLOUT;

@@ -3,21 +3,20 @@
 
 UNIT_TESTS    := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 UNIT_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/programs/*.c))
-UNIT_SUPPORT  := $(call objects,$(wildcard test/unit/support/*.c))
 UNIT_PYTEST    = ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest
 
 TEST_BUILDS += $(UNIT_TESTS) $(UNIT_PROGRAMS)
 TESTS       += test-unit
 LONG_TESTS  += test-long-unit
 
-$(UNIT_TESTS): $(BUILD)/%: $(BUILD)/obj/%.o $(UNIT_SUPPORT) $(STATIC_LIB)
+$(UNIT_TESTS): $(BUILD)/%: $(BUILD)/obj/%.o $(STATIC_LIB)
 	$(LINK) $^ -lcmocka -lm
 
 $(UNIT_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(STATIC_LIB)
 	$(LINK) $^
 
 .PHONY: test-unit test-long-unit
-test-unit: $(UNIT_TESTS) $(UNIT_PROGRAMS) $(BUILD)/bin/onehop-run
+test-unit: $(SHARED_LIB) $(UNIT_TESTS) $(UNIT_PROGRAMS) $(BUILD)/bin/onehop-run
 	@failed=0; for test in $(UNIT_TESTS); do echo $$test; timeout 300 $$test || failed=1; done; exit $$failed
 	$(UNIT_PYTEST) $(wildcard test/unit/test_*.py)
 

@@ -1,0 +1,183 @@
+"""Each launcher needs no configuration. The mpiruns are real; the rest are their variables."""
+
+import shutil
+import socket
+import uuid
+
+import pytest
+from bootstrap_jobs import finish, wait_for_chair
+
+MPIRUNS = {
+    "Open MPI": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"],
+    "MPICH": ["mpirun.mpich"],
+}
+RUN = uuid.uuid4().int % 10**9
+
+
+def torchrun(job, rank, size):
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": rank,
+        "LOCAL_WORLD_SIZE": size,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500 + job,
+        "TORCHELASTIC_RUN_ID": RUN,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+    }
+
+
+def deepspeed(job, rank, size):
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": rank,
+        "LOCAL_SIZE": size,
+        "CROSS_RANK": 0,
+        "CROSS_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500 + job,
+    }
+
+
+def batch_script(size):
+    return {"SLURM_JOB_ID": RUN, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": size}
+
+
+def srun(job, rank, size):
+    return {
+        **batch_script(64),
+        "SLURM_STEP_ID": job,
+        "SLURM_PROCID": rank,
+        "SLURM_LOCALID": rank,
+        "SLURM_NODEID": 0,
+        "SLURM_STEP_NUM_TASKS": size,
+        "SLURM_STEP_TASKS_PER_NODE": size,
+        "PMI_RANK": rank,
+        "PMI_SIZE": size,
+    }
+
+
+def report(name, size, tag="-"):
+    return [f"{name}|{r}|{size}|{r}|{size}|{tag * size}|{'y' * size}" for r in range(size)]
+
+
+@pytest.fixture
+def launch(onehop_run):
+    def command(name, size):
+        words = MPIRUNS.get(name, [onehop_run])
+        if not shutil.which(words[0]):
+            pytest.skip(f"{words[0]} is not installed")
+        return [*words, "-n", size]
+
+    return command
+
+
+@pytest.mark.parametrize("launcher", [torchrun, deepspeed, srun])
+def test_two_jobs_on_one_host_never_meet(start, rank_program, launcher):
+    order = [(0, 0), (1, 1), (1, 0), (0, 1)]
+    processes = {}
+    for job, rank in order:
+        variables = {**launcher(job, rank, 2), "ONEHOP_TEST_TAG": job}
+        processes[job, rank] = start([rank_program], variables)
+        if len(processes) <= 2:
+            wait_for_chair(processes[job, rank])
+    for (job, rank), process in processes.items():
+        assert finish(process) == [report(launcher.__name__, 2, str(job))[rank]]
+
+
+@pytest.mark.parametrize("name", ["onehop-run", *MPIRUNS])
+def test_real_jobs_never_meet(start, launch, rank_program, name):
+    # Each job's rank 1 comes late, so both wait at once.
+    late = 'case $ONEHOP_RANK$PMI_RANK$OMPI_COMM_WORLD_RANK in 1) sleep 0.2;; esac; "$0" again; :'
+    command = [*launch(name, 2), "sh", "-c", late, rank_program]
+    jobs = {tag: start(command, {"ONEHOP_TEST_TAG": tag}) for tag in "ab"}
+    for tag, job in jobs.items():
+        assert finish(job) == sorted(report(name, 2, tag) * 2)
+
+
+def test_deepspeed_jobs_with_the_default_port_never_meet(start, rank_program):
+    script = 'RANK=0 LOCAL_RANK=0 "$0" & sleep 0.2; RANK=1 LOCAL_RANK=1 "$0"; wait'
+    common = {k: v for k, v in deepspeed(0, 0, 2).items() if k not in ("RANK", "LOCAL_RANK")}
+    jobs = {
+        tag: start(["sh", "-c", script, rank_program], {**common, "ONEHOP_TEST_TAG": tag})
+        for tag in "ab"
+    }
+    for tag, job in jobs.items():
+        assert finish(job) == report("deepspeed", 2, tag)
+
+
+def test_master_port_is_left_alone(start, rank_program):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        port = {"MASTER_PORT": store.getsockname()[1]}
+        ranks = [start([rank_program], {**torchrun(0, rank, 2), **port}) for rank in range(2)]
+        assert [finish(rank)[0] for rank in ranks] == report("torchrun", 2)
+        store.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            store.accept()
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [("MPICH", "onehop-run"), ("onehop-run", "MPICH"), ("onehop-run", "Open MPI")],
+)
+def test_the_innermost_of_two_real_launchers_wins(start, launch, rank_program, outer, inner):
+    job = start([*launch(outer, 1), *launch(inner, 3), rank_program])
+    assert finish(job) == report(inner, 3)
+
+
+@pytest.mark.parametrize("outer", [torchrun, srun])
+@pytest.mark.parametrize("inner", ["onehop-run", "MPICH"])
+def test_a_real_launcher_wins_over_inherited_variables(start, launch, rank_program, outer, inner):
+    assert finish(start([*launch(inner, 2), rank_program], outer(0, 3, 4))) == report(inner, 2)
+
+
+def test_torchrun_wins_inside_srun_and_inside_onehop_run(start, launch, rank_program):
+    inner = ["env", *(f"{name}={value}" for name, value in torchrun(0, 0, 1).items()), rank_program]
+    agent = ["sh", "-c", '"$@"; :', "agent", *inner]
+    assert finish(start(agent, srun(0, 1, 2))) == report("torchrun", 1)
+    assert finish(start([*launch("onehop-run", 1), *agent])) == report("torchrun", 1)
+
+
+def test_copying_the_rank_into_another_variable_launches_nothing(start, launch, rank_program):
+    script = 'RANK=$ONEHOP_RANK WORLD_SIZE=2 "$0"; :'
+    job = start([*launch("onehop-run", 2), "sh", "-c", script, rank_program])
+    assert finish(job) == report("onehop-run", 2)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"RANK": 3}, batch_script(8), {**batch_script(8), "SLURM_STEP_ID": 0xFFFFFFFA}],
+    ids=["nothing", "a stray RANK", "sbatch", "salloc"],
+)
+def test_what_is_no_launcher_gives_rank_0_of_1(start, rank_program, variables):
+    assert finish(start([rank_program], variables)) == ["none|0|1|-1|-1|-|y"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({**torchrun(0, 0, 2), "RANK": "first"}, 'RANK is "first"'),
+        ({**torchrun(0, 0, 2), "RANK": -1}, 'RANK is "-1"'),
+        (torchrun(0, 2, 2), "RANK is 2, which is out of range since WORLD_SIZE is 2"),
+        ({"PMI_RANK": 0}, "PMI_RANK is set, but PMI_SIZE is not"),
+        ({**torchrun(0, 0, 16), "LOCAL_WORLD_SIZE": 8}, "8 of the 16 ranks on this host"),
+        (
+            {**srun(0, 9, 11), "SLURM_NODEID": 2, "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"},
+            "3 of the 11 ranks on this host; across hosts, set ONEHOP_ADDRESS",
+        ),
+    ],
+)
+def test_variables_that_cannot_work_are_refused_at_once(start, rank_program, variables, cause):
+    [line] = finish(start([rank_program], variables), status=1)
+    assert line.startswith("invalid argument") and cause in line
+
+
+def test_an_unknown_setting_gets_one_warning_without_its_value(start, rank_program):
+    names = ["ONEHOP_TIMOUT", "onehop_token", "ONEHOP_BUILD", "ONEHOP_TEST_ANY"]
+    process = start(
+        [rank_program, "make"], dict.fromkeys(names, "hidden") | {"NCCL_SOCKET_IFNAME": "lo"}
+    )
+    warnings = process.communicate()[1]
+    assert [warnings.count(word) for word in [*names, "hidden"]] == [1, 1, 0, 0, 0]
+    assert process.returncode == 0

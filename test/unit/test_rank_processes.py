@@ -1,0 +1,175 @@
+"""Addresses, deaths and limits, with each rank in its own process."""
+
+import os
+import resource
+import signal
+import socket
+import sys
+import uuid
+
+import pytest
+from bootstrap_jobs import by_hand, finish, free_port, listening_names, wait_for_chair, wait_until
+
+NOBODY = 65534
+
+
+@pytest.fixture(params=["one host", "three hosts"])
+def place(request):
+    """The variables of each rank of three."""
+    if request.param == "one host":
+        name = uuid.uuid4().hex
+        return lambda rank: by_hand(rank, 3, ONEHOP_ADDRESS=name)
+    tcp = {"ONEHOP_ADDRESS": f"127.0.0.1:{free_port()}", "ONEHOP_TOKEN": uuid.uuid4().hex}
+    return lambda rank: by_hand(rank, 3, ONEHOP_HOST_ID=rank, **tcp)
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::1]"])
+def test_host_and_port_with_a_token(start, rank_program, host):
+    if "::" in host and not has_ipv6():
+        pytest.skip("no IPv6 on loopback")
+    tcp = {"ONEHOP_ADDRESS": f"{host}:{free_port()}", "ONEHOP_TOKEN": "sesame"}
+    ranks = [
+        start([rank_program, "again"], by_hand(rank, 3, ONEHOP_HOST_ID=rank // 2, **tcp))
+        for rank in (2, 1, 0)
+    ]
+    assert [finish(rank)[1][-3:] for rank in ranks] == ["nny", "yyn", "yyn"]
+
+
+def test_sixteen_ranks_on_four_hosts_under_one_launcher(start, onehop_run, rank_program):
+    script = 'ONEHOP_HOST_ID=$((ONEHOP_RANK / 4)) exec "$0" barrier'
+    lines = finish(start([onehop_run, "-n", 16, "sh", "-c", script, rank_program]))
+    reached = {int(line.split("|")[1]): line.split("|")[-1] for line in lines}
+    assert reached == {r: "".join("ny"[p // 4 == r // 4] for p in range(16)) for r in range(16)}
+
+
+def test_a_made_address_travels_as_text(start, rank_program):
+    first = start([rank_program, "make"], by_hand(0, 2, NCCL_SOCKET_IFNAME="lo"))
+    address = first.stdout.readline()
+    second = start([rank_program], by_hand(1, 2, ONEHOP_ADDRESS=address))
+    assert finish(second)[0].endswith("|yy")
+    assert first.wait() == 0
+
+
+def test_another_jobs_rank_is_turned_away_and_the_job_starts(start, rank_program):
+    address = f"127.0.0.1:{free_port()}"
+
+    def rank(number, token):
+        secret = {"ONEHOP_ADDRESS": address, "ONEHOP_TOKEN": token, "ONEHOP_TEST_TAG": token}
+        return start([rank_program], by_hand(number, 2, **secret))
+
+    stranger, first = rank(1, "b"), rank(0, "a")
+    assert "another secret" in finish(stranger, status=1)[0]
+    assert all("|aa|" in finish(process)[0] for process in (rank(1, "a"), first))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_users_process_gets_nothing(start, rank_program):
+    name = uuid.uuid4().hex
+    first = start([rank_program], by_hand(0, 2, ONEHOP_ADDRESS=name))
+    visit = (
+        f"import os, socket, sys; os.setuid({NOBODY}); s = socket.socket(socket.AF_UNIX);"
+        "s.connect('\\0' + sys.argv[1]); s.settimeout(30); print(s.recv(100))"
+    )
+    heard = []
+    for listener in wait_for_chair(first):
+        heard.append(start([sys.executable, "-S", "-c", visit, listener]))
+    # The rank's own listener is not answered before the others have come.
+    wait_until(lambda: any(visitor.poll() is not None for visitor in heard))
+    assert [finish(visitor) for visitor in heard if visitor.poll() is not None] == [["b''"]]
+    assert finish(start([rank_program], by_hand(1, 2, ONEHOP_ADDRESS=name)))[0].endswith("|yy")
+
+
+def test_a_port_that_is_taken_is_named(start, rank_program):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        address = f"127.0.0.1:{other.getsockname()[1]}"
+        variables = by_hand(0, 2, ONEHOP_ADDRESS=address, ONEHOP_TOKEN="a", ONEHOP_TIMEOUT="100ms")
+        [line] = finish(start([rank_program], variables), status=1)
+    assert f"{address}: the port is in use" in line
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_is_named_though_a_forked_child_lives_on(start, rank_program, place, victim):
+    ranks = [
+        start([rank_program, *(["fork", "hold"] if rank == victim else ["barrier"])], place(rank))
+        for rank in range(3)
+    ]
+    dead = ranks.pop(victim)
+    assert [dead.stdout.readline() for _ in range(2)][1] == "forked\n"
+    dead.kill()
+    for rank in ranks:
+        assert f"peer lost: rank {victim} died" in finish(rank, status=1)[0]
+    # The same address serves again at once, while that child is still there.
+    for rank in [start([rank_program, "barrier"], place(rank)) for rank in range(3)]:
+        finish(rank)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_while_joining_is_named(start, rank_program, victim):
+    name = uuid.uuid4().hex
+    ranks = [start([rank_program], by_hand(0, 3, ONEHOP_ADDRESS=name))]
+    wait_for_chair(ranks[0])
+    ranks.append(start([rank_program], by_hand(1, 3, ONEHOP_ADDRESS=name)))
+    wait_until(lambda: listening_names(ranks[1]))
+    wait_until(lambda: all(is_asleep(rank) for rank in ranks * 3))
+    ranks.pop(victim).kill()
+    assert f"peer lost: rank {victim} died" in finish(ranks[0], status=1)[0]
+
+
+def is_asleep(process):
+    with open(f"/proc/{process.pid}/stat") as stat:
+        return stat.read().rsplit(") ", 1)[1][0] == "S"
+
+
+def test_a_rank_that_aborts_and_exits_is_reported_as_aborted(start, rank_program, place):
+    steps = ["barrier", "abort", "barrier"]
+    ranks = [start([rank_program, step], place(rank)) for rank, step in enumerate(steps)]
+    for rank in (ranks[0], ranks[2]):
+        output, log = rank.communicate()
+        assert output.endswith("aborted: rank 1 gave up\n")
+        assert log.count("rank 1 gave up") == 1
+
+
+def test_a_closed_stderr_raises_no_sigpipe(start, rank_program):
+    process = start([rank_program, "hold", "abort"])
+    process.stderr.close()
+    process.stdin.close()
+    assert process.wait() == 0
+
+
+def test_a_paused_rank_only_delays_the_rest(start, rank_program, place):
+    ranks = [start([rank_program, "hold", *["barrier"] * 3], place(rank)) for rank in range(3)]
+    for rank in ranks:
+        rank.stdout.readline()
+    ranks[0].send_signal(signal.SIGSTOP)
+    for rank in ranks:
+        rank.stdin.close()
+    wait_until(lambda: is_asleep(ranks[1]) and is_asleep(ranks[2]))
+    ranks[0].send_signal(signal.SIGCONT)
+    assert [rank.wait() for rank in ranks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("limit", [9, 14], ids=["while joining", "while receiving descriptors"])
+def test_one_rank_out_of_descriptors_tells_all_the_cure(start, rank_program, limit):
+    name = uuid.uuid4().hex
+
+    def restrict():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+    ranks = [start([rank_program, "barrier"], by_hand(0, 7, ONEHOP_ADDRESS=name))]
+    wait_for_chair(ranks[0])
+    for rank in range(1, 7):
+        variables = by_hand(rank, 7, ONEHOP_ADDRESS=name)
+        ranks.append(
+            start([rank_program, "barrier"], variables, preexec_fn=restrict if rank == 3 else None)
+        )
+    for rank in ranks:
+        line = finish(rank, status=1)[0]
+        assert "rank 3" in line and f"limit of {limit} open files; raise it (ulimit -n)" in line

@@ -1,0 +1,171 @@
+#include "capture.h"
+
+#include "base.h"
+#include "entry.h"
+
+#include <stdlib.h>
+
+static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static int capture_count;
+
+CUresult capture_add(struct stream *stream, struct work work, int joined)
+{
+    struct graph *graph = stream->capture;
+    if (graph->invalidated) {
+        free(work.payload);
+        return REFUSE(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
+    }
+    work.context = stream->context;
+    graph->nodes = grow(graph->nodes, graph->node_count, sizeof *graph->nodes);
+    graph->nodes[graph->node_count] = (struct node){work, stream->last_node, joined};
+    stream->last_node = graph->node_count++;
+    return CUDA_SUCCESS;
+}
+
+static void stop(struct graph *graph)
+{
+    for (int device = 0; device < machine.device_count; device++)
+        for (struct stream *each = context_of_device(device)->streams; each; each = each->next)
+            if (each->capture == graph)
+                each->capture = NULL;
+    graph->origin = NULL;
+    capture_count--;
+}
+
+void capture_leave(struct stream *stream)
+{
+    struct graph *graph = stream->capture;
+    if (graph && graph->origin == stream) {
+        stop(graph);
+        graph_destroy(graph);
+    }
+    stream->capture = NULL;
+}
+
+bool capture_invalidate_streams(const struct context *context, bool only_blocking)
+{
+    bool found = false;
+    for (struct stream *stream = context->streams; capture_count && stream; stream = stream->next)
+        if (stream->capture && (stream->blocking || !only_blocking))
+            found = stream->capture->invalidated = true;
+    return found;
+}
+
+static bool forbids_this_thread(const struct graph *graph)
+{
+    if (!graph->origin || thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+        return false;
+    if (pthread_equal(graph->thread, pthread_self()))
+        return graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    return graph->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == graph->mode;
+}
+
+CUresult capture_check_unsafe_call(void)
+{
+    if (!capture_count)
+        return CUDA_SUCCESS;
+    bool forbidden = false;
+    for (struct graph *graph = object_first(GRAPH); graph; graph = object_next(graph))
+        if (forbids_this_thread(graph))
+            forbidden = graph->invalidated = true;
+    REQUIRE(!forbidden, STREAM_CAPTURE_UNSUPPORTED, "a stream capture forbids this call");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(mode && *mode <= CU_STREAM_CAPTURE_MODE_RELAXED, INVALID_VALUE, "not a mode");
+    CUstreamCaptureMode previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+static bool is_null_stream(CUstream handle)
+{
+    return !handle || handle == CU_STREAM_LEGACY;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(mode <= CU_STREAM_CAPTURE_MODE_RELAXED, INVALID_VALUE, "not a mode");
+    REQUIRE(!is_null_stream(hStream), STREAM_CAPTURE_UNSUPPORTED, "the NULL stream cannot capture");
+    struct stream *stream;
+    TRY(stream_find(hStream, &stream));
+    REQUIRE(!stream->capture, ILLEGAL_STATE, "the stream is capturing already");
+    struct graph *graph = allocate(sizeof *graph);
+    *graph = (struct graph){.origin = stream, .thread = pthread_self(), .mode = mode};
+    object_add(&graph->object, GRAPH, NULL, NULL);
+    stream->capture = graph;
+    stream->last_node = NO_NODE;
+    capture_count++;
+    return CUDA_SUCCESS;
+}
+
+/* Whether all the work comes before node `last`. */
+static bool is_joined(const struct graph *graph, int last)
+{
+    bool *storage = allocate(graph->node_count + 1);
+    bool *reached = storage - NO_NODE;
+    bool joined = reached[last] = true;
+    for (int i = graph->node_count - 1; i >= 0; i--) {
+        const struct node *node = &graph->nodes[i];
+        if (reached[i])
+            reached[node->in_stream] = reached[node->joined] = true;
+        else if (node->work.kind != WORK_MARK)
+            joined = false;
+    }
+    free(storage);
+    return joined;
+}
+
+static CUresult check_ending(const struct graph *graph, bool same_thread, int last)
+{
+    REQUIRE(same_thread || graph->mode == CU_STREAM_CAPTURE_MODE_RELAXED,
+            STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture");
+    REQUIRE(!graph->invalidated, STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
+    REQUIRE(is_joined(graph, last), STREAM_CAPTURE_UNJOINED, "a fork was not joined");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(phGraph, INVALID_VALUE, "a null pointer");
+    *phGraph = NULL;
+    struct stream *stream;
+    TRY(stream_find(hStream, &stream));
+    struct graph *graph = stream->capture;
+    REQUIRE(graph, ILLEGAL_STATE, "the stream is not capturing");
+    graph->invalidated |= graph->origin != stream;
+    REQUIRE(graph->origin == stream, STREAM_CAPTURE_UNMATCHED, "another stream began the capture");
+    CUresult result =
+        check_ending(graph, pthread_equal(graph->thread, pthread_self()), stream->last_node);
+    stop(graph);
+    if (result == CUDA_SUCCESS)
+        *phGraph = (CUgraph)graph->object.handle;
+    else
+        graph_destroy(graph);
+    return result;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(captureStatus, INVALID_VALUE, "a null pointer");
+    *captureStatus = CU_STREAM_CAPTURE_STATUS_NONE;
+    struct stream *stream;
+    if (is_null_stream(hStream)) { /* unlike a use of it, asking invalidates nothing */
+        for (stream = context_current()->streams; stream; stream = stream->next)
+            REQUIRE(!stream->capture || !stream->blocking, STREAM_CAPTURE_IMPLICIT,
+                    "a blocking stream is capturing");
+        return CUDA_SUCCESS;
+    }
+    TRY(stream_find(hStream, &stream));
+    if (stream->capture)
+        *captureStatus = stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                                      : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,318 @@
+#include "engine.h"
+
+#include "base.h"
+#include "bell.h"
+#include "entry.h"
+#include "launch.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#define HOST_ABSENCE (20 * MILLISECOND)
+#define LAZINESS (100 * MILLISECOND)
+#define SHORTEST_SLEEP (MILLISECOND / 20)
+#define LONGEST_SLEEP (10 * MILLISECOND)
+
+enum { PASSES_PER_POLL = 8, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 8 };
+
+struct waiter {
+    const struct operation *operation;
+    struct bell bell;
+    LIST_ENTRY(waiter) link;
+};
+
+static struct operation **ready; /* references */
+static size_t ready_count, ready_capacity;
+static LIST_HEAD(, waiter) waiters; /* those that do not run the scheduler */
+static bool running;                /* some thread does */
+static uint64_t attentions;         /* how often the host has waited */
+static uint64_t random_state;
+static struct bell background_bell;
+static bool background_parked;
+
+struct operation *operation_create(struct work work)
+{
+    struct operation *operation = allocate(sizeof *operation);
+    operation->references = 1;
+    operation->work = work;
+    operation->blockers = 1; /* until it is submitted */
+    return operation;
+}
+
+void operation_release(struct operation *operation)
+{
+    if (operation && !--operation->references)
+        free(operation);
+}
+
+void operation_assign(struct operation **slot, struct operation *operation)
+{
+    if (operation)
+        operation->references++;
+    operation_release(*slot);
+    *slot = operation;
+}
+
+static void add_edge(struct operation *operation, struct operation *earlier, bool early)
+{
+    operation->before = grow(operation->before, operation->before_count, sizeof(void *));
+    operation->before[operation->before_count++] = earlier;
+    earlier->references++;
+    if (early && earlier->triggered)
+        return;
+    earlier->after = grow(earlier->after, earlier->after_count, sizeof *earlier->after);
+    earlier->after[earlier->after_count++] = (struct edge){operation, early};
+    operation->blockers++;
+}
+
+void operation_follow(struct operation *operation, struct operation *earlier)
+{
+    if (is_pending(earlier))
+        add_edge(operation, earlier, false);
+}
+
+void operation_follow_in_stream(struct operation *operation, struct operation *earlier)
+{
+    if (!is_pending(earlier))
+        return;
+    bool early = operation->work.launch.programmatic && earlier->work.kind == WORK_KERNEL;
+    if (early)
+        operation->prerequisite = earlier;
+    add_edge(operation, earlier, early);
+}
+
+/* Marks all that `operation` depends on as no longer allowed to linger. */
+static void want(struct operation *operation)
+{
+    struct operation **stack = NULL;
+    size_t depth = 0;
+    size_t pushed = 0;
+    for (; operation; operation = depth ? stack[--depth] : NULL) {
+        operation->wanted = true;
+        for (size_t i = 0; i < operation->before_count; i++) {
+            struct operation *earlier = operation->before[i];
+            if (earlier->wanted || earlier->done)
+                continue;
+            earlier->wanted = true;
+            stack = grow(stack, pushed++, sizeof(void *));
+            stack[depth++] = earlier;
+        }
+    }
+    free(stack);
+    if (running)
+        bell_ring(bell_own());
+}
+
+static void unblock(struct operation *operation)
+{
+    if (--operation->blockers)
+        return;
+    if (ready_count == ready_capacity)
+        ready = grow(ready, ready_capacity++, sizeof(void *));
+    ready[ready_count++] = operation;
+    if (operation->work.kind == WORK_LAZY)
+        operation->time = now();
+}
+
+void operation_submit(struct operation *operation)
+{
+    operation->references++;
+    unblock(operation);
+    if (operation->work.kind == WORK_KERNEL)
+        want(operation);
+    else if (running)
+        bell_ring(bell_own());
+    if (background_parked)
+        bell_ring(&background_bell);
+    background_parked = false;
+}
+
+/* Returns whether that let an operation start. */
+static bool fire_edges(struct operation *operation, bool only_early)
+{
+    bool fired = false;
+    for (size_t i = 0; i < operation->after_count; i++) {
+        struct edge *edge = &operation->after[i];
+        if (!edge->to || (only_early && !edge->early))
+            continue;
+        unblock(edge->to);
+        edge->to = NULL;
+        fired = true;
+    }
+    return fired;
+}
+
+static void complete(struct operation *operation)
+{
+    operation->done = true;
+    operation->time = now();
+    fire_edges(operation, false);
+    while (operation->before_count)
+        operation_release(operation->before[--operation->before_count]);
+    free(operation->before);
+    free(operation->after);
+    free(operation->work.payload);
+    for (struct waiter *waiter = LIST_FIRST(&waiters); waiter; waiter = LIST_NEXT(waiter, link))
+        if (waiter->operation == operation)
+            bell_ring(&waiter->bell);
+}
+
+static bool advance_kernel(struct operation *operation)
+{
+    uint64_t dice = machine.seed ? next_random(&random_state) : UINT64_MAX;
+    if (!operation->stalled && dice % 4 == 0)
+        return true; /* falls behind the others */
+    bool progressed = false;
+    if (!operation->exited) {
+        uint64_t budget = SMALLEST_BUDGET << (dice >> 8) % BUDGET_DOUBLINGS;
+        progressed = launch_advance(operation, budget, machine.seed ? dice | 1 : 0);
+    }
+    /* A dependent gets its chance to start early even when the trigger is the exit. */
+    if (operation->triggered && fire_edges(operation, true))
+        return true;
+    if (!operation->exited || is_pending(operation->prerequisite))
+        return progressed;
+    complete(operation);
+    return true;
+}
+
+static bool advance(struct operation *operation)
+{
+    const struct work *work = &operation->work;
+    if (work->kind == WORK_KERNEL)
+        return advance_kernel(operation);
+    if (work->kind == WORK_LAZY && !operation->wanted && now() - operation->time < LAZINESS)
+        return false;
+    if (work->run && !work->context->fault)
+        work->run(work);
+    complete(operation);
+    return true;
+}
+
+/* Gives each ready operation a turn, and returns whether any made progress. */
+static bool pass(void)
+{
+    bool progressed = false;
+    size_t count = ready_count;
+    for (size_t i = 0; i < count; i++) {
+        size_t pick =
+            machine.seed && i + 1 < count ? i + next_random(&random_state) % (count - i) : i;
+        struct operation *operation = ready[pick];
+        ready[pick] = ready[i];
+        ready[i] = operation;
+        operation->stalled = !advance(operation);
+        progressed |= !operation->stalled;
+        driver_yield();
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < ready_count; i++)
+        if (ready[i]->done)
+            operation_release(ready[i]);
+        else
+            ready[kept++] = ready[i];
+    ready_count = kept;
+    return progressed;
+}
+
+static void sleep_unlocked(struct bell *bell, uint32_t rings, int64_t nanoseconds)
+{
+    driver_unlock();
+    bell_wait(bell, rings, nanoseconds);
+    driver_lock();
+}
+
+static void hand_over(void)
+{
+    running = false;
+    struct waiter *waiter = LIST_FIRST(&waiters);
+    while (waiter && waiter->operation->done)
+        waiter = LIST_NEXT(waiter, link);
+    if (waiter)
+        bell_ring(&waiter->bell);
+}
+
+/* Runs until `goal` is done or, without one, until no work is left or a host thread waits. */
+static void run(const struct operation *goal)
+{
+    running = true;
+    int64_t sleep = SHORTEST_SLEEP;
+    while (goal ? !goal->done : ready_count && LIST_EMPTY(&waiters)) {
+        uint32_t rings = bell_own()->rings;
+        if (pass()) {
+            sleep = SHORTEST_SLEEP;
+            continue;
+        }
+        /* Nothing rings for host memory, clocks or delayed stores, hence the limit. */
+        sleep_unlocked(bell_own(), rings, sleep);
+        sleep = MIN(2 * sleep, LONGEST_SLEEP);
+    }
+    hand_over();
+}
+
+void engine_wait(struct operation *operation)
+{
+    if (!is_pending(operation))
+        return;
+    operation->references++;
+    want(operation);
+    struct waiter waiter = {.operation = operation};
+    LIST_INSERT_HEAD(&waiters, &waiter, link);
+    while (running && !operation->done)
+        sleep_unlocked(&waiter.bell, waiter.bell.rings, -1);
+    LIST_REMOVE(&waiter, link);
+    if (!running)
+        run(operation);
+    attentions++;
+    operation_release(operation);
+}
+
+bool engine_poll(struct operation *operation)
+{
+    if (!is_pending(operation))
+        return true;
+    want(operation);
+    bool progressed = false;
+    if (!running) {
+        running = progressed = true;
+        for (int i = 0; i < PASSES_PER_POLL && progressed; i++)
+            progressed = pass();
+        hand_over();
+    }
+    if (!progressed) {
+        driver_unlock();
+        sched_yield();
+        driver_lock();
+    }
+    return false;
+}
+
+static void *run_in_background(void *unused)
+{
+    driver_lock();
+    for (;;) {
+        background_parked = !ready_count;
+        while (background_parked)
+            sleep_unlocked(&background_bell, background_bell.rings, -1);
+        uint64_t seen = attentions;
+        sleep_unlocked(&background_bell, background_bell.rings, HOST_ABSENCE);
+        if (!running && seen == attentions)
+            run(NULL);
+    }
+    return unused;
+}
+
+bool engine_set_up(void)
+{
+    random_state = machine.seed + ((uint64_t)machine.gpu_of[0] << 32);
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, run_in_background, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return !error && !pthread_detach(thread);
+}

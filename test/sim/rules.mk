@@ -1,0 +1,45 @@
+# The stand-in CUDA driver and NVML.
+
+include test/sim/ptx/rules.mk
+
+.PHONY: sim test-sim
+TESTS += test-sim
+
+ifneq ($(NVCC),)
+
+SIM_CUDA  := $(SIM_DIR)/libcuda.so.1
+SIM_NVML  := $(SIM_DIR)/libnvidia-ml.so.1
+SIM_FILES := $(SIM_CUDA) $(SIM_NVML) \
+             $(patsubst test/sim/%,$(SIM_DIR)/%,$(wildcard test/sim/machines/*.json))
+SIM_TEST  := $(BUILD)/test/sim-driver
+TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
+
+$(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
+$(SIM_NVML): $(call objects,test/sim/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
+
+# nodelete: the driver's thread outlives a dlclose.
+$(SIM_CUDA) $(SIM_NVML): test/sim/exports.map
+	$(LINK) -shared $(filter %.o,$^) -Wl,-soname,$(@F),--version-script=test/sim/exports.map \
+	    -Wl,-Bsymbolic,-z,nodelete,--no-undefined -ljansson -ldl -lm
+
+$(SIM_DIR)/machines/%.json: test/sim/machines/%.json
+	@mkdir -p $(@D)
+	cp $< $@
+
+$(SIM_TEST): $(call objects,$(wildcard test/sim/tests/*.c)) $(SIM_CUDA) $(SIM_NVML)
+	$(LINK) $^ -lcmocka
+
+sim: $(SIM_FILES) ## a simulated CUDA driver; LD_LIBRARY_PATH=build/sim turns it on
+
+test-sim: $(SIM_FILES) $(SIM_TEST)
+	LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_TEST)
+
+else
+
+sim:
+	@echo "onehop: the simulated driver needs cuda.h, and nvcc was not found" >&2; exit 1
+
+test-sim:
+	@echo "SKIPPED: the simulated driver's tests need cuda.h, and nvcc was not found"
+
+endif

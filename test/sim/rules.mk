@@ -16,11 +16,12 @@ TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
 
 $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
 $(SIM_NVML): $(call objects,test/sim/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
+$(SIM_CUDA): SIM_LIBS = $(SIM_PTX_LIBS)
 
 # nodelete: the driver's thread outlives a dlclose.
 $(SIM_CUDA) $(SIM_NVML): test/sim/exports.map
 	$(LINK) -shared $(filter %.o,$^) -Wl,-soname,$(@F),--version-script=test/sim/exports.map \
-	    -Wl,-Bsymbolic,-z,nodelete,--no-undefined -ljansson -ldl -lm
+	    -Wl,-Bsymbolic,-z,nodelete,--no-undefined -ljansson -ldl $(SIM_LIBS)
 
 $(SIM_DIR)/machines/%.json: test/sim/machines/%.json
 	@mkdir -p $(@D)

@@ -1,0 +1,209 @@
+#include "support.h"
+
+#include <pthread.h>
+
+#define GLOBAL CU_STREAM_CAPTURE_MODE_GLOBAL
+#define THREAD_LOCAL CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+#define RELAXED CU_STREAM_CAPTURE_MODE_RELAXED
+
+static CUcontext context;
+static CUstream stream;
+static CUdeviceptr words;
+
+static void begin(CUstreamCaptureMode mode)
+{
+    if (!context) {
+        context = use_device(0);
+        stream = new_stream();
+        words = new_zeros(16);
+        kernel_named("store");
+    }
+    OK(cuStreamBeginCapture(stream, mode));
+}
+
+static CUresult end(void)
+{
+    CUgraph graph;
+    return cuStreamEndCapture(stream, &graph);
+}
+
+static CUgraphExec instantiate(void)
+{
+    CUgraph graph;
+    CUgraphExec executable;
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(cuGraphInstantiate(&executable, graph, 0));
+    OK(cuGraphDestroy(graph));
+    return executable;
+}
+
+static void order(CUstream first, CUstream second)
+{
+    CUevent event = new_event();
+    OK(cuEventRecord(event, first));
+    OK(cuStreamWaitEvent(second, event, 0));
+    OK(cuEventDestroy(event));
+}
+
+TEST(captured_work_runs_only_when_launched_and_launches_never_overlap)
+{
+    begin(GLOBAL);
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 1, .stream = stream));
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 2, .stream = stream));
+    OK(cuMemcpyDtoDAsync(words + 4, words, 4, stream));
+    CUgraphExec executable = instantiate();
+    OK(cuCtxSynchronize());
+    assert_int_equal(word_at(words), 0);
+    for (int i = 0; i < 4; i++)
+        OK(cuGraphLaunch(executable, new_stream()));
+    OK(cuGraphExecDestroy(executable)); /* its launches go on */
+    OK(cuCtxSynchronize());
+    assert_int_equal(word_at(words + 4), 12121212);
+    FAILS(INVALID_VALUE, cuGraphLaunch(executable, stream));
+}
+
+TEST(the_branches_of_a_graph_run_side_by_side)
+{
+    begin(GLOBAL);
+    CUstream side = new_stream();
+    order(stream, side);
+    OK(LAUNCH(.kernel = "gather", .to = words, .from = words, .value = 2, .stream = stream));
+    OK(LAUNCH(.kernel = "gather", .to = words, .from = words, .value = 2, .stream = side));
+    order(side, stream);
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 5, .stream = stream));
+    OK(cuGraphLaunch(instantiate(), NULL));
+    assert_int_equal(word_at(words), 25);
+}
+
+TEST(dependent_launch_starts_early_in_a_graph_too)
+{
+    keep_stderr();
+    begin(GLOBAL);
+    OK(LAUNCH(.kernel = "trigger", .to = words, .from = words, .value = 1, .stream = stream));
+    OK(LAUNCH(.kernel = "store", .to = words, .stream = stream, .dependent = true));
+    OK(cuGraphLaunch(instantiate(), NULL));
+    FAILS(ILLEGAL_INSTRUCTION, cuCtxSynchronize());
+}
+
+TEST(a_graph_over_freed_memory_faults)
+{
+    keep_stderr();
+    begin(GLOBAL);
+    OK(cuMemsetD8Async(words, 0, 4, stream));
+    CUgraphExec executable = instantiate();
+    OK(cuMemFree(words));
+    OK(cuGraphLaunch(executable, NULL));
+    FAILS(ILLEGAL_ADDRESS, cuCtxSynchronize());
+}
+
+static CUresult allocate_here(void)
+{
+    CUdeviceptr address;
+    return cuMemAlloc(&address, 4);
+}
+
+static void *run_with_context(void *call)
+{
+    OK(cuCtxSetCurrent(context));
+    return (void *)(intptr_t)((CUresult(*)(void))call)();
+}
+
+static CUresult in_another_thread(CUresult (*call)(void))
+{
+    pthread_t thread;
+    void *result;
+    pthread_create(&thread, NULL, run_with_context, (void *)call);
+    pthread_join(thread, &result);
+    return (CUresult)(intptr_t)result;
+}
+
+TEST(each_capture_mode_forbids_allocation_to_the_right_threads)
+{
+    begin(GLOBAL);
+    FAILS(STREAM_CAPTURE_UNSUPPORTED, in_another_thread(allocate_here));
+    FAILS(STREAM_CAPTURE_INVALIDATED, LAUNCH(.kernel = "store", .stream = stream));
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+
+    begin(THREAD_LOCAL);
+    OK(in_another_thread(allocate_here));
+    FAILS(STREAM_CAPTURE_UNSUPPORTED, allocate_here());
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+
+    begin(RELAXED);
+    OK(allocate_here());
+    OK(in_another_thread(end));
+
+    begin(GLOBAL);
+    CUstreamCaptureMode mode = RELAXED;
+    OK(cuThreadExchangeStreamCaptureMode(&mode));
+    assert_int_equal(mode, GLOBAL);
+    OK(allocate_here());
+    FAILS(STREAM_CAPTURE_WRONG_THREAD, in_another_thread(end));
+}
+
+TEST(waiting_for_captured_work_is_forbidden_in_every_mode)
+{
+    begin(RELAXED);
+    FAILS(STREAM_CAPTURE_UNSUPPORTED, cuStreamSynchronize(stream));
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+    begin(RELAXED);
+    FAILS(STREAM_CAPTURE_UNSUPPORTED, cuCtxSynchronize());
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+    begin(RELAXED);
+    CUevent event = new_event();
+    OK(cuEventRecord(event, stream));
+    FAILS(CAPTURED_EVENT, cuEventSynchronize(event));
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+}
+
+TEST(a_capture_must_be_closed_and_self_contained)
+{
+    begin(GLOBAL);
+    CUstream side = new_stream();
+    CUevent event = new_event();
+    FAILS(ILLEGAL_STATE, cuStreamBeginCapture(stream, GLOBAL));
+    order(stream, side);
+    OK(LAUNCH(.kernel = "store", .stream = side));
+    FAILS(STREAM_CAPTURE_UNJOINED, end());
+
+    OK(cuEventRecord(event, side));
+    begin(GLOBAL);
+    FAILS(STREAM_CAPTURE_ISOLATION, cuStreamWaitEvent(stream, event, 0));
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+
+    begin(GLOBAL);
+    OK(cuStreamBeginCapture(side, GLOBAL));
+    OK(cuEventRecord(event, side));
+    FAILS(STREAM_CAPTURE_MERGE, cuStreamWaitEvent(stream, event, 0));
+}
+
+TEST(the_null_stream_cannot_capture_or_run_beside_a_blocking_capture)
+{
+    use_device(0);
+    words = new_zeros(4);
+    FAILS(STREAM_CAPTURE_UNSUPPORTED, cuStreamBeginCapture(NULL, GLOBAL));
+    OK(cuStreamCreate(&stream, 0));
+    OK(cuStreamBeginCapture(stream, RELAXED));
+    FAILS(STREAM_CAPTURE_IMPLICIT, cuMemsetD8Async(words, 0, 4, NULL));
+    FAILS(STREAM_CAPTURE_INVALIDATED, end());
+}
+
+TEST(external_event_nodes_order_a_graph_with_outside_work)
+{
+    begin(RELAXED);
+    CUevent before = new_event();
+    CUevent after = new_event();
+    OK(cuStreamWaitEvent(stream, before, CU_EVENT_WAIT_EXTERNAL));
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 2, .stream = stream));
+    OK(cuEventRecordWithFlags(after, stream, CU_EVENT_RECORD_EXTERNAL));
+    CUgraphExec executable = instantiate();
+    volatile uint32_t *gate = block_stream(NULL);
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 1));
+    OK(cuEventRecord(before, NULL));
+    OK(cuGraphLaunch(executable, stream));
+    OK(cuStreamWaitEvent(NULL, after, 0));
+    OK(LAUNCH(.kernel = "append", .to = words, .value = 3));
+    assert_true(stays_busy(stream));
+    *gate = 1;
+    assert_int_equal(word_at(words), 123);
+}

@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     depth floor;
     depth issue;           /* of the current instruction */
+    depth stored;          /* of its latest store, which a barrier or a fence waits for */
     uint32_t acknowledged; /* crossings until every remote store so far is confirmed */
     uint32_t batch, polls; /* the polls issued and not yet used */
     uint32_t fences, grid_barriers;
@@ -254,13 +255,13 @@ static void count_write(ptx_warp *warp, const ptx_access *access, const ptx_rang
 {
     ptx_counts *counts = &warp->grid->meter->counts;
     thread_meter *thread = &warp->meter->threads[lane];
+    thread->in_grid_barrier = false;
     bool leaves = range->target_count || range->owner != counts->device;
     stamp mark = {warp->grid->meter->serial, warp->block->index, thread->issue.crossings + leaves,
                   counts->device};
     for (int target = 0; target < destination_count(range); target++)
         for (uint32_t at = 0; at < access->bytes; at += 4)
             *stamp_of(range, target, access->address[lane] + at) = mark;
-    thread->in_grid_barrier = false;
     if (!leaves)
         return;
     if (range->target_count)
@@ -296,11 +297,13 @@ void ptx_meter_access(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
                       const ptx_range *range, int intent)
 {
     ptx_warp_meter *own = warp->meter;
-    if (!is_global(access)) { /* what is stored on the chip holds up the thread that stores it */
-        EACH_LANE (lane, intent & WRITES ? access->lanes : 0)
-            own->threads[lane].floor = own->threads[lane].issue;
-        return;
+    /* Words on the chip carry no stamps, so a store to them holds up its whole thread. */
+    EACH_LANE (lane, intent & WRITES ? access->lanes : 0) {
+        thread_meter *thread = &own->threads[lane];
+        deepen(is_global(access) ? &thread->stored : &thread->floor, thread->issue);
     }
+    if (!is_global(access))
+        return;
     pthread_mutex_lock(&meter.lock);
     EACH_LANE (lane, access->lanes) {
         if (intent & READS)
@@ -320,6 +323,7 @@ void ptx_meter_system_fence(ptx_warp *warp, uint32_t lanes)
     EACH_LANE (lane, lanes) {
         thread_meter *thread = &warp->meter->threads[lane];
         thread->fences++;
+        deepen(&thread->floor, thread->stored);
         raise_to(&thread->floor.crossings, thread->acknowledged);
         deepen(&thread->issue, thread->floor);
         raise_to(&warp->grid->meter->counts.crossings, thread->floor.crossings);
@@ -331,8 +335,10 @@ void ptx_meter_barrier(ptx_block *block, uint32_t warps)
     thread_meter latest = {0};
     EACH_LANE (index, warps) {
         for (int lane = 0; lane < LANES; lane++) {
-            deepen(&latest.floor, block->warps[index].meter->threads[lane].floor);
-            raise_to(&latest.acknowledged, block->warps[index].meter->threads[lane].acknowledged);
+            const thread_meter *thread = &block->warps[index].meter->threads[lane];
+            deepen(&latest.floor, thread->floor);
+            deepen(&latest.floor, thread->stored);
+            raise_to(&latest.acknowledged, thread->acknowledged);
         }
     }
     EACH_LANE (index, warps) {

@@ -35,6 +35,7 @@ static void crossings_follow_dependences(void **state)
         {HOP(0) HOP(4) HOP(8), 3, 0, 0},
         {"ld.u32 r0, [peer]; ld.u32 r1, [peer+4];", 2, 0, 8},
         {"ld.u32 r0, [peer]; mad.wide.u32 d0, r0, 4, peer; ld.u32 r1, [d0];", 4, 0, 8},
+        {"ld.u32 r1, [peer+8]; st.u32 [own+12], r1; bar.sync 0;" HOP(0), 3, 0, 4},
         {"fence.acq_rel.sys; fence.acq_rel.gpu;" HOP(0), 1, 1, 0},
         {"st.u32 [peer+4], 1; st.release.sys.u32 [peer], 1;" AWAIT(0), 3, 1, 0},
     };

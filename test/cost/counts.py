@@ -1,0 +1,108 @@
+"""The calls that are counted, and their targets."""
+
+import json
+import os
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+
+RANKS = 8
+MAX_REGISTERS = 96
+MAX_HOST_NS = 100
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    call: str
+    algorithm: str = "one-shot"
+    multicast: bool = False
+
+    @property
+    def is_ours(self):
+        return self.call not in ("pull", "flags")
+
+    @property
+    def name(self):
+        return self.title + (" multicast" if self.multicast else "")
+
+    def fatbin(self, build):
+        source = "kernels/gpu/kernels" if self.is_ours else "bench/baselines/baseline_kernels"
+        return build / "obj" / f"{source}.fatbin"
+
+
+CASES = (
+    Case("one-shot", "all-reduce"),
+    Case("one-shot", "all-reduce", multicast=True),
+    Case("two-shot", "all-reduce", "two-shot"),
+    Case("two-shot", "all-reduce", "two-shot", multicast=True),
+    Case("all-gather", "all-gather"),
+    Case("all-gather", "all-gather", multicast=True),
+    Case("reduce-scatter", "reduce-scatter"),
+    Case("RMSNorm", "rmsnorm"),
+    Case("RMSNorm", "rmsnorm", multicast=True),
+    Case("pull baseline", "pull"),
+    Case("flag baseline", "flags"),
+)
+
+
+def worst_rank(result):
+    """Each count of the rank for which it is worst."""
+    launches = result.pop("launches")
+    per_rank = Counter(launch["device"] for launch in launches)
+    if len(per_rank) != RANKS:
+        raise RuntimeError(f"only {len(per_rank)} of {RANKS} ranks launched a kernel")
+    counts = {
+        name: (min if name.startswith("poll") else max)(launch[name] for launch in launches)
+        for name in launches[0]
+    }
+    return {**counts, **result, "launches": max(per_rank.values())}
+
+
+def measure(build):
+    """{case: its counts}. One process serves all the cases that share their settings."""
+    found = {}
+    for settings in dict.fromkeys((case.algorithm, case.multicast) for case in CASES):
+        cases = [case for case in CASES if (case.algorithm, case.multicast) == settings]
+        environment = {
+            "PATH": os.defpath,
+            "LD_LIBRARY_PATH": str(build / "sim"),
+            "CUDASIM_SEED": "0",
+            "ONEHOP_ALGORITHM": settings[0],
+            "ONEHOP_MULTICAST": "on" if settings[1] else "off",
+            "ONEHOP_TIMEOUT": "60",
+        }
+        command = [build / "test/cost-count", *(case.call for case in cases)]
+        run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+        results = json.loads(run.stdout)
+        found.update({case: worst_rank(results[case.call]) for case in cases})
+    return {case: found[case] for case in CASES}
+
+
+def missed_targets(case, counts):
+    """A sentence for each simulated count of one of our calls that misses its target."""
+    payload = counts["payload_bytes"]
+    sent = counts["peer_bytes"] + counts["multicast_bytes"]
+    two_shot = case.algorithm == "two-shot"
+    exact = {
+        "launches": 1,
+        "crossings": 2 if two_shot else 1,
+        "remote_read_bytes": 0,
+        "system_fences": 0,
+        "grid_barriers": 0,
+        "trips_before_push": 1,
+        "poll_bits": 128,
+    }
+    missed = [
+        f"{name} is {counts[name]}, not {target}"
+        for name, target in exact.items()
+        if counts[name] != target
+    ]
+    if counts["polls_in_flight"] < RANKS - 1:
+        missed.append(f"only {counts['polls_in_flight']} polls are in flight")
+    if sent > 1.01 * payload:
+        missed.append(f"{sent} bytes reach a peer for a payload of {payload}")
+    # Only a two-shot's scatter, which differs by peer, may go round the multicast.
+    if case.multicast and counts["peer_bytes"] > (1.01 * payload / RANKS if two_shot else 0):
+        missed.append(f"{counts['peer_bytes']} bytes go to a peer beside the multicast")
+    return missed

@@ -7,7 +7,9 @@
 
 #include "kernels/cpu/vector.h"
 
-#define COPY_STEP (2 * LINE_BYTES)
+/* A turn of a main loop keeps this many vectors in registers. */
+#define STEP_VECTORS 4
+#define READ_AHEAD_BYTES 3072
 
 INLINE void put_pieces(char *to, const vector *values, int vectors, size_t piece, bool stream)
 {
@@ -22,7 +24,7 @@ INLINE void put_pieces(char *to, const vector *values, int vectors, size_t piece
 
 INLINE void copy_step(char *to, const char *from, int vectors, size_t piece, bool stream)
 {
-    vector values[COPY_STEP / VECTOR_BYTES];
+    vector values[STEP_VECTORS];
 
     UNROLLED
     for (int i = 0; i < vectors; i++)
@@ -30,11 +32,27 @@ INLINE void copy_step(char *to, const char *from, int vectors, size_t piece, boo
     put_pieces(to, values, vectors, piece, stream);
 }
 
+/* For input that comes from memory: the CPU's own prefetcher stops at the end of each page. A
+ * prefetch past the end of a buffer reads nothing and cannot fault. */
+INLINE void read_ahead(const char *input, int vectors)
+{
+    UNROLLED
+    for (int offset = 0; offset < vectors * VECTOR_BYTES; offset += LINE_BYTES)
+        __builtin_prefetch((const char *)((uintptr_t)input + READ_AHEAD_BYTES + offset));
+}
+
+INLINE void refill_step(char *slot, const char *input, int vectors, size_t piece, bool stream)
+{
+    if (stream)
+        read_ahead(input, vectors);
+    copy_step(slot, input, vectors, piece, false);
+}
+
 /* Copies `from` to `to`, and then, if `refills`, `next` to `from`. */
 INLINE void relay_all(char *to, char *from, const char *next, size_t bytes, bool stream,
                       bool refills)
 {
-    const int vectors = COPY_STEP / VECTOR_BYTES;
+    const size_t step = STEP_VECTORS * VECTOR_BYTES;
     size_t end = bytes_before_line(to, bytes);
 
     /* Pieces up to `end`, steps, and then pieces again. */
@@ -45,10 +63,10 @@ INLINE void relay_all(char *to, char *from, const char *next, size_t bytes, bool
             if (refills)
                 copy_step(from + offset, next + offset, 1, piece, false);
         }
-        for (; offset + COPY_STEP <= bytes; offset += COPY_STEP) {
-            copy_step(to + offset, from + offset, vectors, VECTOR_BYTES, stream);
+        for (; offset + step <= bytes; offset += step) {
+            copy_step(to + offset, from + offset, STEP_VECTORS, VECTOR_BYTES, stream);
             if (refills)
-                copy_step(from + offset, next + offset, vectors, VECTOR_BYTES, false);
+                refill_step(from + offset, next + offset, STEP_VECTORS, VECTOR_BYTES, stream);
         }
     }
     if (stream)

@@ -74,15 +74,12 @@ INLINE vector divide(onehop_dtype dtype, vector sum, int count)
     return (vector)((floats)sum / (float)count);
 }
 
-/* The main loop keeps this many accumulators, to spread the cost of walking the sources. */
-#define ACCUMULATORS 4
-
 /* Folds `vectors` pieces at `offset` into `results`. */
 INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,
                         int vectors, size_t piece, vector *results)
 {
     const int parts = parts_of(dtype);
-    vector totals[ACCUMULATORS];
+    vector totals[STEP_VECTORS];
     const char *from = fold->sources[0] + offset;
 
     UNROLLED
@@ -109,27 +106,68 @@ INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, s
 INLINE void fold_step(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,
                       int vectors, size_t piece, bool stream)
 {
-    vector results[ACCUMULATORS];
+    vector results[STEP_VECTORS];
 
     fold_pieces(dtype, op, fold, offset, vectors, piece, results);
-    if (fold->echo)
+    if (fold->leave == OH_LEAVE_RESULT) {
         for (int source = 0; source < fold->count; source++)
             if (source != fold->own)
                 put_pieces(fold->sources[source] + offset, results, vectors, piece, false);
+    } else if (fold->leave == OH_LEAVE_REFILL) {
+        for (int source = 0; source < fold->count; source++)
+            if (source != fold->own)
+                refill_step(fold->sources[source] + offset,
+                            fold->refill + source * fold->refill_stride + offset, vectors, piece,
+                            stream);
+    }
+    if (stream)
+        read_ahead(fold->sources[fold->own] + offset, vectors);
     if (stream)
         put_pieces(fold->output + offset, results, vectors, piece, true);
     else
         put_pieces(fold->output + offset, results, vectors, piece, false);
 }
 
+/* Whole steps from `offset` on. Returns where they end. */
+INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset)
+{
+    const int vectors = STEP_VECTORS / parts_of(dtype);
+    const size_t step = vectors * VECTOR_BYTES;
+
+    for (; offset + step <= fold->bytes; offset += step)
+        fold_step(dtype, op, fold, offset, vectors, VECTOR_BYTES, fold->stream);
+    return offset;
+}
+
+/* The same loop with the sources known, for the commonest call: two ranks' sum of floats. A sum of
+ * two commutes, so a source that changes can always be the second. */
+INLINE size_t add_pair_steps(onehop_dtype dtype, const oh_fold *fold, size_t offset, oh_leave leave)
+{
+    const int first = leave ? fold->own : 0;
+    char *const sources[] = {fold->sources[first], fold->sources[1 - first]};
+    const oh_fold pair = {
+        .sources = sources,
+        .count = 2,
+        .output = fold->output,
+        .bytes = fold->bytes,
+        .stream = fold->stream,
+        .leave = leave,
+        .refill =
+            leave == OH_LEAVE_REFILL ? fold->refill + (1 - first) * fold->refill_stride : NULL,
+    };
+
+    return fold_steps(dtype, ONEHOP_SUM, &pair, offset);
+}
+
 INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
 {
-    const oh_fold fold = *given; /* a copy, which the stores cannot alias */
-    const int vectors = ACCUMULATORS / parts_of(dtype);
-    const size_t step = vectors * VECTOR_BYTES;
+    oh_fold fold = *given; /* a copy, which the stores cannot alias */
+    const bool adds_pair = op == ONEHOP_SUM && fold.count == 2 && !fold.average &&
+                           (dtype == ONEHOP_F32 || parts_of(dtype) == 2);
+
     /* Streaming needs aligned stores, which an output that splits its elements cannot have. */
-    const bool stream = fold.stream && (uintptr_t)fold.output % oh_dtype_bytes(dtype) == 0;
-    size_t end = stream ? bytes_before_line(fold.output, fold.bytes) : 0;
+    fold.stream &= (uintptr_t)fold.output % oh_dtype_bytes(dtype) == 0;
+    size_t end = fold.stream ? bytes_before_line(fold.output, fold.bytes) : 0;
 
     /* Pieces up to `end`, steps, and then pieces again. */
     for (size_t offset = 0, piece; offset < fold.bytes; end = fold.bytes) {
@@ -137,10 +175,16 @@ INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
             piece = next_piece(end - offset);
             fold_step(dtype, op, &fold, offset, 1, piece, false);
         }
-        for (; offset + step <= fold.bytes; offset += step)
-            fold_step(dtype, op, &fold, offset, vectors, VECTOR_BYTES, stream);
+        if (!adds_pair)
+            offset = fold_steps(dtype, op, &fold, offset);
+        else if (fold.leave == OH_LEAVE_UNCHANGED)
+            offset = add_pair_steps(dtype, &fold, offset, OH_LEAVE_UNCHANGED);
+        else if (fold.leave == OH_LEAVE_RESULT)
+            offset = add_pair_steps(dtype, &fold, offset, OH_LEAVE_RESULT);
+        else
+            offset = add_pair_steps(dtype, &fold, offset, OH_LEAVE_REFILL);
     }
-    if (stream)
+    if (fold.stream)
         end_streaming();
 }
 

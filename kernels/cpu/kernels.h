@@ -7,15 +7,23 @@
 #include "base/call.h"
 #include "base/settings.h"
 
+/* What a fold leaves in each source that it has read, `own` aside. */
+typedef enum {
+    OH_LEAVE_UNCHANGED,
+    OH_LEAVE_RESULT,
+    OH_LEAVE_REFILL /* source i gets the bytes at refill + i * refill_stride */
+} oh_leave;
+
 typedef struct {
     char *const *sources; /* folded in this order */
-    int count;
-    int own;      /* the source that `echo` leaves alone */
+    int count, own;
     char *output; /* may be exactly one of the sources */
     size_t bytes;
-    bool echo;    /* the result also replaces the other sources */
-    bool stream;  /* the output bypasses the caches */
+    bool stream;  /* the data is too large for the caches, so the output bypasses them */
     bool average; /* the result is divided by `count` */
+    oh_leave leave;
+    const char *refill;
+    size_t refill_stride;
 } oh_fold;
 
 typedef struct {

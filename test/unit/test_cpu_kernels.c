@@ -31,7 +31,7 @@ static const oh_cpu_kernels *kernels_or_skip(void **state)
  */
 static char *place(int index, size_t bytes, size_t slack)
 {
-    static char *rooms[ONEHOP_MAX_RANKS + 1];
+    static char *rooms[ONEHOP_MAX_RANKS + 2];
 
     if (!rooms[index]) {
         rooms[index] = mmap(NULL, 2 * ROOM, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -84,15 +84,24 @@ static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop
     for (size_t i = 0; i < count; i++)
         expected[i] = reduce_element(dtype, op, sources, ranks, i);
     fold.own = (int)(random_bits() % ranks);
-    fold.echo = random_bits() % 2;
+    fold.leave = random_bits() % 3;
+    fold.refill_stride = random_bits() % 4;
+    const size_t refill_bytes = bytes + (ranks - 1) * fold.refill_stride;
+    char *refill = place(ONEHOP_MAX_RANKS + 1, refill_bytes, random_slack());
+    fill(ONEHOP_U8, refill, refill_bytes, true);
+    fold.refill = refill;
     fold.stream = random_bits() % 2;
     fold.output = random_bits() % 4 ? place(0, bytes, random_slack()) : sources[fold.own];
 
     kernels->fold[dtype][fold.average ? ONEHOP_SUM : op](&fold);
     assert_elements(oh_op_name(op), dtype, fold.output, expected, count);
-    for (int rank = 0; rank < ranks && fold.echo; rank++)
-        if (rank != fold.own)
-            assert_elements("the echo", dtype, sources[rank], expected, count);
+    for (int rank = 0; rank < ranks; rank++) {
+        if (rank != fold.own && fold.leave == OH_LEAVE_RESULT)
+            assert_elements("a source", dtype, sources[rank], expected, count);
+        if (rank != fold.own && fold.leave == OH_LEAVE_REFILL)
+            assert_memory_equal(sources[rank], refill + rank * fold.refill_stride, bytes);
+        assert_margins_untouched(sources[rank], bytes);
+    }
 }
 
 static void folds_give_the_reference_bits(void **state)
@@ -101,8 +110,10 @@ static void folds_give_the_reference_bits(void **state)
 
     for (onehop_dtype dtype = 0; dtype < OH_DTYPE_COUNT; dtype++) {
         for (onehop_op op = 0; op < OH_OP_COUNT; op++) {
-            for (size_t count = 0; count < 1024; count += 1 + count / 16)
-                check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 5), count);
+            for (size_t count = 0; count < 1024; count += 1 + count / 16) {
+                check_fold(kernels, dtype, op, 2, count);
+                check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 7), count);
+            }
             check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333);
         }
     }
@@ -119,6 +130,15 @@ static void copies_are_exact_at_every_length_and_alignment(void **state)
             fill(ONEHOP_U8, from, bytes, true);
             kernels->copy(to, from, bytes, turn % 2);
             assert_memory_equal(to, from, bytes);
+            assert_margins_untouched(to, bytes);
+
+            char *input = place(2, bytes, random_slack());
+            char *output = place(3, bytes, random_slack());
+            fill(ONEHOP_U8, input, bytes, true);
+            kernels->relay(output, to, input, bytes, turn % 2);
+            assert_memory_equal(output, from, bytes);
+            assert_memory_equal(to, input, bytes);
+            assert_margins_untouched(output, bytes);
             assert_margins_untouched(to, bytes);
         }
     }

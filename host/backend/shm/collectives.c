@@ -25,28 +25,39 @@ INLINE char **held(oh_shm *shm, size_t bytes)
     return bytes <= OH_SHM_NOTE_BYTES ? oh_shm_held(shm)->notes : oh_shm_held(shm)->slots;
 }
 
-INLINE void reduce(const job *work, char **slots, const char *own, char *output, size_t bytes,
-                   bool echo)
+/* Folds the slots, with `own` in this rank's place. */
+INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
 {
-    const oh_shm *shm = work->shm;
-
-    slots[shm->rank] = (char *)own;
-    work->fold(&(oh_fold){slots, shm->world_size, shm->rank, output, bytes, echo, work->stream,
-                          work->average});
+    slots[work->shm->rank] = (char *)own;
+    fold->sources = slots;
+    fold->count = work->shm->world_size;
+    fold->own = work->shm->rank;
+    fold->stream = work->stream;
+    fold->average = work->average;
+    work->fold(fold);
 }
 
-/* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. */
+/* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. A round that another
+ * whole one follows refills the slots as it reads them. */
 INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, char *recv,
                               size_t bytes)
 {
     oh_shm *shm = work->shm;
+    bool filled = false;
 
-    for (size_t done = 0, round; done < bytes; done += round) {
-        round = least(bytes - done, shm->slot_bytes);
-        for (OH_EACH_PEER(peer, shm))
-            shm->kernels->copy(held(shm, bytes)[peer], send + peer * stride + done, round, false);
+    for (size_t left = bytes, round; left; left -= round, send += round, recv += round) {
+        round = least(left, shm->slot_bytes);
+        if (!filled)
+            for (OH_EACH_PEER(peer, shm))
+                shm->kernels->copy(held(shm, bytes)[peer], send + peer * stride, round, false);
         OH_TRY(oh_shm_trade(shm));
-        reduce(work, held(shm, bytes), send + shm->rank * stride + done, recv + done, round, false);
+        filled = left >= 2 * round;
+        reduce(work, held(shm, bytes), send + shm->rank * stride,
+               &(oh_fold){.output = recv,
+                          .bytes = round,
+                          .leave = filled ? OH_LEAVE_REFILL : OH_LEAVE_UNCHANGED,
+                          .refill = send + round,
+                          .refill_stride = stride});
     }
     return ONEHOP_OK;
 }
@@ -105,8 +116,9 @@ static onehop_status two_shot(const job *work, const char *send, char *recv, siz
             return ONEHOP_OK;
         const span mine = share_of(shm, next, shm->rank);
         OH_TRY(oh_shm_trade(shm));
-        reduce(work, oh_shm_held(shm)->slots, send + mine.start, recv + mine.start, mine.bytes,
-               true);
+        reduce(
+            work, oh_shm_held(shm)->slots, send + mine.start,
+            &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
         OH_TRY(oh_shm_trade(shm));
     }
 }

@@ -20,9 +20,13 @@ static size_t round_up(size_t bytes, size_t unit)
     return (bytes + unit - 1) / unit * unit;
 }
 
+/* Where there is room, slots start on a new page, out of reach of the prefetches that polling a
+ * header sets off. */
 static size_t slot_offset(const oh_shm *shm, int index)
 {
-    return sizeof(oh_shm_bell) + (shm->world_size - 1) * sizeof(oh_shm_header) +
+    const size_t headers = sizeof(oh_shm_bell) + (shm->world_size - 1) * sizeof(oh_shm_header);
+
+    return round_up(headers, shm->slot_bytes < 4096 ? 1 : 4096) +
            index * (shm->slot_bytes + SLOT_GAP_BYTES);
 }
 

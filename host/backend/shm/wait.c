@@ -8,7 +8,9 @@
 #include "base/clock.h"
 
 #define SPINS 32
-#define AWAKE_NS 100000      /* how long a wait spins or yields before it sleeps */
+#define YIELDS 4
+#define SPIN_NS 100000 /* about twice what it takes to wake an idle CPU */
+#define CROWDED_SPIN_NS 10000
 #define TIME_SLICE_NS 700000 /* a yield that takes this long has lost a time slice */
 #define LONGEST_YIELD_BAN 4096
 #define FIRST_NAP_NS 1000000
@@ -45,20 +47,24 @@ static onehop_status check_peers(oh_shm *shm)
     return ONEHOP_OK;
 }
 
-/* Whether a rank that the trade still needs last waited on our CPU. If it has moved since, we only
- * wait the wrong way until its next wait. */
-static bool cpu_is_wanted(oh_shm *shm)
+/* How long a wait may spin: not at all if a rank that it needs is on our CPU, and briefly if any
+ * is. Ranks are taken to be where they last waited, so one that has moved misleads us only once. */
+static int64_t spin_budget_ns(oh_shm *shm)
 {
     _Atomic int *ours = &shm->bells[shm->rank]->cpu;
     const int cpu = sched_getcpu();
+    int64_t budget = SPIN_NS;
 
     if (atomic_load_explicit(ours, memory_order_relaxed) != cpu)
         atomic_store_explicit(ours, cpu, memory_order_relaxed);
-    for (OH_EACH_PEER(peer, shm))
-        if (atomic_load_explicit(&shm->bells[peer]->cpu, memory_order_relaxed) == cpu &&
-            !oh_shm_arrived(shm, peer))
-            return true;
-    return false;
+    for (OH_EACH_PEER(peer, shm)) {
+        if (atomic_load_explicit(&shm->bells[peer]->cpu, memory_order_relaxed) != cpu)
+            continue;
+        if (!oh_shm_arrived(shm, peer))
+            return 0;
+        budget = CROWDED_SPIN_NS;
+    }
+    return budget;
 }
 
 /* A yield is the cheapest way to let another rank run, but it hands a busy stranger a whole time
@@ -79,23 +85,28 @@ static int64_t yield(oh_shm *shm, int64_t before)
     return now;
 }
 
-/* Returns whether the peer has arrived. */
+/* Returns whether the peer has arrived. Yields are few, because they do nothing for a rank that is
+ * asleep, or in another scheduling group, as each session is on many systems. */
 static bool wait_awake(oh_shm *shm, int peer, int64_t start)
 {
-    for (int64_t now = start; now - start < AWAKE_NS;) {
-        shm->spins = cpu_is_wanted(shm) ? 0 : SPINS;
-        if (shm->spins == 0 && shm->yield_ban) {
+    int64_t now = start;
+
+    for (int yields = 0;;) {
+        const int64_t budget = spin_budget_ns(shm);
+        shm->spins = budget ? SPINS : 0;
+        if (now - start < budget) {
+            now = oh_now_ns();
+        } else if (budget == SPIN_NS || yields++ == YIELDS) {
+            return false;
+        } else if (shm->yield_ban) {
             shm->yield_ban--;
             return false;
-        }
-        if (shm->spins == 0)
+        } else {
             now = yield(shm, now);
+        }
         if (oh_shm_spin(shm, peer))
             return true;
-        if (shm->spins)
-            now = oh_now_ns();
     }
-    return false;
 }
 
 void oh_shm_wake(oh_shm_header *header)

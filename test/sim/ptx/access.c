@@ -8,7 +8,7 @@ static bool holds(const ptx_range *range, uint64_t address)
     return address - range->base < range->bytes;
 }
 
-const ptx_range *ptx_range_at(ptx_grid *grid, const ptx_block *block, uint64_t address)
+static const ptx_range *range_at(ptx_grid *grid, const ptx_block *block, uint64_t address)
 {
     if (address >= SHARED_WINDOW)
         return holds(&block->shared, address) ? &block->shared : NULL;
@@ -58,7 +58,7 @@ static bool find_range(ptx_warp *warp, const ptx_instruction *in, uint64_t addre
     }
     const ptx_range *found = holds(&grid->parameters, address)
                                  ? &grid->parameters
-                                 : ptx_range_at(grid, warp->block, address);
+                                 : range_at(grid, warp->block, address);
     if (found)
         *range = *found;
     return found;
@@ -83,16 +83,33 @@ static bool check_rights(ptx_warp *warp, const ptx_instruction *in, const ptx_ac
     return !problem || refuse(warp, in, access, lane, PTX_ERR_ADDRESS, problem);
 }
 
+static uint32_t lanes_within(const ptx_access *access, const ptx_range *range)
+{
+    uint64_t inside = 0;
+    uint64_t starts = range->bytes < access->bytes ? 0 : range->bytes - access->bytes + 1;
+    for (uint64_t lane = 0; lane < LANES; lane++)
+        inside |= (uint64_t)(access->address[lane] - range->base < starts) << lane;
+    return (uint32_t)inside;
+}
+
+const ptx_range *ptx_find_again(ptx_grid *grid, const ptx_block *block, const ptx_access *access,
+                                uint32_t lanes, uint32_t *held)
+{
+    uint32_t first = __builtin_ctz(lanes);
+    const ptx_range *range = range_at(grid, block, access->address[first]);
+    if (!range)
+        return NULL;
+    bool holds_all = holds(range, access->low) && holds(range, access->high - 1);
+    *held = holds_all ? lanes : lanes & lanes_within(access, range);
+    return *held >> first & 1 ? range : NULL;
+}
+
 /* Narrows the access to those of `lanes` that lie wholly in the range. */
 static uint32_t select_lanes(ptx_access *access, uint32_t lanes, const ptx_range *range)
 {
-    uint64_t inside = 0, starts = range->bytes < access->bytes ? 0 : range->bytes - access->bytes + 1;
-    for (uint64_t lane = 0; lane < LANES; lane++)
-        inside |= (uint64_t)(access->address[lane] - range->base < starts) << lane;
-    access->lanes = lanes & inside;
     access->low = range->base;
     access->high = range->base + range->bytes;
-    return access->lanes;
+    return access->lanes = lanes & lanes_within(access, range);
 }
 
 static void tighten_bounds(ptx_access *access)
@@ -175,11 +192,11 @@ void ptx_read(ptx_access *access, const ptx_range *range)
         transfer(&access->data[lane * bytes], (void *)(access->address[lane] + shift), bytes);
 }
 
-bool ptx_still_reads(const ptx_access *access, const ptx_range *range)
+bool ptx_still_reads(const ptx_access *access, const ptx_range *range, uint32_t lanes)
 {
     uintptr_t shift = (uintptr_t)range->host - range->base;
     uint32_t bytes = access->bytes;
-    EACH_LANE (lane, access->lanes) {
+    EACH_LANE (lane, lanes) {
         const void *now = (void *)(access->address[lane] + shift);
         const void *then = &access->data[lane * bytes];
         if (bytes == MAX_ACCESS_BYTES ? memcmp(now, then, MAX_ACCESS_BYTES) /* inlined */

@@ -54,11 +54,14 @@ typedef void ptx_visitor(ptx_warp *warp, const ptx_instruction *in, ptx_access *
 void ptx_visit(ptx_warp *warp, const ptx_instruction *in, ptx_access *access, int intent,
                ptx_visitor *visit);
 
-/* The global or shared range that holds the address, or NULL. Valid until the next call. */
-const ptx_range *ptx_range_at(ptx_grid *grid, const ptx_block *block, uint64_t address);
+/* For an earlier access to global or shared memory: the range that now holds the first of `lanes`
+ * (valid until the next call), or NULL, and which of `lanes` it holds. The driver may cut up a
+ * mapping differently each time. */
+const ptx_range *ptx_find_again(ptx_grid *grid, const ptx_block *block, const ptx_access *access,
+                                uint32_t lanes, uint32_t *held);
 
 void ptx_read(ptx_access *access, const ptx_range *range);
-bool ptx_still_reads(const ptx_access *access, const ptx_range *range);
+bool ptx_still_reads(const ptx_access *access, const ptx_range *range, uint32_t lanes);
 void ptx_write(const ptx_access *access, const ptx_range *range, int target);
 /* Writes only the given elements (a set) of the given lanes. */
 void ptx_write_part(const ptx_access *access, const ptx_range *range, int target, uint32_t lanes,

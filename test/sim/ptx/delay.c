@@ -38,17 +38,19 @@ static uint32_t held_count(const ptx_block *block)
  * block write the same bytes, so any order will do. */
 static void land(ptx_block *block, uint32_t index)
 {
+    ptx_grid *grid = block->warps[0].grid;
     ptx_delayed *delayed = block->delayed;
     held_store store = delayed->stores[index];
-    const ptx_range *range = ptx_range_at(block->warps[0].grid, block, store.low);
-    if (range && range->writable && store.high - range->base <= range->bytes &&
-        store.target < destination_count(range))
-        ptx_write_part(store.access, range, store.target, store.lanes, store.elements,
+    for (uint32_t rest = store.lanes, lanes; rest; rest &= ~lanes) {
+        const ptx_range *range = ptx_find_again(grid, block, store.access, rest, &lanes);
+        if (!range || !range->writable || store.target >= destination_count(range)) {
+            ptx_set_error(&grid->error, PTX_ERR_ADDRESS,
+                          "memory was unmapped while kernel %s was storing to it", grid->info->name);
+            break;
+        }
+        ptx_write_part(store.access, range, store.target, lanes, store.elements,
                        store.element_bytes);
-    else
-        ptx_set_error(&block->warps[0].grid->error, PTX_ERR_ADDRESS,
-                      "memory was unmapped while kernel %s was storing to it",
-                      block->warps[0].grid->info->name);
+    }
     delayed->stores[index] = delayed->stores[--delayed->count];
     delayed->stores[delayed->count] = store;
 }

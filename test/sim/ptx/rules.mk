@@ -3,8 +3,6 @@
 SIM_PTX_OBJECTS := $(call objects,$(wildcard test/sim/ptx/*.c))
 SIM_PTX_LIBS    := -lzstd -lm
 
-$(SIM_DIR)/libcuda.so.1: private LDFLAGS += -Wl,--push-state,--no-as-needed,-lzstd,--pop-state
-
 # Its loops run over the 32 lanes of a warp, and are several times faster as vector code.
 SIM_PTX_VECTORS := $(shell grep -qsw avx2 /proc/cpuinfo && echo -march=x86-64-v3)
 $(SIM_PTX_OBJECTS): FILE_FLAGS := -O3 -fvisibility=hidden -frounding-math -fno-math-errno \

@@ -132,12 +132,11 @@ static bool has_changed(ptx_warp *warp)
 {
     for (uint32_t i = 0; i < warp->spin.watch_count; i++) {
         const ptx_access *access = &warp->spin.watches[i].access;
-        if (!access->bytes)
-            continue;
-        const ptx_range *range = ptx_range_at(warp->grid, warp->block, access->low);
-        if (!range || !range->readable || access->high - range->base > range->bytes ||
-            !ptx_still_reads(access, range))
-            return true;
+        for (uint32_t rest = access->bytes ? access->lanes : 0, lanes; rest; rest &= ~lanes) {
+            const ptx_range *range = ptx_find_again(warp->grid, warp->block, access, rest, &lanes);
+            if (!range || !range->readable || !ptx_still_reads(access, range, lanes))
+                return true;
+        }
     }
     return false;
 }

@@ -8,6 +8,7 @@
 enum { MAX_GRIDS = 8, RESIDENT = 64, SLICE = 500, STANDSTILL = 32, MAX_SLICES = 200000 };
 
 _Alignas(16) uint32_t memory[DEVICES][WORDS];
+uint32_t piece_bytes;
 
 static struct {
     ptx_module *module;
@@ -27,16 +28,17 @@ static bool resolve(void *context, uint64_t address, ptx_range *range)
     static const ptx_range targets[] = {{.host = memory[0]}, {.host = memory[1], .owner = 1}};
     (void)context;
     uint64_t base = address / DEVICE_0 * DEVICE_0;
-    *range = (ptx_range){.base = base,
-                         .bytes = sizeof memory[0],
-                         .host = memory[base == DEVICE_1],
+    uint64_t offset = piece_bytes ? (address - base) / piece_bytes * piece_bytes : 0;
+    *range = (ptx_range){.base = base + offset,
+                         .bytes = piece_bytes ?: sizeof memory[0],
+                         .host = (char *)memory[base == DEVICE_1] + offset,
                          .owner = base == DEVICE_1,
                          .readable = true,
                          .writable = base != READ_ONLY,
                          .swallows_stores = base == BROKEN_LINK,
                          .target_count = base == MULTICAST ? DEVICES : 0,
                          .targets = targets};
-    return base >= DEVICE_0 && base <= BROKEN_LINK && address - base < range->bytes;
+    return base >= DEVICE_0 && base <= BROKEN_LINK && address - base < sizeof memory[0];
 }
 
 ptx_grid *try_start(kernel source, ptx_error *error)
@@ -114,6 +116,7 @@ int reset(void **state)
         ptx_grid_free(started[--started_count].grid);
         ptx_module_free(started[started_count].module);
     }
+    piece_bytes = 0;
     memset(memory, 0, sizeof memory);
     return 0;
 }

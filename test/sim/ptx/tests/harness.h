@@ -19,6 +19,7 @@ enum { WORDS = 1 << 14, DEVICES = 2 };
 #define BROKEN_LINK 0x50000000
 
 extern uint32_t memory[DEVICES][WORDS];
+extern uint32_t piece_bytes; /* if set, buffers are resolved in pieces of this size */
 
 typedef struct {
     const char *body;      /* of the kernel */

@@ -110,6 +110,22 @@ static void a_store_lands_even_if_its_grid_is_never_idle(void **state)
     }
 }
 
+static void held_stores_and_polls_survive_a_new_cut_of_their_range(void **state)
+{
+    for (uint64_t seed = 1; seed <= 20; seed++) {
+        ptx_grid *grid = start((kernel){"st.u32 [mine], t; mad.wide.u32 d0, t, 4, peer;"
+                                        "wait: ld.volatile.u32 r0, [d0]; setp.eq.u32 p0, r0, 0;"
+                                        "@p0 bra wait;", .threads = 32, .seed = seed});
+        assert_int_equal(settle(grid), PTX_SPINNING);
+        piece_bytes = 16;
+        assert_int_equal(settle(grid), PTX_SPINNING);
+        memset(memory[1], 1, 32 * sizeof memory[1][0]);
+        assert_int_equal(settle(grid), PTX_FINISHED);
+        assert_int_equal(memory[0][31], 31);
+        reset(state);
+    }
+}
+
 static void record_order(uint64_t seed, uint32_t order[WORDS])
 {
     finish(start((kernel){"atom.add.u32 r0, [peer], 1; mad.lo.u32 r1, b, 128, t;"
@@ -141,6 +157,7 @@ int hostility_tests(void)
         TEST(a_vector_tears_between_its_elements_only),
         TEST(a_thread_always_sees_its_own_latest_store),
         TEST(a_store_lands_even_if_its_grid_is_never_idle),
+        TEST(held_stores_and_polls_survive_a_new_cut_of_their_range),
         TEST(a_seed_shuffles_warps_and_replays_exactly),
     };
     return cmocka_run_group_tests_name("hostility", tests, NULL, NULL);

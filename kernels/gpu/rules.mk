@@ -14,10 +14,9 @@ NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu -Werror all
               -Xptxas --warn-on-spills,--warn-on-local-memory-usage
 GPU_SOURCES := $(wildcard kernels/gpu/*.cu kernels/gpu/*.cuh kernels/gpu/*.h) include/onehop.h
 
-# Uncompressed, so that drivers older than the compiler's default compression can read it.
 $(BUILD)/obj/%.fatbin: %.cu $(GPU_SOURCES)
 	@mkdir -p $(@D)
-	$(NVCC) $(NVCC_FLAGS) $(GENCODE) --threads 0 --no-compress -fatbin $< -o $@
+	$(NVCC) $(NVCC_FLAGS) $(GENCODE) --threads 0 -Xfatbin -compress-all -fatbin $< -o $@
 
 $(BUILD)/obj/%.fatbin.o: $(BUILD)/obj/%.fatbin kernels/gpu/embed.S
 	$(CC) -DFATBIN='"$<"' -DSYMBOL=oh_fatbin_$(notdir $*) -c kernels/gpu/embed.S -o $@

@@ -1,0 +1,40 @@
+# The commands for a fresh machine. Each installs what it needs and then starts make anew, so that
+# the new packages are seen and the build can use every core while the tests run one by one.
+
+BUILD_PACKAGES := build-essential libjansson-dev
+MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
+TEST_PACKAGES  := $(BUILD_PACKAGES) $(MPI_PACKAGES) libcmocka-dev libzstd-dev spin pkg-config \
+                  iproute2 python3-venv
+LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
+
+AGAIN    := --no-print-directory
+PARALLEL := $(AGAIN) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
+.PHONY: run test test-long test-builds lint
+run: ## install missing packages, build, and run the benchmark on the best back end here
+	@mk/install-packages $(BUILD_PACKAGES)
+	@echo "onehop: building$(if $(NVCC), (the GPU kernels take about two minutes the first time))"
+	@$(MAKE) $(PARALLEL) -s all
+	$(BUILD)/bin/onehop-bench --tokens 1 8 32 128 --hidden-size 7168
+
+test: ## install missing packages, build, and run the tests
+test-long: ## the wide sweeps, large searches and counts past 2^31
+test test-long:
+	@mk/install-packages $(TEST_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s test-builds
+	@$(MAKE) $(AGAIN) -j1 -k $(if $(filter test,$@),$(TESTS),$(LONG_TESTS))
+
+lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
+	@mk/install-packages $(LINT_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s -k lint-all
+
+test-builds: all $(TEST_BUILDS) $(filter $(VENV)/%,$(PYTHON))
+
+$(TESTS) $(LONG_TESTS): | $(filter $(VENV)/%,$(PYTHON))
+export PYTHONDONTWRITEBYTECODE := 1
+
+$(VENV)/bin/python: | $(VENV)/installed ;
+$(VENV)/installed: test/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q --disable-pip-version-check -r $<
+	touch $@

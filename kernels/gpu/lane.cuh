@@ -47,12 +47,17 @@ class Lane
             ptx::fence_system();
         failed = __syncthreads_or(failed) ? OH_FAILED : 0;
         epoch++;
-        if (is_last) {
-            ptx::let_next_kernel_start();
-            // The barrier has shown that every thread has read the old epoch.
-            if (threadIdx.x == args.data_threads)
-                ptx::store_pair(state(), epoch, epoch);
-        }
+        // The barrier has shown that every thread has read the old epoch.
+        if (is_last && threadIdx.x == args.data_threads)
+            ptx::store_pair(state(), epoch, epoch);
+        heard_from_all();
+    }
+
+    // A dependent grid takes room while it is parked, which a peer's block might need. But a peer
+    // that has pushed is running, so any thread that has heard from all may let the next grid in.
+    OH_DEVICE void heard_from_all() const
+    {
+        ptx::let_next_kernel_start();
     }
 
     // Sends vector `index` of our slot to the peer that is `distance` + 1 ranks after us.
@@ -275,5 +280,7 @@ class Lane
                 failed = OH_FAILED;
             }
         }
+        __syncwarp();
+        heard_from_all();
     }
 };

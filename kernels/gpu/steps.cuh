@@ -73,6 +73,8 @@ OH_DEVICE void receive(Lane &lane, uint32_t index, const Vector &own, Use use)
     do {
         Vector vectors[Batch];
         lane.await(first, index, own, vectors);
+        if (first + Batch >= lane.args.world_size)
+            lane.heard_from_all();
         use(first, vectors, min(lane.args.world_size - first, Batch));
         first += Batch;
     } while (first < lane.args.world_size);

@@ -7,7 +7,7 @@ $(SABOTAGED_BENCH): $(call objects,test/programs/sabotage.c) $(BENCH_OBJECTS) $(
 	$(LINK) $^ $(BENCH_LIBS) $(SABOTAGED_CALLS:%=-Xlinker --wrap=%)
 
 PROGRAM_TEST_BUILDS := $(BUILD)/bin/onehop-bench $(BUILD)/bin/onehop-run $(SABOTAGED_BENCH) \
-                       $(EXAMPLES) $(if $(NVCC),$(SIM_DIR)/libcuda.so.1)
+                       $(EXAMPLES) $(if $(NVCC),sim)
 TEST_BUILDS += $(PROGRAM_TEST_BUILDS)
 TESTS       += test-programs
 

@@ -17,7 +17,7 @@ def test_launcher_example_alone_is_a_world_of_one(run):
 
 
 def test_made_address_example_gathers_in_forked_processes(run):
-    assert lines(run("@examples/made_address")) == [
+    assert lines(run("@examples/made_address", NCCL_SOCKET_IFNAME="lo")) == [
         f"rank {rank} gathered 1 4 9" for rank in range(3)
     ]
 

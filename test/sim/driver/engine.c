@@ -16,7 +16,7 @@
 #define SHORTEST_SLEEP (MILLISECOND / 20)
 #define LONGEST_SLEEP (10 * MILLISECOND)
 
-enum { PASSES_PER_POLL = 8, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 8 };
+enum { PASSES_PER_POLL = 8, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
 
 struct waiter {
     const struct operation *operation;
@@ -167,7 +167,11 @@ static bool advance_kernel(struct operation *operation)
         return true; /* falls behind the others */
     bool progressed = false;
     if (!operation->exited) {
-        uint64_t budget = SMALLEST_BUDGET << (dice >> 8) % BUDGET_DOUBLINGS;
+        /* Short first turns interleave small kernels finely. Each turn begins by checking all
+         * that the grid polls, so later ones are long. */
+        unsigned doublings = MIN((dice >> 8) % 4 + operation->turns++, BUDGET_DOUBLINGS);
+        uint64_t budget = (uint64_t)SMALLEST_BUDGET
+                          << (machine.seed ? doublings : BUDGET_DOUBLINGS);
         progressed = launch_advance(operation, budget, machine.seed ? dice | 1 : 0);
     }
     /* A dependent gets its chance to start early even when the trigger is the exit. */
@@ -195,7 +199,9 @@ static bool advance(struct operation *operation)
 /* Gives each ready operation a turn, and returns whether any made progress. */
 static bool pass(void)
 {
-    bool progressed = false;
+    static bool progressed;
+    bool selective = progressed;
+    bool skipped = progressed = false;
     size_t count = ready_count;
     for (size_t i = 0; i < count; i++) {
         size_t pick =
@@ -203,6 +209,11 @@ static bool pass(void)
         struct operation *operation = ready[pick];
         ready[pick] = ready[i];
         ready[i] = operation;
+        /* While others have work, a stalled grid would mostly find that a little more has come. */
+        if (selective && operation->stalled && operation->grid && next_random(&random_state) % 32) {
+            skipped = true;
+            continue;
+        }
         operation->stalled = !advance(operation);
         progressed |= !operation->stalled;
         driver_yield();
@@ -214,13 +225,20 @@ static bool pass(void)
         else
             ready[kept++] = ready[i];
     ready_count = kept;
-    return progressed;
+    return progressed || skipped;
 }
 
 static void sleep_unlocked(struct bell *bell, uint32_t rings, int64_t nanoseconds)
 {
     driver_unlock();
     bell_wait(bell, rings, nanoseconds);
+    driver_lock();
+}
+
+static void yield_unlocked(void)
+{
+    driver_unlock();
+    sched_yield();
     driver_lock();
 }
 
@@ -247,6 +265,8 @@ static void run(const struct operation *goal)
         }
         /* Nothing rings for host memory, clocks or delayed stores, hence the limit. */
         sleep_unlocked(bell_own(), rings, sleep);
+        if (bell_own()->rings != rings)
+            yield_unlocked(); /* with more ranks than cores, let the others deliver too */
         sleep = MIN(2 * sleep, LONGEST_SLEEP);
     }
     hand_over();
@@ -281,11 +301,8 @@ bool engine_poll(struct operation *operation)
             progressed = pass();
         hand_over();
     }
-    if (!progressed) {
-        driver_unlock();
-        sched_yield();
-        driver_lock();
-    }
+    if (!progressed)
+        yield_unlocked();
     return false;
 }
 

@@ -55,6 +55,7 @@ struct operation {
     struct operation *prerequisite; /* the one of `before` that it may overlap */
     ptx_grid *grid;
     bool triggered, exited;
+    unsigned turns;
 };
 
 bool engine_set_up(void);

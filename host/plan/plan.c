@@ -80,9 +80,29 @@ static void plan_plain(const oh_geometry *geometry, size_t bytes, oh_plan *plan)
     plan->small = lane_columns <= plan->data_threads && plan->lane_vectors <= plan->round_vectors;
 }
 
+/* Whether the rows can be spread over the lanes, a vector to a thread. A warp's threads deliver its
+ * sum to a row's lanes, which limits their number. */
+static bool plan_small_rmsnorm(const oh_geometry *geometry, size_t rows, oh_plan *plan)
+{
+    if (plan->two_shot || rows == 0 || rows > geometry->lanes)
+        return false;
+    uint32_t wanted = howmany(plan->row_vectors, SMALL_LANE_VECTORS(geometry->world_size));
+    uint32_t row_lanes = MIN(MIN(wanted, geometry->lanes / rows), OH_WARP_THREADS);
+    uint32_t threads = roundup(howmany(plan->row_vectors, row_lanes), OH_WARP_THREADS);
+    if (threads > MIN(OH_MAX_DATA_THREADS, geometry->slot_vectors))
+        return false;
+    plan->data_threads = threads;
+    plan->row_lanes = howmany(plan->row_vectors, threads);
+    plan->lanes = rows * plan->row_lanes;
+    return true;
+}
+
 static void plan_rmsnorm(const oh_geometry *geometry, const oh_shape *shape, oh_plan *plan)
 {
     plan->row_vectors = howmany(shape->hidden_size * oh_dtype_bytes(shape->dtype), OH_VECTOR_BYTES);
+    plan->small = plan_small_rmsnorm(geometry, shape->count, plan);
+    if (plan->small)
+        return;
     plan->lane_rows = howmany(shape->count, geometry->lanes);
     plan->lanes = shape->count ? howmany(shape->count, plan->lane_rows) : 1;
     plan->pass_rows =

@@ -30,7 +30,7 @@ typedef struct {
     uint32_t round_vectors, shard_factor;
     uint64_t lane_vectors;
     /* RMSNorm */
-    uint32_t row_vectors, pass_rows;
+    uint32_t row_vectors, pass_rows, row_lanes;
     uint64_t lane_rows;
 } oh_plan;
 

@@ -25,23 +25,27 @@
 
 /* RMSNorm keeps whole rows in shared memory; this is the longest row, and sm_75's limit. */
 #define OH_ROW_STORE_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
+#define OH_MAX_ROW_GROUPS (OH_ROW_STORE_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
 
 /* Kernel X is oh_X. "any" takes every type, operation, count and alignment. The others need whole,
  * aligned vectors; of those, "small" also needs one round of one vector per thread. All of one
- * family speak the same protocol, so each rank picks by its own pointers. */
+ * family speak the same protocol, so each rank picks by its own pointers. (RMSNorm's small kernels
+ * are a family of their own.) */
 #define OH_REDUCING_KERNELS(X, family)                                                             \
     X(family##_any)                                                                                \
     X(family##_f16)                                                                                \
-    X(family##_f32) X(family##_bf16) X(family##_f16_small) X(family##_f32_small)                   \
-        X(family##_bf16_small)
+    X(family##_f32)                                                                                \
+    X(family##_bf16) X(family##_f16_small) X(family##_f32_small) X(family##_bf16_small)
+#define OH_RMSNORM_KERNELS(X, kind) X(rmsnorm_f16##kind) X(rmsnorm_f32##kind) X(rmsnorm_bf16##kind)
 #define OH_KERNELS(X)                                                                              \
     OH_REDUCING_KERNELS(X, one_shot)                                                               \
     OH_REDUCING_KERNELS(X, two_shot)                                                               \
     OH_REDUCING_KERNELS(X, reduce_scatter)                                                         \
     X(all_gather_any)                                                                              \
     X(all_gather_whole)                                                                            \
-    X(all_gather_small) X(rmsnorm_f16_any) X(rmsnorm_f32_any) X(rmsnorm_bf16_any) X(rmsnorm_f16)   \
-        X(rmsnorm_f32) X(rmsnorm_bf16)
+    X(all_gather_small)                                                                            \
+    OH_RMSNORM_KERNELS(X, _small_any) OH_RMSNORM_KERNELS(X, _small) OH_RMSNORM_KERNELS(X, _any)    \
+        OH_RMSNORM_KERNELS(X, )
 
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY
@@ -54,6 +58,8 @@ typedef struct {
         uint32_t padding[30];
     } lanes[OH_MAX_LANES];
     uint32_t failed; /* 0, or OH_FAILED */
+    uint32_t padding[31];
+    uint32_t sums[OH_MAX_LANES][OH_MAX_ROW_GROUPS]; /* RMSNorm: each lane's inbox, or EMPTY */
 } oh_lane_states;
 
 typedef enum {
@@ -84,6 +90,7 @@ typedef struct {
     uint64_t residual_in, residual_out, weight, output_fp8, fp8_scale;
     uint64_t rows, lane_rows;
     uint32_t pass_rows; /* how many fit in shared memory at once */
+    uint32_t row_lanes; /* small: how many share a row */
     uint32_t hidden_size, row_vectors;
     float weight_bias, epsilon;
     uint32_t fp8_dtype;

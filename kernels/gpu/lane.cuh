@@ -140,6 +140,16 @@ class Lane
         each<N>(senders, [&](int i) { ptx::push(slot(at, i), splat(OH_EMPTY)); });
     }
 
+    // Waits until `has_come` says that other lanes of this grid have delivered.
+    template <class HasCome>
+    OH_DEVICE void await_own_lanes(HasCome has_come)
+    {
+        Patience patience;
+        while (!has_come() && !failed)
+            if (patience.is_due() && !patience.look(args, args.rank, 1))
+                failed = OH_FAILED;
+    }
+
   private:
     static constexpr uint32_t header_index = 0u - OH_LINE_VECTORS;
 

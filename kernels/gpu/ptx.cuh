@@ -142,6 +142,21 @@ OH_DEVICE uint32_t load_on_device(uint64_t address)
     return word;
 }
 
+OH_DEVICE Vector poll_on_device(uint64_t address)
+{
+    Vector v;
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : OH_WORDS("=r", v)
+                 : "l"(address)
+                 : "memory");
+    return v;
+}
+
+OH_DEVICE void push_on_device(uint64_t address, uint32_t word)
+{
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
 OH_DEVICE uint32_t add_on_device(uint64_t address, uint32_t amount)
 {
     uint32_t before;

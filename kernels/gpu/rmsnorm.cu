@@ -1,5 +1,5 @@
-// All-reduce, residual add and RMSNorm. A lane owns whole rows. It all-reduces as many as fit into
-// shared memory, in however many rounds that takes, and then normalises them one by one.
+// All-reduce, residual add and RMSNorm.
+#include "normalise.cuh"
 #include "steps.cuh"
 
 extern __shared__ uint4 row_store[];
@@ -33,141 +33,71 @@ struct PaddedRows {
     }
 };
 
-template <class Format, bool Whole>
-class Normaliser
+// What the rows will need, fetched while the peers' data is on its way.
+template <bool Whole>
+OH_DEVICE void prefetch(const oh_arguments &args, Span<Whole> residual, uint32_t rows)
 {
-    static constexpr uint32_t element_bytes = OH_VECTOR_BYTES / Format::count;
-    const oh_arguments &args;
-    const oh_rmsnorm_arguments &norm;
+    auto fetch = [&](uint64_t address, uint32_t bytes) {
+        OH_NO_UNROLL
+        for (uint32_t i = threadIdx.x * 32; i < bytes; i += blockDim.x * 32)
+            ptx::prefetch(address + i);
+    };
+    fetch(args.rmsnorm.weight, residual.bytes);
+    fetch(residual.address, args.rmsnorm.residual_in ? rows * residual.bytes : 0);
+}
 
-  public:
-    OH_DEVICE explicit Normaliser(const oh_arguments &arguments)
-        : args(arguments), norm(arguments.rmsnorm)
-    {
-    }
+// The longest row fills shared memory, so the groups' sums take the places of vectors that are by
+// then in registers: a warp's n-th sum replaces the first vector of its n-th thread. (If a row has
+// more vectors than the block has data threads, it has the most that it can.)
+OH_DEVICE uint32_t &group_place(Stored row, uint32_t group)
+{
+    constexpr uint32_t warps = OH_MAX_DATA_THREADS / OH_WARP_THREADS;
+    return row_store[row.first + group % warps * OH_WARP_THREADS + group / warps].x;
+}
 
-    OH_DEVICE Span<Whole> row_of(uint64_t buffer, uint64_t row) const
-    {
-        uint32_t bytes = norm.hidden_size * element_bytes;
-        return {buffer + row * bytes, bytes};
-    }
+// For the whole block, on the rows in shared memory.
+template <class Normaliser>
+OH_DEVICE void normalise_rows(const Lane &lane, const Normaliser &normaliser, uint64_t row,
+                              uint32_t rows)
+{
+    const oh_arguments &args = lane.args;
+    const uint32_t vectors = lane.is_data_thread() ? args.rmsnorm.row_vectors : 0;
+    const uint32_t in_warp = threadIdx.x % OH_WARP_THREADS;
+    const float scale = normaliser.scale();
 
-    // What `run` will read, fetched while the peers' data is on its way.
-    OH_DEVICE void prefetch(uint64_t row, uint32_t rows) const
-    {
-        auto fetch = [&](uint64_t address, uint32_t bytes) {
-            OH_NO_UNROLL
-            for (uint32_t i = threadIdx.x * 32; i < bytes; i += blockDim.x * 32)
-                ptx::prefetch(address + i);
-        };
-        Span<Whole> residual = row_of(norm.residual_in, row);
-        fetch(norm.weight, residual.bytes);
-        fetch(residual.address, norm.residual_in ? rows * residual.bytes : 0);
-    }
-
-    // For the whole block. Thread t takes vectors t, t + 512 and so on (a block has 512 data
-    // threads if a row has more vectors), a warp adds its threads' sums in a butterfly, and the
-    // warps' sums are added in order. So the tree depends only on the hidden size.
-    OH_DEVICE void run(uint64_t row, Stored stored, bool is_data_thread) const
-    {
-        uint32_t vectors = is_data_thread ? norm.row_vectors : 0;
-        float scale = norm.output_fp8 ? __uint_as_float(ptx::load_word(norm.fp8_scale)) : 1;
-        float squares = 0;
+    OH_NO_UNROLL
+    for (Stored stored{0}; rows > 0; rows--, row++, stored.first += args.rmsnorm.row_vectors) {
         Vector first = {};
-
-        each_vector<false>(args, vectors, [&](uint32_t i) {
-            Vector z = add_residual(row, i, stored.load(i));
-            OH_UNROLL
-            for (int e = 0; e < Format::count; e++)
-                squares += Format::widen(z, e) * Format::widen(z, e);
+        OH_NO_UNROLL
+        for (uint32_t i = threadIdx.x; i - in_warp < vectors; i += OH_MAX_DATA_THREADS) {
+            Vector z = {};
+            if (i < vectors)
+                z = normaliser.add_residual(row, i, stored.load(i), normaliser.residual(row, i));
             if (i == threadIdx.x)
                 first = z;
-            else
+            else if (i < vectors)
                 stored.store(i, z);
-        });
-        OH_UNROLL
-        for (int distance = OH_WARP_THREADS / 2; distance > 0; distance /= 2)
-            squares += __shfl_xor_sync(~0u, squares, distance);
-        // The longest row fills shared memory, so a warp's sum takes the place of a vector that is
-        // now in a register.
-        if (threadIdx.x % OH_WARP_THREADS == 0 && threadIdx.x < vectors)
-            row_store[stored.first + threadIdx.x].x = __float_as_uint(squares);
+            float sum = normaliser.group_sum(z);
+            if (in_warp == i / OH_MAX_DATA_THREADS)
+                group_place(stored, i / OH_WARP_THREADS) = __float_as_uint(sum);
+        }
         __syncthreads();
 
-        float total = 0;
+        Vector sums = {};
         OH_UNROLL
-        for (uint32_t i = 0; i < OH_MAX_DATA_THREADS; i += OH_WARP_THREADS)
-            total += i < vectors ? __uint_as_float(row_store[stored.first + i].x) : 0;
-        float factor = 1 / sqrtf(total / norm.hidden_size + norm.epsilon);
+        for (int w = 0; w < 4; w++)
+            if (4 * in_warp + w < normaliser.groups())
+                sums.words[w] = group_place(stored, 4 * in_warp + w);
+        float factor = normaliser.factor(sums);
         each_vector<false>(args, vectors, [&](uint32_t i) {
-            write(row, i, i == threadIdx.x ? first : stored.load(i), factor, scale);
+            normaliser.write(row, i, i == threadIdx.x ? first : stored.load(i),
+                             normaliser.weight(i), factor, scale);
         });
     }
+}
 
-    OH_DEVICE void fail(uint64_t row, uint64_t rows) const
-    {
-        uint64_t first = row * norm.hidden_size, count = rows * norm.hidden_size;
-        if (args.output)
-            fill_with_nan(args.output + first * element_bytes, count * element_bytes);
-        if (norm.residual_out)
-            fill_with_nan(norm.residual_out + first * element_bytes, count * element_bytes);
-        if (norm.output_fp8)
-            fill_with_nan(norm.output_fp8 + first, count);
-    }
-
-  private:
-    OH_DEVICE Vector add_residual(uint64_t row, uint32_t i, Vector z) const
-    {
-        if (norm.residual_in) {
-            Vector residual = row_of(norm.residual_in, row).load(i);
-            float sums[Format::count];
-            OH_UNROLL
-            for (int e = 0; e < Format::count; e++)
-                sums[e] = Format::widen(z, e) + Format::widen(residual, e);
-            z = narrow<Format>(sums);
-        }
-        if (norm.residual_out)
-            row_of(norm.residual_out, row).store(i, z);
-        return z;
-    }
-
-    OH_DEVICE void write(uint64_t row, uint32_t i, const Vector &z, float factor, float scale) const
-    {
-        Vector weight = row_of(norm.weight, 0).load(i);
-        float values[Format::count];
-        OH_UNROLL
-        for (int e = 0; e < Format::count; e++)
-            values[e] =
-                Format::widen(z, e) * factor * (Format::widen(weight, e) + norm.weight_bias);
-        Vector y = narrow<Format>(values);
-        if (args.output)
-            row_of(args.output, row).store(i, y);
-        if (norm.output_fp8)
-            write_fp8(row, i * Format::count, y, scale);
-    }
-
-    OH_DEVICE void write_fp8(uint64_t row, uint32_t column, const Vector &y, float scale) const
-    {
-        float values[Format::count];
-        Vector packed = {};
-        OH_UNROLL
-        for (int e = 0; e < Format::count; e++)
-            values[e] = Format::widen(y, e) / scale;
-        OH_UNROLL
-        for (int w = 0; w < Format::count / 4; w++)
-            packed.words[w] =
-                norm.fp8_dtype == ONEHOP_F8E4M3 ? E4M3::narrow(values, w) : E5M2::narrow(values, w);
-
-        uint64_t address = norm.output_fp8 + row * norm.hidden_size + column;
-        if (!Whole)
-            store_bytes(address, packed, min(norm.hidden_size - column, Format::count));
-        else if (Format::count == 8)
-            ptx::store_pair(address, packed.words[0], packed.words[1]);
-        else
-            ptx::store_word(address, packed.words[0]);
-    }
-};
-
+// A lane owns whole rows. It all-reduces as many as fit into shared memory, in however many rounds
+// that takes, and then normalises them.
 template <class Format, bool Whole>
 OH_DEVICE void rmsnorm(const oh_arguments &args)
 {
@@ -181,7 +111,7 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
         bool is_last_pass = end - row <= norm.pass_rows;
         uint32_t rows = is_last_pass ? end - row : norm.pass_rows;
         uint32_t vectors = rows * norm.row_vectors;
-        normaliser.prefetch(row, rows);
+        prefetch(args, normaliser.row_of(norm.residual_in, row), rows);
 
         uint32_t at = 0;
         do {
@@ -196,20 +126,91 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
             at += count;
         } while (at < vectors && !lane.has_failed());
         if (lane.has_failed())
-            return normaliser.fail(begin, end - begin);
+            return normaliser.fail(begin * norm.hidden_size, (end - begin) * norm.hidden_size);
 
-        OH_NO_UNROLL
-        for (uint32_t i = 0; i < rows; i++)
-            normaliser.run(row + i, Stored{i * norm.row_vectors}, lane.is_data_thread());
+        normalise_rows(lane, normaliser, row, rows);
         if (is_last_pass)
             return;
         __syncthreads();
     }
 }
 
-OH_KERNEL(rmsnorm_f16_any, rmsnorm<F16, false>)
-OH_KERNEL(rmsnorm_f32_any, rmsnorm<F32, false>)
-OH_KERNEL(rmsnorm_bf16_any, rmsnorm<BF16, false>)
-OH_KERNEL(rmsnorm_f16, rmsnorm<F16, true>)
-OH_KERNEL(rmsnorm_f32, rmsnorm<F32, true>)
-OH_KERNEL(rmsnorm_bf16, rmsnorm<BF16, true>)
+OH_DEVICE uint64_t inbox(const oh_arguments &args, uint32_t lane, uint32_t group)
+{
+    return args.states + offsetof(oh_lane_states, sums) + (lane * OH_MAX_ROW_GROUPS + group) * 4;
+}
+
+// For a whole warp: sends its group's sum to the row's lanes, and gives each thread four groups'
+// sums. A kernel swaps once and empties its inbox before it ends, so one stage is enough.
+OH_DEVICE Vector swap_sums(Lane &lane, uint32_t first_lane, uint32_t group, uint32_t groups,
+                           float sum)
+{
+    const oh_arguments &args = lane.args;
+    const uint32_t in_warp = threadIdx.x % OH_WARP_THREADS;
+    Vector sums;
+
+    // EMPTY is a NaN, and so is the word below it.
+    if (!__any_sync(~0u, lane.has_failed()) && in_warp < args.rmsnorm.row_lanes)
+        ptx::push_on_device(inbox(args, first_lane + in_warp, group),
+                            min(__float_as_int(sum), OH_ESCAPE));
+    lane.await_own_lanes([&] {
+        sums = ptx::poll_on_device(inbox(args, blockIdx.x, 4 * in_warp));
+        OH_UNROLL
+        for (int w = 0; w < 4; w++)
+            sums.words[w] = 4 * in_warp + w < groups ? sums.words[w] : 0;
+        return largest_word(sums) != OH_EMPTY;
+    });
+    return sums;
+}
+
+// Few rows, in one shot. One SM would be slow over all the peers' copies of a row, so several lanes
+// share it, a vector to a thread, and swap their groups' sums.
+template <class Format, bool Whole>
+OH_DEVICE void rmsnorm_small(const oh_arguments &args)
+{
+    const oh_rmsnorm_arguments &norm = args.rmsnorm;
+    const Normaliser<Format, Whole> normaliser(args);
+    const uint32_t row = blockIdx.x / norm.row_lanes;
+    const uint32_t begin = blockIdx.x % norm.row_lanes * args.data_threads;
+    const uint32_t i = begin + threadIdx.x;
+    const bool in_row = i < norm.row_vectors;
+    Lane lane(args);
+
+    lane.round(true, true, [&] {
+        Vector weight = {}, z = {};
+        float scale = 1;
+        if (in_row) {
+            Vector own = normaliser.row_of(args.input, row).load(i);
+            lane.push_to_all(threadIdx.x, own);
+            Vector residual = normaliser.residual(row, i);
+            weight = normaliser.weight(i);
+            scale = normaliser.scale();
+            z = normaliser.add_residual(row, i, reduce<Sum<Format>>(lane, threadIdx.x, own),
+                                        residual);
+        }
+        if (!__any_sync(~0u, in_row))
+            return;
+        float factor = normaliser.factor(swap_sums(lane, row * norm.row_lanes, i / OH_WARP_THREADS,
+                                                   normaliser.groups(), normaliser.group_sum(z)));
+        if (in_row)
+            normaliser.write(row, i, z, weight, factor, scale);
+    });
+
+    if (!lane.is_data_thread())
+        ptx::store(inbox(args, blockIdx.x, 4 * (threadIdx.x % OH_WARP_THREADS)), splat(OH_EMPTY));
+    if (lane.has_failed()) {
+        uint32_t column = begin * Format::count;
+        normaliser.fail(row * norm.hidden_size + column,
+                        min(norm.hidden_size - column, args.data_threads * Format::count));
+    }
+}
+
+#define OH_DEFINE_RMSNORM_KERNELS(type, Format)                                                    \
+    OH_KERNEL(rmsnorm_##type##_any, rmsnorm<Format, false>)                                        \
+    OH_KERNEL(rmsnorm_##type, rmsnorm<Format, true>)                                               \
+    OH_KERNEL(rmsnorm_##type##_small_any, rmsnorm_small<Format, false>)                            \
+    OH_KERNEL(rmsnorm_##type##_small, rmsnorm_small<Format, true>)
+
+OH_DEFINE_RMSNORM_KERNELS(f16, F16)
+OH_DEFINE_RMSNORM_KERNELS(f32, F32)
+OH_DEFINE_RMSNORM_KERNELS(bf16, BF16)

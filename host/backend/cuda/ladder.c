@@ -86,6 +86,8 @@ static onehop_status reset(oh_cuda *cuda)
 
     size_t flag_offset = offsetof(oh_lane_states, failed);
     OH_TRY(OH_CU(MemsetD32Async, arguments->buffer, OH_EMPTY, slot_bytes / 4, cuda->stream));
+    OH_TRY(OH_CU(MemsetD32Async, arguments->states, OH_EMPTY, sizeof(oh_lane_states) / 4,
+                 cuda->stream));
     OH_TRY(OH_CU(MemsetD32Async, arguments->states, world->settings.first_epoch, flag_offset / 4,
                  cuda->stream));
     OH_TRY(OH_CU(MemsetD32Async, arguments->states + flag_offset, 0, 1, cuda->stream));

@@ -68,6 +68,7 @@ static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_ar
         .rows = given->rows,
         .lane_rows = plan->lane_rows,
         .pass_rows = plan->pass_rows,
+        .row_lanes = plan->row_lanes,
         .hidden_size = given->hidden_size,
         .row_vectors = plan->row_vectors,
         .weight_bias = given->weight_bias,
@@ -79,7 +80,10 @@ static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_ar
     uint64_t addresses = arguments->input | arguments->output | norm->residual_in |
                          norm->residual_out | norm->weight | norm->output_fp8 * element_bytes;
     bool whole = (addresses | given->hidden_size * element_bytes) % OH_VECTOR_BYTES == 0;
-    return (whole ? OH_KERNEL_rmsnorm_f16 : OH_KERNEL_rmsnorm_f16_any) + sum_variant(&call->shape);
+    static const oh_kernel first_of_three[2][2] = {
+        {OH_KERNEL_rmsnorm_f16_any, OH_KERNEL_rmsnorm_f16},
+        {OH_KERNEL_rmsnorm_f16_small_any, OH_KERNEL_rmsnorm_f16_small}};
+    return first_of_three[plan->small][whole] + sum_variant(&call->shape);
 }
 
 static onehop_status launch_in_context(oh_cuda *cuda, const CUlaunchConfig *config,

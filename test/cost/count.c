@@ -146,7 +146,8 @@ static json_t *describe(const ptx_counts *counts)
     uint64_t peer_bytes = 0;
     for (int peer = 0; peer < PTX_METER_DEVICES; peer++)
         peer_bytes = counts->peer_bytes[peer] > peer_bytes ? counts->peer_bytes[peer] : peer_bytes;
-    json_t *launch = json_pack("{sssI}", "kernel", counts->kernel, "peer_bytes", (json_int_t)peer_bytes);
+    json_t *launch =
+        json_pack("{sssI}", "kernel", counts->kernel, "peer_bytes", (json_int_t)peer_bytes);
 #define ADD(field) json_object_set_new(launch, #field, json_integer((json_int_t)counts->field))
     ADD(device), ADD(blocks), ADD(threads), ADD(crossings), ADD(trips_before_push);
     ADD(grid_barriers), ADD(system_fences), ADD(poll_bits), ADD(polls_in_flight);
@@ -158,7 +159,8 @@ static json_t *describe(const ptx_counts *counts)
 
 static void *simulator_function(const char *name)
 {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *function = driver ? dlsym(driver, name) : NULL;
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW),
+         *function = driver ? dlsym(driver, name) : NULL;
     if (!function)
         errx(1, "libcuda.so.1 is not the simulator: set LD_LIBRARY_PATH=build/sim");
     return function;
@@ -245,7 +247,8 @@ int main(int argc, char **argv)
     set_up();
     for (int i = 1; i < argc; i++) {
         call which = call_named(argv[i]);
-        json_t *result = json_pack("{siso}", "payload_bytes", BYTES, "launches", count_launches(which));
+        json_t *result =
+            json_pack("{siso}", "payload_bytes", BYTES, "launches", count_launches(which));
         if (which < PULL)
             json_object_set_new(result, "host_ns", json_real(host_nanoseconds(which)));
         json_object_set_new(calls, argv[i], result);

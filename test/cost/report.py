@@ -71,7 +71,9 @@ def print_table(sections, results):
     lines = [["", "", *(head[0] for head in heads)], ["", "target", *(head[1] for head in heads)]]
     for caption, rows in sections:
         lines.append(caption)
-        lines += [[f"  {name}", target, *map(cell, results.values())] for name, target, cell in rows]
+        lines += [
+            [f"  {name}", target, *map(cell, results.values())] for name, target, cell in rows
+        ]
     columns = zip(*(line for line in lines if isinstance(line, list)), strict=True)
     widths = [max(map(len, column)) for column in columns]
     for line in lines:

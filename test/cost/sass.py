@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MISSING_TOOLS = (
-    "cuobjdump and nvdisasm were not found "
-    "(pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)"
+    "cuobjdump and nvdisasm were not found (pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)"
 )
 
 

@@ -115,7 +115,7 @@ static uint32_t select_lanes(ptx_access *access, uint32_t lanes, const ptx_range
 static void tighten_bounds(ptx_access *access)
 {
     access->low = UINT64_MAX, access->high = 0;
-    EACH_LANE (lane, access->lanes) {
+    foreach (lane, access->lanes) {
         uint64_t start = access->address[lane], end = start + access->bytes;
         access->low = start < access->low ? start : access->low;
         access->high = end > access->high ? end : access->high;
@@ -151,7 +151,7 @@ void ptx_visit(ptx_warp *warp, const ptx_instruction *in, ptx_access *access, in
         if (!check_rights(warp, in, access, &range, intent))
             return;
         if (range.base == LOCAL_WINDOW) {
-            EACH_LANE (lane, access->lanes)
+            foreach (lane, access->lanes)
                 access->address[lane] += (uint64_t)lane * warp->grid->frame_bytes;
         } else if (is_global(access) && warp->grid->launch.seed) {
             tighten_bounds(access);
@@ -188,7 +188,7 @@ void ptx_read(ptx_access *access, const ptx_range *range)
 {
     uintptr_t shift = (uintptr_t)range->host - range->base;
     uint32_t bytes = access->bytes;
-    EACH_LANE (lane, access->lanes)
+    foreach (lane, access->lanes)
         transfer(&access->data[lane * bytes], (void *)(access->address[lane] + shift), bytes);
 }
 
@@ -196,7 +196,7 @@ bool ptx_still_reads(const ptx_access *access, const ptx_range *range, uint32_t 
 {
     uintptr_t shift = (uintptr_t)range->host - range->base;
     uint32_t bytes = access->bytes;
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         const void *now = (void *)(access->address[lane] + shift);
         const void *then = &access->data[lane * bytes];
         if (bytes == MAX_ACCESS_BYTES ? memcmp(now, then, MAX_ACCESS_BYTES) /* inlined */
@@ -214,7 +214,7 @@ void ptx_write_part(const ptx_access *access, const ptx_range *range, int target
     uintptr_t shift = (uintptr_t)destination(range, target)->host - range->base;
     uint32_t bytes = access->bytes;
     for (uint32_t at = 0; at < bytes; at += element_bytes, elements >>= 1) {
-        EACH_LANE (lane, elements & 1 ? lanes : 0)
+        foreach (lane, elements & 1 ? lanes : 0)
             transfer((void *)(access->address[lane] + shift + at), &access->data[lane * bytes + at],
                      element_bytes);
     }

@@ -93,8 +93,9 @@ void ptx_spin_on_clock(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
 void ptx_spin_on_barrier(ptx_warp *warp);
 /* The warp has changed something, so it is not spinning. */
 void ptx_spin_reset(ptx_warp *warp);
-/* Wakes the parked warps whose memory has changed, and returns whether there was one. */
-bool ptx_wake_changed(ptx_grid *grid);
+/* Wakes parked warps whose memory has changed, and returns whether there was one. Unless it is
+ * thorough, it looks at only the next few. */
+bool ptx_wake_changed(ptx_grid *grid, bool thorough);
 /* For when no warp can run: at intervals, lets parked warps look at their counters and the clock.
  * Returns whether that led anywhere. */
 bool ptx_nudge(ptx_grid *grid);

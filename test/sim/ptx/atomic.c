@@ -57,7 +57,7 @@ static void update_range(ptx_warp *warp, const ptx_instruction *in, ptx_access *
                          const ptx_range *range)
 {
     bool changed = false;
-    EACH_LANE (lane, access->lanes) {
+    foreach (lane, access->lanes) {
         uint64_t b = row_of(warp, in->sources[1])[lane] & in->mask;
         uint64_t c = row_of(warp, in->sources[2])[lane], old = 0;
         for (int target = 0; target < destination_count(range); target++) {
@@ -94,11 +94,14 @@ static void update(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 
 #define WORDS (ONLY(B32) | ONLY(B64))
 #define NUMBERS (ONLY(U32) | ONLY(S32) | ONLY(U64) | ONLY(S64))
-#define FORM(name, types, operands, variant) \
-    {name, update, types, operands, MOD_SEMANTICS | MOD_GLOBAL | MOD_SHARED, variant, ROLE_MEMORY, 0}
-#define FORMS(name, types, variant) \
-    FORM("atom." name, types, "ras", variant), FORM("red." name, types, "as", variant), \
-    FORM("multimem.red." name, types, "as", (variant) | TO_MULTICAST)
+#define FORM(name, types, operands, variant)                                                       \
+    {                                                                                              \
+        name, update, types, operands, MOD_SEMANTICS | MOD_GLOBAL | MOD_SHARED, variant,           \
+            ROLE_MEMORY, 0                                                                         \
+    }
+#define FORMS(name, types, variant)                                                                \
+    FORM("atom." name, types, "ras", variant), FORM("red." name, types, "as", variant),            \
+        FORM("multimem.red." name, types, "as", (variant) | TO_MULTICAST)
 
 const ptx_form ptx_atomic_forms[] = {
     FORMS("add", NUMBERS | REALS, ADD),

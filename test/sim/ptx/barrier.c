@@ -15,7 +15,7 @@ static bool is_aligned(const ptx_instruction *in)
 
 static void let_pass(ptx_warp *warp, const ptx_barrier *barrier)
 {
-    EACH_LANE (lane, barrier->reduces ? warp->at_barrier : 0) {
+    foreach (lane, barrier->reduces ? warp->at_barrier : 0) {
         const ptx_instruction *in = &warp->grid->program->code[warp->pc[lane] - 1];
         warp->registers[in->results[0]][lane] = kind_of(in) == COUNT ? barrier->votes
                                                 : kind_of(in) == ALL
@@ -37,7 +37,7 @@ static void complete_if_full(ptx_block *block, uint32_t id)
     ptx_publish_in_block(block, barrier->warps);
     if (block->warps[0].meter)
         ptx_meter_barrier(block, barrier->warps);
-    EACH_LANE (index, barrier->warps) {
+    foreach (index, barrier->warps) {
         ptx_warp *warp = &block->warps[index];
         if (warp->barrier_counted && warp->barrier_id == id)
             let_pass(warp, barrier);
@@ -117,7 +117,7 @@ void ptx_barriers_after_exit(ptx_warp *warp)
 
 void ptx_check_for_deadlock(ptx_block *block)
 {
-    EACH_LANE (index, block->live_warps) {
+    foreach (index, block->live_warps) {
         const ptx_warp *warp = &block->warps[index];
         if (warp->live & ~(warp->at_barrier | warp->at_exchange))
             return;
@@ -130,11 +130,13 @@ void ptx_check_for_deadlock(ptx_block *block)
               "deadlock: every thread of the block waits at a barrier that cannot complete");
 }
 
-#define FORM(name, types, operands, variant) \
-    {name, reach, types, operands, MOD_CTA | MOD_ALIGNED, variant, ROLE_WAIT, 0}
-#define FORMS(name, types, operands, kind) \
-    FORM("bar." name, types, operands, (kind) | ALWAYS_ALIGNED), \
-    FORM("barrier." name, types, operands, kind)
+#define FORM(name, types, operands, variant)                                                       \
+    {                                                                                              \
+        name, reach, types, operands, MOD_CTA | MOD_ALIGNED, variant, ROLE_WAIT, 0                 \
+    }
+#define FORMS(name, types, operands, kind)                                                         \
+    FORM("bar." name, types, operands, (kind) | ALWAYS_ALIGNED),                                   \
+        FORM("barrier." name, types, operands, kind)
 
 const ptx_form ptx_barrier_forms[] = {
     FORMS("sync", 0, "s?s", SYNC),

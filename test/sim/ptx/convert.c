@@ -57,7 +57,7 @@ static uint64_t real_of_integer(const ptx_instruction *in, uint64_t value)
 static void from_integer(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     fesetround(ptx_host_rounding(in->modifiers));
-    EACH_LANE (lane, lanes)
+    foreach (lane, lanes)
         warp->registers[in->results[0]][lane] =
             real_of_integer(in, source_integer(in, row_of(warp, in->sources[0])[lane]));
     fesetround(FE_TONEAREST);

@@ -19,7 +19,7 @@ typedef struct {
     ptx_access *access;
     uint32_t lanes, elements, element_bytes;
     uint32_t warp;
-    int target;
+    int owner;      /* which of a multicast range's targets it is for */
     int patience;   /* idle runs that a stubborn store sits out, once nothing else is held */
     bool published; /* ordered before any later fence in the block */
 } held_store;
@@ -43,13 +43,17 @@ static void land(ptx_block *block, uint32_t index)
     held_store store = delayed->stores[index];
     for (uint32_t rest = store.lanes, lanes; rest; rest &= ~lanes) {
         const ptx_range *range = ptx_find_again(grid, block, store.access, rest, &lanes);
-        if (!range || !range->writable || store.target >= destination_count(range)) {
+        if (!range || !range->writable) {
             ptx_set_error(&grid->error, PTX_ERR_ADDRESS,
-                          "memory was unmapped while kernel %s was storing to it", grid->info->name);
+                          "memory was unmapped while kernel %s was storing to it",
+                          grid->info->name);
             break;
         }
-        ptx_write_part(store.access, range, store.target, lanes, store.elements,
-                       store.element_bytes);
+        /* A device that has left the multicast team meanwhile gets nothing. */
+        for (int target = 0; target < destination_count(range); target++)
+            if (destination(range, target)->owner == store.owner)
+                ptx_write_part(store.access, range, target, lanes, store.elements,
+                               store.element_bytes);
     }
     delayed->stores[index] = delayed->stores[--delayed->count];
     delayed->stores[delayed->count] = store;
@@ -93,7 +97,7 @@ static void hold(ptx_warp *warp, const ptx_access *access, held_store store)
 
 /* Some elements of some lanes arrive now, and the rest apart. A scalar is never torn. */
 static void tear(ptx_warp *warp, const ptx_instruction *in, const ptx_access *access,
-                 const ptx_range *range, held_store store)
+                 const ptx_range *range, int target, held_store store)
 {
     ptx_grid *grid = warp->grid;
     uint32_t torn = random_below(grid, 2) ? ALL_LANES : random_below(grid, UINT64_C(1) << LANES);
@@ -102,7 +106,7 @@ static void tear(ptx_warp *warp, const ptx_instruction *in, const ptx_access *ac
     store.lanes &= torn;
     store.element_bytes = ptx_types[in->type].bits / 8;
     store.elements = random_below(grid, 16);
-    ptx_write_part(access, range, store.target, store.lanes, ~store.elements, store.element_bytes);
+    ptx_write_part(access, range, target, store.lanes, ~store.elements, store.element_bytes);
     if (store.lanes)
         hold(warp, access, store);
     if (whole.lanes)
@@ -119,13 +123,13 @@ void ptx_store_later(ptx_warp *warp, const ptx_instruction *in, const ptx_access
                             .elements = 1,
                             .element_bytes = access->bytes,
                             .warp = warp->index,
-                            .target = target,
+                            .owner = destination(range, target)->owner,
                             .patience = patience_for(warp, in, destination(range, target))};
         uint32_t fate = random_below(warp->grid, 8);
         if (store.patience || fate < 2)
             hold(warp, access, store);
         else if (fate == 2)
-            tear(warp, in, access, range, store);
+            tear(warp, in, access, range, target, store);
         else
             ptx_write(access, range, target);
     }
@@ -199,6 +203,14 @@ bool ptx_land_when_idle(ptx_grid *grid, bool even_stubborn)
         }
     }
     return landed;
+}
+
+bool ptx_grid_holds_stores(const ptx_grid *grid)
+{
+    for (uint32_t b = 0; b < grid->resident; b++)
+        if (held_count(grid->blocks[b]))
+            return true;
+    return false;
 }
 
 void ptx_land_all(ptx_block *block)

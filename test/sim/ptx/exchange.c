@@ -9,12 +9,12 @@ static uint32_t gather(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
     const ptx_instruction *code = warp->grid->program->code;
     uint32_t present = lanes, needed = 0;
     jump(warp, lanes, pc_of(warp, in));
-    EACH_LANE (lane, warp->at_exchange) {
+    foreach (lane, warp->at_exchange) {
         const ptx_instruction *other = &code[warp->pc[lane]];
         if (other == in || (other->execute == synchronise && in->execute == synchronise))
             present |= 1U << lane;
     }
-    EACH_LANE (lane, present) {
+    foreach (lane, present) {
         const ptx_instruction *own = &code[warp->pc[lane]];
         uint32_t members = row_of(warp, own->sources[own->source_count - 1])[lane];
         if (!(members >> lane & 1)) {
@@ -28,7 +28,7 @@ static uint32_t gather(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
         return 0;
     }
     warp->at_exchange &= ~present;
-    EACH_LANE (lane, present)
+    foreach (lane, present)
         warp->pc[lane]++;
     return present;
 }
@@ -64,7 +64,7 @@ static void shuffle(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
     enum { UNDEFINED = 0x7FDEAD00 }; /* from a lane that takes no part */
     ptx_row values = {0}, in_range = {0};
     lanes = gather(warp, in, lanes);
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         int source = source_lane(in->variant, (int)lane, row_of(warp, in->sources[1])[lane],
                                  row_of(warp, in->sources[2])[lane]);
         in_range[lane] = source >= 0;
@@ -83,7 +83,7 @@ static void vote(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     lanes = gather(warp, in, lanes);
     uint32_t ayes = lanes_where(warp, in->sources[0], in->source_negated);
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         uint32_t voters = partners(warp, in, lanes, lane), ballot = ayes & voters;
         const uint32_t outcomes[] = {[ALL] = ballot == voters,
                                      [ANY] = ballot != 0,
@@ -98,8 +98,8 @@ static void match(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
     const uint64_t *values = row_of(warp, in->sources[0]);
     ptx_row equal = {0}, all_equal = {0};
     lanes = gather(warp, in, lanes);
-    EACH_LANE (lane, lanes) {
-        EACH_LANE (other, partners(warp, in, lanes, lane))
+    foreach (lane, lanes) {
+        foreach (other, partners(warp, in, lanes, lane))
             equal[lane] |= (uint64_t) !((values[lane] ^ values[other]) & in->mask) << other;
         all_equal[lane] = equal[lane] == partners(warp, in, lanes, lane);
         equal[lane] *= in->variant == ANY || all_equal[lane];
@@ -116,9 +116,9 @@ static void reduce(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
     const uint64_t *values = row_of(warp, in->sources[0]);
     ptx_row totals = {0};
     lanes = gather(warp, in, lanes);
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         int64_t a = (int64_t)extend(in, values[lane]);
-        EACH_LANE (other, partners(warp, in, lanes, lane) & ~(1U << lane)) {
+        foreach (other, partners(warp, in, lanes, lane) & ~(1U << lane)) {
             int64_t b = (int64_t)extend(in, values[other]);
             const int64_t folded[] = {a + b, a < b ? a : b, a > b ? a : b, a & b, a | b, a ^ b};
             a = folded[in->variant];
@@ -130,8 +130,10 @@ static void reduce(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 
 LANEWISE(active_lanes, lanes)
 
-#define FORM(name, handler, types, operands, variant) \
-    {name, handler, types, operands, 0, variant, ROLE_WAIT, 0}
+#define FORM(name, handler, types, operands, variant)                                              \
+    {                                                                                              \
+        name, handler, types, operands, 0, variant, ROLE_WAIT, 0                                   \
+    }
 
 const ptx_form ptx_exchange_forms[] = {
     FORM("bar.warp.sync", synchronise, 0, "s", 0),

@@ -196,7 +196,16 @@ static uint32_t take_turn(ptx_grid *grid)
     uint32_t turn = hostile ? 1 + random_below(grid, TURN >> random_below(grid, 10)) : TURN;
     uint32_t steps = ptx_warp_run(warp, turn);
     grid->clock += steps;
+    grid->searched = false;
     return steps;
+}
+
+/* A large grid polls megabytes, so it is searched in full only as it comes to rest. */
+static bool search_once(ptx_grid *grid)
+{
+    bool needed = !grid->searched;
+    grid->searched = true;
+    return needed && ptx_wake_changed(grid, true);
 }
 
 static ptx_state run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
@@ -205,12 +214,12 @@ static ptx_state run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
     pass state;
     if (grid->launch.seed)
         budget >>= random_below(grid, 4);
-    ptx_wake_changed(grid);
+    ptx_wake_changed(grid, false);
     do {
         state = grid->queued ? READY : begin_pass(grid, resident_limit);
         if (state == READY)
             steps += take_turn(grid);
-        else if (state == LAGGING || !steps || !ptx_wake_changed(grid))
+        else if (state == LAGGING || steps || !search_once(grid))
             break;
     } while (steps < budget && !grid->error.code);
     if (!grid->resident && grid->started == grid->block_count)
@@ -242,6 +251,11 @@ ptx_state ptx_grid_run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget)
     return state;
 }
 
+void ptx_grid_alert(ptx_grid *grid)
+{
+    grid->searched = false;
+}
+
 uint32_t ptx_grid_resident(const ptx_grid *grid)
 {
     return grid->resident;
@@ -260,7 +274,7 @@ const ptx_error *ptx_grid_error(const ptx_grid *grid)
 bool ptx_grid_triggered(const ptx_grid *grid)
 {
     for (uint32_t b = 0; b < grid->resident; b++) {
-        EACH_LANE (index, grid->blocks[b]->live_warps) {
+        foreach (index, grid->blocks[b]->live_warps) {
             const ptx_warp *warp = &grid->blocks[b]->warps[index];
             if (warp->live & ~warp->triggered)
                 return false;

@@ -153,7 +153,7 @@ enum { CARRY_IN = 1, CARRY_OUT = 2, BORROW = 4 };
 
 static void with_carry(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         wide a = row_of(warp, in->sources[0])[lane] & in->mask;
         wide b = row_of(warp, in->sources[1])[lane] & in->mask;
         b += in->variant & CARRY_IN && warp->carry >> lane & 1;

@@ -26,6 +26,7 @@ typedef struct {
     uint32_t watch_count;
     uint32_t repeats; /* 0 until a read recurs; then the next idle turn of the loop to count */
     uint32_t credit;  /* turns of its loop that it may take before it is parked again */
+    bool was_parked;  /* since its last store, so one idle turn is proof enough */
     bool hungry;      /* nudged, and has not read the clock since */
     bool has_news;    /* since its last barrier */
     bool loops_over_barrier;
@@ -82,15 +83,18 @@ struct ptx_grid {
     uint32_t queued;
     uint64_t random, clock; /* the clock counts warp instructions */
     uint64_t effects;       /* counts stores and exits */
-    uint64_t nudge_at, nudge_interval, nudge_turn;
+    uint64_t nudge_at, nudge_interval, nudge_turn, search_turn;
+    bool searched; /* every parked warp, since a warp last ran */
     ptx_range ranges[CACHED_RANGES];
     uint32_t range_count, last_range;
     ptx_error error;
     ptx_grid_meter *meter;
 };
 
-#define EACH_LANE(lane, lanes) \
-    for (uint32_t lane##_rest = (lanes), lane; lane##_rest && ((lane) = __builtin_ctz(lane##_rest), 1); lane##_rest &= lane##_rest - 1)
+/* Visits the members of a set of lanes or warps. clang-format knows this name for a loop. */
+#define foreach(lane, lanes)                                                                       \
+    for (uint32_t lane##_rest = (lanes), lane;                                                     \
+         lane##_rest && ((lane) = __builtin_ctz(lane##_rest), 1); lane##_rest &= lane##_rest - 1)
 
 static inline const uint64_t *row_of(const ptx_warp *warp, ptx_operand operand)
 {
@@ -147,18 +151,18 @@ static inline uint64_t extend(const ptx_instruction *in, uint64_t value)
 
 /* Defines a handler whose one result is an expression of `in`, `lane` and the sources a to d. It
  * is computed for every lane, running or not, so it must be defined for any value. */
-#define LANEWISE(name, expression) \
-    static void name(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes) \
-    { \
-        const uint64_t *as = row_of(warp, in->sources[0]), *bs = row_of(warp, in->sources[1]); \
-        const uint64_t *cs = row_of(warp, in->sources[2]), *ds = row_of(warp, in->sources[3]); \
-        ptx_row values; \
-        for (int lane = 0; lane < LANES; lane++) { \
-            uint64_t a = as[lane], b = bs[lane], c = cs[lane], d = ds[lane]; \
-            (void)a, (void)b, (void)c, (void)d; \
-            values[lane] = (expression); \
-        } \
-        write_row(warp, in->results[0], values, lanes); \
+#define LANEWISE(name, expression)                                                                 \
+    static void name(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)                    \
+    {                                                                                              \
+        const uint64_t *as = row_of(warp, in->sources[0]), *bs = row_of(warp, in->sources[1]);     \
+        const uint64_t *cs = row_of(warp, in->sources[2]), *ds = row_of(warp, in->sources[3]);     \
+        ptx_row values;                                                                            \
+        for (int lane = 0; lane < LANES; lane++) {                                                 \
+            uint64_t a = as[lane], b = bs[lane], c = cs[lane], d = ds[lane];                       \
+            (void)a, (void)b, (void)c, (void)d;                                                    \
+            values[lane] = (expression);                                                           \
+        }                                                                                          \
+        write_row(warp, in->results[0], values, lanes);                                            \
     }
 
 /* splitmix64's output function. */

@@ -24,12 +24,12 @@ static inline void pack(uint8_t *data, const uint64_t *row, size_t stride, size_
         memcpy(data + lane * stride, &row[lane], bytes);
 }
 
-#define FOR_SIZE(function, to, from, stride, bytes) \
-    ((bytes) == 4 && (stride) == 16 ? function(to, from, 16, 4) \
-     : (bytes) == 4 ? function(to, from, stride, 4) \
-     : (bytes) == 8 ? function(to, from, stride, 8) \
-     : (bytes) == 2 ? function(to, from, stride, 2) \
-                    : function(to, from, stride, 1))
+#define FOR_SIZE(function, to, from, stride, bytes)                                                \
+    ((bytes) == 4 && (stride) == 16 ? function(to, from, 16, 4)                                    \
+     : (bytes) == 4                 ? function(to, from, stride, 4)                                \
+     : (bytes) == 8                 ? function(to, from, stride, 8)                                \
+     : (bytes) == 2                 ? function(to, from, stride, 2)                                \
+                                    : function(to, from, stride, 1))
 
 static void read_range(ptx_warp *warp, const ptx_instruction *in, ptx_access *access,
                        const ptx_range *range)

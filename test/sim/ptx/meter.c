@@ -177,7 +177,7 @@ void ptx_meter_step(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes, u
     own->warp_instructions++;
     own->thread_instructions += __builtin_popcount(lanes);
     depth together = {0};
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         thread_meter *thread = &own->threads[lane];
         bool runs = enabled >> lane & 1;
         thread->issue = thread->floor;
@@ -193,7 +193,7 @@ void ptx_meter_step(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes, u
             own->tags[in->results[i]][lane] =
                 (tag){thread->issue, uses_poll && in->role == ROLE_MOVE ? thread->batch : 0};
     }
-    EACH_LANE (lane, in->role == ROLE_WAIT ? enabled : 0)
+    foreach (lane, in->role == ROLE_WAIT ? enabled : 0)
         own->threads[lane].floor = together;
 }
 
@@ -298,14 +298,14 @@ void ptx_meter_access(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
 {
     ptx_warp_meter *own = warp->meter;
     /* Words on the chip carry no stamps, so a store to them holds up its whole thread. */
-    EACH_LANE (lane, intent & WRITES ? access->lanes : 0) {
+    foreach (lane, intent & WRITES ? access->lanes : 0) {
         thread_meter *thread = &own->threads[lane];
         deepen(is_global(access) ? &thread->stored : &thread->floor, thread->issue);
     }
     if (!is_global(access))
         return;
     pthread_mutex_lock(&meter.lock);
-    EACH_LANE (lane, access->lanes) {
+    foreach (lane, access->lanes) {
         if (intent & READS)
             count_read(warp, in, access, range, lane);
         if (intent & WRITES)
@@ -320,7 +320,7 @@ void ptx_meter_access(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
 
 void ptx_meter_system_fence(ptx_warp *warp, uint32_t lanes)
 {
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         thread_meter *thread = &warp->meter->threads[lane];
         thread->fences++;
         deepen(&thread->floor, thread->stored);
@@ -333,7 +333,7 @@ void ptx_meter_system_fence(ptx_warp *warp, uint32_t lanes)
 void ptx_meter_barrier(ptx_block *block, uint32_t warps)
 {
     thread_meter latest = {0};
-    EACH_LANE (index, warps) {
+    foreach (index, warps) {
         for (int lane = 0; lane < LANES; lane++) {
             const thread_meter *thread = &block->warps[index].meter->threads[lane];
             deepen(&latest.floor, thread->floor);
@@ -341,7 +341,7 @@ void ptx_meter_barrier(ptx_block *block, uint32_t warps)
             raise_to(&latest.acknowledged, thread->acknowledged);
         }
     }
-    EACH_LANE (index, warps) {
+    foreach (index, warps) {
         for (int lane = 0; lane < LANES; lane++) {
             block->warps[index].meter->threads[lane].floor = latest.floor;
             block->warps[index].meter->threads[lane].acknowledged = latest.acknowledged;

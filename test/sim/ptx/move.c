@@ -120,7 +120,7 @@ LANEWISE(read_position, position(warp, in->variant, lane))
 static void read_clock(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     uint64_t now = ptx_nanoseconds() >> (in->variant == TIMER_HIGH ? 32 : 0);
-    EACH_LANE (lane, lanes)
+    foreach (lane, lanes)
         warp->registers[in->results[0]][lane] = now;
     ptx_spin_on_clock(warp, in, lanes);
 }

@@ -2,17 +2,17 @@
 #include "lexer.h"
 
 const ptx_type_info ptx_types[TYPE_COUNT] = {
-    [NO_TYPE] = {"", 64, 1, false, 0, 0},        [PRED] = {"pred", 1, 1, false, 0, 0},
-    [B8] = {"b8", 8, 1, false, 0, 0},            [B16] = {"b16", 16, 1, false, 0, 0},
-    [B32] = {"b32", 32, 1, false, 0, 0},         [B64] = {"b64", 64, 1, false, 0, 0},
-    [B128] = {"b128", 128, 1, false, 0, 0},      [U8] = {"u8", 8, 1, false, 0, 0},
-    [U16] = {"u16", 16, 1, false, 0, 0},         [U32] = {"u32", 32, 1, false, 0, 0},
-    [U64] = {"u64", 64, 1, false, 0, 0},         [S8] = {"s8", 8, 1, true, 0, 0},
-    [S16] = {"s16", 16, 1, true, 0, 0},          [S32] = {"s32", 32, 1, true, 0, 0},
-    [S64] = {"s64", 64, 1, true, 0, 0},          [F16] = {"f16", 16, 1, false, 5, 10},
-    [F16X2] = {"f16x2", 32, 2, false, 5, 10},    [BF16] = {"bf16", 16, 1, false, 8, 7},
-    [BF16X2] = {"bf16x2", 32, 2, false, 8, 7},   [F32] = {"f32", 32, 1, false, 8, 23},
-    [F64] = {"f64", 64, 1, false, 11, 52},       [E4M3X2] = {"e4m3x2", 16, 2, false, 4, 3},
+    [NO_TYPE] = {"", 64, 1, false, 0, 0},      [PRED] = {"pred", 1, 1, false, 0, 0},
+    [B8] = {"b8", 8, 1, false, 0, 0},          [B16] = {"b16", 16, 1, false, 0, 0},
+    [B32] = {"b32", 32, 1, false, 0, 0},       [B64] = {"b64", 64, 1, false, 0, 0},
+    [B128] = {"b128", 128, 1, false, 0, 0},    [U8] = {"u8", 8, 1, false, 0, 0},
+    [U16] = {"u16", 16, 1, false, 0, 0},       [U32] = {"u32", 32, 1, false, 0, 0},
+    [U64] = {"u64", 64, 1, false, 0, 0},       [S8] = {"s8", 8, 1, true, 0, 0},
+    [S16] = {"s16", 16, 1, true, 0, 0},        [S32] = {"s32", 32, 1, true, 0, 0},
+    [S64] = {"s64", 64, 1, true, 0, 0},        [F16] = {"f16", 16, 1, false, 5, 10},
+    [F16X2] = {"f16x2", 32, 2, false, 5, 10},  [BF16] = {"bf16", 16, 1, false, 8, 7},
+    [BF16X2] = {"bf16x2", 32, 2, false, 8, 7}, [F32] = {"f32", 32, 1, false, 8, 23},
+    [F64] = {"f64", 64, 1, false, 11, 52},     [E4M3X2] = {"e4m3x2", 16, 2, false, 4, 3},
     [E5M2X2] = {"e5m2x2", 16, 2, false, 5, 2},
 };
 
@@ -84,9 +84,8 @@ static bool allows(uint32_t types, ptx_type type)
 static const ptx_form *find_form(const char *name, const ptx_instruction *in)
 {
     static const ptx_form *const tables[] = {
-        ptx_move_forms,    ptx_integer_forms, ptx_memory_forms,
-        ptx_control_forms, ptx_real_forms,    ptx_convert_forms,
-        ptx_atomic_forms,  ptx_barrier_forms, ptx_exchange_forms};
+        ptx_move_forms,    ptx_integer_forms, ptx_memory_forms,  ptx_control_forms, ptx_real_forms,
+        ptx_convert_forms, ptx_atomic_forms,  ptx_barrier_forms, ptx_exchange_forms};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         for (const ptx_form *form = tables[i]; form->name; form++)
             if (form->name[0] == name[0] && strcmp(form->name, name) == 0 &&

@@ -79,7 +79,8 @@ typedef enum {
     ROLE_COMPUTE,
     ROLE_MOVE,   /* renames registers, so it does not wait for a load */
     ROLE_MEMORY, /* its first source is an address */
-    /* From here on an instruction may move or block its lanes. They have already stepped past it. */
+    /* From here on an instruction may move or block its lanes. They have already stepped past it.
+     */
     ROLE_BRANCH,
     ROLE_EXIT,
     ROLE_WAIT
@@ -155,7 +156,7 @@ void ptx_allocate_registers(ptx_program *program);
 void *ptx_allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 /* Makes room for element `count` of an array that only this function has sized. */
 void *ptx_grow(void *array, size_t count, size_t size) __attribute__((returns_nonnull));
-#define APPEND(array, count) \
+#define APPEND(array, count)                                                                       \
     ((array) = ptx_grow((array), (count), sizeof *(array)), &(array)[(count)++])
 
 void ptx_set_error(ptx_error *error, ptx_code code, const char *format, ...)

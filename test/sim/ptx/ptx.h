@@ -118,7 +118,12 @@ void ptx_grid_free(ptx_grid *grid); /* in any state */
 ptx_state ptx_grid_run(ptx_grid *grid, uint32_t resident_limit, uint64_t budget);
 uint32_t ptx_grid_resident(const ptx_grid *grid);  /* blocks started and not yet exited */
 uint64_t ptx_grid_unstarted(const ptx_grid *grid); /* blocks waiting for room */
+bool ptx_grid_holds_stores(const ptx_grid *grid);  /* delayed ones, which only running it lands */
 const ptx_error *ptx_grid_error(const ptx_grid *grid);
+
+/* A large grid at rest checks only a part of what it polls in each run. After this call, which
+ * says that memory may have changed, its next run checks all of it. */
+void ptx_grid_alert(ptx_grid *grid);
 
 /* Dependent launch. A grid has triggered once every thread of every block has run
  * griddepcontrol.launch_dependents or exited. Until a dependent grid is released,

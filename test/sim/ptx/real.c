@@ -69,7 +69,7 @@ static void any_format(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
     int rounding = ptx_host_rounding(in->modifiers);
     if (rounding != FE_TONEAREST)
         fesetround(rounding);
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         uint64_t result = 0;
         for (unsigned at = 0; at < ptx_types[in->type].bits; at += element_bits(in->type)) {
             double x[3] = {0};
@@ -106,7 +106,7 @@ static void compare(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     ptx_type type = in->source_type ? in->source_type : in->type;
     ptx_row holds = {0};
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         double a = ptx_widen(type, row_of(warp, in->sources[0])[lane], in->modifiers);
         double b = ptx_widen(type, row_of(warp, in->sources[1])[lane], in->modifiers);
         int relation = a < b ? LESS : a == b ? EQUAL : a > b ? GREATER : UNORDERED;

@@ -9,6 +9,7 @@
 enum {
     MAX_WATCHES = 256,
     REPEATS_TO_PARK = 2,
+    GLANCE = 64,       /* parked warps */
     NUDGE_TURNS = 256, /* a nudge ends sooner if the warp reads the clock */
     NUDGE_INSTRUCTIONS = 200000,
     FIRST_INTERVAL = 500000, /* nanoseconds */
@@ -27,7 +28,7 @@ static void forget(ptx_warp *warp)
 {
     ptx_spin *spin = &warp->spin;
     spin->watch_count = spin->repeats = spin->credit = 0;
-    spin->hungry = spin->loops_over_barrier = false;
+    spin->was_parked = spin->hungry = spin->loops_over_barrier = false;
     spin->has_news = true;
     warp->parked = 0;
 }
@@ -52,18 +53,20 @@ static bool same_answer(const ptx_access *then, const ptx_access *now)
 {
     if (now->lanes == ALL_LANES)
         return memcmp(then->data, now->data, LANES * now->bytes) == 0;
-    EACH_LANE (lane, now->lanes)
+    foreach (lane, now->lanes)
         if (memcmp(&then->data[lane * now->bytes], &now->data[lane * now->bytes], now->bytes))
             return false;
     return true;
 }
 
-static void add_watch(ptx_warp *warp, const ptx_instruction *in, const ptx_access *access)
+static void note_news(ptx_warp *warp, ptx_watch *watch, const ptx_instruction *in,
+                      const ptx_access *access)
 {
     ptx_spin *spin = &warp->spin;
-    if (spin->watch_count == MAX_WATCHES)
+    if (!watch && spin->watch_count == MAX_WATCHES)
         forget(warp);
-    ptx_watch *watch = APPEND(spin->watches, spin->watch_count);
+    if (!watch)
+        watch = APPEND(spin->watches, spin->watch_count);
     watch->in = in;
     watch->novelty = ++spin->novelty;
     watch->repeats = 0;
@@ -80,19 +83,15 @@ void ptx_spin_on_read(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
     if (!is_poll && !spin->repeats)
         return;
     ptx_watch *watch = find_watch(spin, in, access);
-    if (watch && !same_answer(&watch->access, access)) {
-        forget(warp);
-        watch = NULL;
-    }
-    if (!watch) {
-        add_watch(warp, in, access);
+    if (!watch || !same_answer(&watch->access, access)) {
+        note_news(warp, watch, in, access);
         return;
     }
     watch->repeats = watch->novelty == spin->novelty ? watch->repeats + 1 : 0;
     watch->novelty = spin->novelty;
     if (!spin->repeats)
         spin->repeats = 1;
-    if (watch->repeats < REPEATS_TO_PARK || watch->repeats < spin->repeats)
+    if (watch->repeats < (spin->was_parked ? 1 : REPEATS_TO_PARK) || watch->repeats < spin->repeats)
         return;
     spin->repeats = watch->repeats + 1; /* so each turn of the loop gets here once */
     if (spin->credit) {
@@ -100,6 +99,7 @@ void ptx_spin_on_read(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
         return;
     }
     warp->parked |= access->lanes;
+    spin->was_parked = true;
     warp->interrupted = true;
 }
 
@@ -128,14 +128,29 @@ void ptx_spin_on_barrier(ptx_warp *warp)
     spin->loops_over_barrier |= spin->repeats > 0;
 }
 
-static bool has_changed(ptx_warp *warp)
+static bool has_changed(ptx_warp *warp, const ptx_access *access)
 {
-    for (uint32_t i = 0; i < warp->spin.watch_count; i++) {
-        const ptx_access *access = &warp->spin.watches[i].access;
-        for (uint32_t rest = access->bytes ? access->lanes : 0, lanes; rest; rest &= ~lanes) {
-            const ptx_range *range = ptx_find_again(warp->grid, warp->block, access, rest, &lanes);
-            if (!range || !range->readable || !ptx_still_reads(access, range, lanes))
-                return true;
+    for (uint32_t rest = access->bytes ? access->lanes : 0, lanes; rest; rest &= ~lanes) {
+        const ptx_range *range = ptx_find_again(warp->grid, warp->block, access, rest, &lanes);
+        if (!range || !range->readable || !ptx_still_reads(access, range, lanes))
+            return true;
+    }
+    return false;
+}
+
+/* The changed watch is dropped, since the loop may never read it again. If it does, that is news,
+ * and until then no read counts as an idle turn. */
+static bool wake_if_changed(ptx_warp *warp)
+{
+    ptx_spin *spin = &warp->spin;
+    for (uint32_t i = 0; i < spin->watch_count; i++) {
+        if (has_changed(warp, &spin->watches[i].access)) {
+            spin->watches[i] = spin->watches[--spin->watch_count];
+            spin->novelty++;
+            spin->repeats = 1;
+            spin->has_news = true;
+            warp->parked = 0;
+            return true;
         }
     }
     return false;
@@ -147,16 +162,19 @@ static ptx_warp *resident_warp(ptx_grid *grid, uint64_t index)
     return &grid->blocks[index / grid->warps_per_block]->warps[index % grid->warps_per_block];
 }
 
-bool ptx_wake_changed(ptx_grid *grid)
+/* Changes come in bursts, so the search goes on for as long as it keeps finding them. */
+bool ptx_wake_changed(ptx_grid *grid, bool thorough)
 {
+    uint32_t warps = grid->resident * grid->warps_per_block, unchanged = 0;
     bool woke = false;
-    for (uint32_t b = 0; b < grid->resident; b++) {
-        for (uint32_t i = 0; i < grid->warps_per_block; i++) {
-            ptx_warp *warp = &grid->blocks[b]->warps[i];
-            if (warp->parked && has_changed(warp)) {
-                forget(warp);
-                woke = true;
-            }
+    for (uint32_t tried = 0; tried < warps && (thorough || unchanged < GLANCE); tried++) {
+        ptx_warp *warp = resident_warp(grid, grid->search_turn++);
+        if (!warp->parked)
+            continue;
+        unchanged++;
+        if (wake_if_changed(warp)) {
+            woke = true;
+            unchanged = 0;
         }
     }
     return woke;

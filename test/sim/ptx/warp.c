@@ -28,7 +28,7 @@ void ptx_fault(ptx_warp *warp, const ptx_instruction *in, uint32_t lane, ptx_cod
 static void branch(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     const uint32_t *targets = &warp->grid->program->targets[in->first_target];
-    EACH_LANE (lane, lanes) {
+    foreach (lane, lanes) {
         uint32_t index = row_of(warp, in->sources[0])[lane];
         if (index < in->target_count)
             warp->pc[lane] = targets[index];
@@ -95,7 +95,7 @@ static group choose_group(const ptx_warp *warp, uint32_t runnable, bool highest)
     for (uint32_t lane = 0; lane < LANES; lane++)
         chosen.lanes |= (uint32_t)(warp->pc[lane] == chosen.pc) << lane;
     chosen.lanes &= runnable;
-    EACH_LANE (lane, highest ? 0 : runnable & ~chosen.lanes)
+    foreach (lane, highest ? 0 : runnable & ~chosen.lanes)
         chosen.until = warp->pc[lane] < chosen.until ? warp->pc[lane] : chosen.until;
     return chosen;
 }

@@ -18,7 +18,7 @@ static ptx_counts measure(kernel source)
     return counts[1];
 }
 
-#define AWAIT(offset) \
+#define AWAIT(offset)                                                                              \
     "{ wait: ld.relaxed.sys.u32 r0, [own+" #offset "]; setp.eq.u32 p0, r0, 0; @p0 bra wait; }"
 #define HOP(offset) "st.relaxed.sys.u32 [peer+" #offset "], 1;" AWAIT(offset)
 
@@ -39,7 +39,7 @@ static void crossings_follow_dependences(void **state)
         {"fence.acq_rel.sys; fence.acq_rel.gpu;" HOP(0), 1, 1, 0},
         {"st.u32 [peer+4], 1; st.release.sys.u32 [peer], 1;" AWAIT(0), 3, 1, 0},
     };
-    EACH_CASE (item, cases) {
+    foreach (item, cases) {
         ptx_counts counts = measure((kernel){.body = item->body});
         assert_int_equal(counts.crossings, item->crossings);
         assert_int_equal(counts.system_fences, item->fences);
@@ -51,7 +51,8 @@ static void a_block_barrier_passes_a_dependence_between_warps(void **state)
 {
     (void)state;
     kernel source = {"setp.lt.u32 p1, t, 32; @p1 bra second;" HOP(0) "second: bar.sync 0;"
-                     "@!p1 exit;" HOP(4), .threads = 64};
+                                                                     "@!p1 exit;" HOP(4),
+                     .threads = 64};
     assert_int_equal(measure(source).crossings, 2);
 }
 
@@ -66,9 +67,10 @@ static void only_dependent_loads_add_trips_before_the_push(void **state)
         {"ld.u32 r0, [own]; ld.u32 r1, [own+4]; add.u32 r0, r0, r1; st.u32 [peer+8], r0;", 1},
         {"ld.u32 r0, [own]; mad.wide.u32 d0, r0, 4, own; ld.u32 r1, [d0]; st.u32 [peer+8], r1;", 2},
         {"ld.u32 r0, [own]; setp.ne.u32 p0, r0, 0; @p0 exit; ld.u32 r1, [own+4];"
-         "st.u32 [peer+8], r1;", 2},
+         "st.u32 [peer+8], r1;",
+         2},
     };
-    EACH_CASE (item, cases)
+    foreach (item, cases)
         assert_int_equal(measure((kernel){.body = item->body}).trips_before_push, item->trips);
 }
 
@@ -90,21 +92,22 @@ static void polls_are_in_flight_until_one_is_used(void **state)
         .body = "st.v2.u32 [peer], {1, 1}; wait: ld.relaxed.sys.v2.u32 {r0, r1}, [own];"
                 "mov.u32 r2, r0; ld.relaxed.sys.u32 r3, [own+8]; ld.relaxed.sys.u32 r4, [own+12];"
                 "setp.eq.u32 p0, r2, 0; ld.relaxed.sys.u32 r5, [own+16];"
-"add.u32 r5, r5, 1; @p0 bra wait;"});
+                "add.u32 r5, r5, 1; @p0 bra wait;"});
     assert_int_equal(counts.poll_bits, 64);
     assert_int_equal(counts.polls_in_flight, 3);
     assert_int_equal(measure((kernel){.body = HOP(0) HOP(4)}).polls_in_flight, 1);
 }
 
-#define GRID_BARRIER(count) \
-    "{ red.add.u32 [own], 1; wait: ld.acquire.gpu.u32 r0, [own]; setp.lt.u32 p0, r0, " #count ";" \
+#define GRID_BARRIER(count)                                                                        \
+    "{ red.add.u32 [own], 1; wait: ld.acquire.gpu.u32 r0, [own]; setp.lt.u32 p0, r0, " #count ";"  \
     "@p0 bra wait; }"
 
 static void waiting_for_another_block_is_a_grid_barrier(void **state)
 {
     (void)state;
     assert_int_equal(measure((kernel){GRID_BARRIER(4), .blocks = 4}).grid_barriers, 1);
-    assert_int_equal(measure((kernel){GRID_BARRIER(4) GRID_BARRIER(8), .blocks = 4}).grid_barriers, 2);
+    assert_int_equal(measure((kernel){GRID_BARRIER(4) GRID_BARRIER(8), .blocks = 4}).grid_barriers,
+                     2);
     assert_int_equal(measure((kernel){HOP(0), .blocks = 4}).grid_barriers, 0);
 }
 

@@ -19,16 +19,16 @@ static void expect_of_threads(kernel source, uint32_t (*expected)(uint32_t))
     }
 }
 
-#define THREAD_TEST(name, expression, ...) \
-    static uint32_t name##_answer(uint32_t t) \
-    { \
-        (void)t; \
-        return expression; \
-    } \
-    static void name(void **state) \
-    { \
-        (void)state; \
-        expect_of_threads((kernel){__VA_ARGS__}, name##_answer); \
+#define THREAD_TEST(name, expression, ...)                                                         \
+    static uint32_t name##_answer(uint32_t t)                                                      \
+    {                                                                                              \
+        (void)t;                                                                                   \
+        return expression;                                                                         \
+    }                                                                                              \
+    static void name(void **state)                                                                 \
+    {                                                                                              \
+        (void)state;                                                                               \
+        expect_of_threads((kernel){__VA_ARGS__}, name##_answer);                                   \
     }
 
 THREAD_TEST(lanes_leave_a_loop_at_different_times, (t * t + t) / 2, .threads = 70,
@@ -109,8 +109,8 @@ THREAD_TEST(a_lane_that_stores_as_it_spins_does_not_starve_the_others, 1, .threa
                     "wait: st.u32 [peer+4], t; ld.volatile.u32 r0, [peer]; setp.eq.u32 p1, r0, 0;"
                     "@p1 bra wait; set: st.volatile.u32 [peer], 1;")
 
-#define WAIT_FOR_WORD(address) \
-    "wait: ld.relaxed.sys.u32 r0, [" address "]; add.u32 r1, r1, 1;" \
+#define WAIT_FOR_WORD(address)                                                                     \
+    "wait: ld.relaxed.sys.u32 r0, [" address "]; add.u32 r1, r1, 1;"                               \
     "setp.eq.u32 p0, r0, 0; @p0 bra wait;"
 
 static void a_spinning_grid_rests_until_its_memory_changes(void **state)
@@ -150,8 +150,8 @@ static void a_resting_grid_still_reaches_its_deadline(void **state)
 static void blocks_beyond_the_limit_wait_for_room(void **state)
 {
     (void)state;
-    ptx_grid *grid = start((kernel){"setp.eq.u32 p1, b, 2; @p1 st.u32 [own], 1;"
-                                    WAIT_FOR_WORD("own"), .blocks = 3});
+    ptx_grid *grid = start(
+        (kernel){"setp.eq.u32 p1, b, 2; @p1 st.u32 [own], 1;" WAIT_FOR_WORD("own"), .blocks = 3});
     while (ptx_grid_run(grid, 2, 1000) == PTX_PROGRESSED)
         continue;
     assert_int_equal(ptx_grid_resident(grid), 2);

@@ -8,6 +8,7 @@
 enum { MAX_GRIDS = 8, RESIDENT = 64, SLICE = 500, STANDSTILL = 32, MAX_SLICES = 200000 };
 
 _Alignas(16) uint32_t memory[DEVICES][WORDS];
+bool first_has_left;
 uint32_t piece_bytes;
 
 static struct {
@@ -36,8 +37,8 @@ static bool resolve(void *context, uint64_t address, ptx_range *range)
                          .readable = true,
                          .writable = base != READ_ONLY,
                          .swallows_stores = base == BROKEN_LINK,
-                         .target_count = base == MULTICAST ? DEVICES : 0,
-                         .targets = targets};
+                         .target_count = base == MULTICAST ? DEVICES - first_has_left : 0,
+                         .targets = targets + first_has_left};
     return base >= DEVICE_0 && base <= BROKEN_LINK && address - base < sizeof memory[0];
 }
 
@@ -117,6 +118,7 @@ int reset(void **state)
         ptx_module_free(started[started_count].module);
     }
     piece_bytes = 0;
+    first_has_left = false;
     memset(memory, 0, sizeof memory);
     return 0;
 }

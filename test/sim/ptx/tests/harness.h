@@ -19,11 +19,12 @@ enum { WORDS = 1 << 14, DEVICES = 2 };
 #define BROKEN_LINK 0x50000000
 
 extern uint32_t memory[DEVICES][WORDS];
+extern bool first_has_left;  /* device 0 is no longer in the multicast team */
 extern uint32_t piece_bytes; /* if set, buffers are resolved in pieces of this size */
 
 typedef struct {
-    const char *body;      /* of the kernel */
-    const char *functions; /* and anything else at the module's level */
+    const char *body;                               /* of the kernel */
+    const char *functions;                          /* and anything else at the module's level */
     uint32_t threads, blocks, dynamic_shared_bytes; /* by default, one block of one thread */
     int device;
     uint64_t seed;
@@ -51,8 +52,9 @@ void finish(ptx_grid *grid);
 int reset(void **state);
 
 #define TEST(name) cmocka_unit_test_teardown(name, reset)
-#define EACH_CASE(item, cases) \
-    for (__typeof__(&(cases)[0]) item = (cases); (item) < (cases) + sizeof(cases) / sizeof *(cases); (item)++)
+#define foreach(item, cases)                                                                       \
+    for (__typeof__(&(cases)[0]) item = (cases);                                                   \
+         (item) < (cases) + sizeof(cases) / sizeof *(cases); (item)++)
 
 int instruction_tests(void), execution_tests(void), strictness_tests(void), hostility_tests(void),
     meter_tests(void);

@@ -13,9 +13,9 @@ static int failing_seeds(const char *first, const char *second, uint32_t threads
 {
     int failures = 0;
     for (uint64_t seed = 1; seed <= SEEDS; seed++) {
-        ptx_state state =
-            run_together(start((kernel){first, .threads = threads, .seed = 2 * seed}),
-                         start((kernel){second, .threads = threads, .seed = 2 * seed + 1, .device = 1}));
+        ptx_state state = run_together(
+            start((kernel){first, .threads = threads, .seed = 2 * seed}),
+            start((kernel){second, .threads = threads, .seed = 2 * seed + 1, .device = 1}));
         failures += state != PTX_FINISHED || memory[0][WORDS - 1] || memory[1][WORDS - 1];
         reset(NULL);
     }
@@ -33,8 +33,9 @@ static int stale_messages(const char *ordering)
              ordering);
     return failing_seeds(writer,
                          "wait: ld.acquire.sys.u32 r0, [own]; setp.eq.u32 p0, r0, 0; @p0 bra wait;"
-                         "ld.u32 r1, [mine+16]; setp.eq.u32 p0, r1, 0;" FAIL_IF("p0")
-                         "st.relaxed.sys.u32 [peer], 1;", 64);
+                         "ld.u32 r1, [mine+16]; setp.eq.u32 p0, r1, 0;" FAIL_IF(
+                             "p0") "st.relaxed.sys.u32 [peer], 1;",
+                         64);
 }
 
 #define FLAG "@p0 st.relaxed.sys.u32 [peer], 1;"
@@ -59,8 +60,9 @@ static int broken_exchanges(const char *between_rounds)
              "mad.wide.u32 d0, r1, 4, peer; mad.wide.u32 d1, r1, 4, own;"
              "st.relaxed.sys.u32 [d0], r0;"
              "wait: ld.relaxed.sys.u32 r2, [d1]; setp.eq.u32 p0, r2, 0; @p0 bra wait;"
-             "setp.ne.u32 p0, r2, r0;" FAIL_IF("p0") "st.relaxed.sys.u32 [d1], 0; %s"
-             "add.u32 r0, r0, 1; setp.le.u32 p0, r0, 6; @p0 bra round;",
+             "setp.ne.u32 p0, r2, r0;" FAIL_IF(
+                 "p0") "st.relaxed.sys.u32 [d1], 0; %s"
+                       "add.u32 r0, r0, 1; setp.le.u32 p0, r0, 6; @p0 bra round;",
              between_rounds);
     return failing_seeds(body, body, 64);
 }
@@ -79,8 +81,9 @@ static int torn_stores(const char *store)
              "%s wait: ld.relaxed.sys.u32 r0, [own]; setp.eq.u32 p1, r0, 0; @p1 bra wait;", store);
     return failing_seeds(writer,
                          "wait: ld.relaxed.sys.v2.u32 {r0, r1}, [own]; or.b32 r2, r0, r1;"
-                         "setp.eq.u32 p0, r2, 0; @p0 bra wait; setp.ne.u32 p0, r0, r1;" FAIL_IF("p0")
-                         "st.relaxed.sys.u32 [peer], 1;", 1);
+                         "setp.eq.u32 p0, r2, 0; @p0 bra wait; setp.ne.u32 p0, r0, r1;" FAIL_IF(
+                             "p0") "st.relaxed.sys.u32 [peer], 1;",
+                         1);
 }
 
 static void a_vector_tears_between_its_elements_only(void **state)
@@ -115,7 +118,8 @@ static void held_stores_and_polls_survive_a_new_cut_of_their_range(void **state)
     for (uint64_t seed = 1; seed <= 20; seed++) {
         ptx_grid *grid = start((kernel){"st.u32 [mine], t; mad.wide.u32 d0, t, 4, peer;"
                                         "wait: ld.volatile.u32 r0, [d0]; setp.eq.u32 p0, r0, 0;"
-                                        "@p0 bra wait;", .threads = 32, .seed = seed});
+                                        "@p0 bra wait;",
+                                        .threads = 32, .seed = seed});
         assert_int_equal(settle(grid), PTX_SPINNING);
         piece_bytes = 16;
         assert_int_equal(settle(grid), PTX_SPINNING);
@@ -124,6 +128,25 @@ static void held_stores_and_polls_survive_a_new_cut_of_their_range(void **state)
         assert_int_equal(memory[0][31], 31);
         reset(state);
     }
+}
+
+static void a_held_multicast_store_outlives_a_change_of_its_team(void **state)
+{
+    int held = 0;
+    for (uint64_t seed = 1; seed <= 20; seed++) {
+        ptx_grid *grid =
+            start((kernel){"multimem.st.b32 [0x40000000], 7; wait: ld.volatile.u32 r0, "
+                           "[own+4]; setp.eq.u32 p0, r0, 0; @p0 bra wait;",
+                           .device = 1, .seed = seed});
+        assert_int_equal(settle(grid), PTX_SPINNING);
+        held += ptx_grid_holds_stores(grid);
+        first_has_left = true;
+        memory[1][1] = 1;
+        assert_int_equal(settle(grid), PTX_FINISHED);
+        assert_int_equal(memory[1][0], 7);
+        reset(state);
+    }
+    assert_true(held > 0);
 }
 
 static void record_order(uint64_t seed, uint32_t order[WORDS])
@@ -158,6 +181,7 @@ int hostility_tests(void)
         TEST(a_thread_always_sees_its_own_latest_store),
         TEST(a_store_lands_even_if_its_grid_is_never_idle),
         TEST(held_stores_and_polls_survive_a_new_cut_of_their_range),
+        TEST(a_held_multicast_store_outlives_a_change_of_its_team),
         TEST(a_seed_shuffles_warps_and_replays_exactly),
     };
     return cmocka_run_group_tests_name("hostility", tests, NULL, NULL);

@@ -198,12 +198,12 @@ static void check(const example *item)
     reset(NULL);
 }
 
-#define EXAMPLE_TEST(name, examples) \
-    static void name(void **state) \
-    { \
-        (void)state; \
-        EACH_CASE (item, examples) \
-            check(item); \
+#define EXAMPLE_TEST(name, examples)                                                               \
+    static void name(void **state)                                                                 \
+    {                                                                                              \
+        (void)state;                                                                               \
+        foreach (item, examples)                                                                   \
+            check(item);                                                                           \
     }
 
 EXAMPLE_TEST(integers_wrap_widen_and_divide_by_their_type, integers)

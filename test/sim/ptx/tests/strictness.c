@@ -31,7 +31,7 @@ static void bad_text_is_refused_by_name(void **state)
         {"call vprintf;", PTX_ERR_INVALID, "'vprintf'"},
         {"{", PTX_ERR_INVALID, "never closed"},
     };
-    EACH_CASE (item, cases) {
+    foreach (item, cases) {
         ptx_error error = {0};
         assert_null(try_start((kernel){.body = item->body}, &error));
         expect_error(&error, item->code, item->phrase);
@@ -51,7 +51,8 @@ static void bad_accesses_and_barriers_fault(void **state)
         {"ld.u32 r0, [0x40000000];", PTX_ERR_ADDRESS, "only multimem"},
         {"multimem.st.b32 [own], 1;", PTX_ERR_ADDRESS, "not to multicast"},
         {".shared .b32 s[3]; ld.shared.v2.u32 {r0, r1}, [s+8];", PTX_ERR_ADDRESS, "shared address"},
-        {".shared .b32 s; cvta.shared.u64 d0, s; ld.global.u32 r0, [d0];", PTX_ERR_ADDRESS, "shared"},
+        {".shared .b32 s; cvta.shared.u64 d0, s; ld.global.u32 r0, [d0];", PTX_ERR_ADDRESS,
+         "shared"},
         {".local .b32 l[4]; st.local.u32 [l+16], 1;", PTX_ERR_ADDRESS, "local address"},
         {"ld.param.u32 r0, [args+32];", PTX_ERR_ADDRESS, "parameter address"},
         {"cvta.param.u64 d0, args; st.u32 [d0], 1;", PTX_ERR_ADDRESS, "no right to write"},
@@ -64,7 +65,7 @@ static void bad_accesses_and_barriers_fault(void **state)
         {"bar.warp.sync 1;", PTX_ERR_ILLEGAL, "member mask"},
         {"trap;", PTX_ERR_TRAP, "trapped"},
     };
-    EACH_CASE (item, cases) {
+    foreach (item, cases) {
         ptx_grid *grid = start((kernel){item->body, .threads = 64});
         if (settle(grid) != PTX_FAULTED)
             fail_msg("no fault from: %s", item->body);
@@ -89,8 +90,9 @@ static void launch_bounds_are_enforced(void **state)
     expect_error(&error, PTX_ERR_INVALID, "launch bounds");
 }
 
-#define MODULE(architecture) \
-    ".version 8.0\n.target sm_" #architecture "\n.entry k(.param .u8 a, .param .align 16 .b8 b[20]," \
+#define MODULE(architecture)                                                                       \
+    ".version 8.0\n.target sm_" #architecture                                                      \
+    "\n.entry k(.param .u8 a, .param .align 16 .b8 b[20],"                                         \
     ".param .u64 .ptr .align 1 c) { .shared .align 8 .b8 s[24]; }"
 
 static void a_fatbin_gives_its_newest_ptx_that_the_device_can_run(void **state)
@@ -109,7 +111,7 @@ static void a_fatbin_gives_its_newest_ptx_that_the_device_can_run(void **state)
                  {{1, 64, 192, [7] = 80}, MODULE(80)}}};
     static const int choices[][2] = {{80, 80}, {89, 80}, {90, 90}, {120, 90}};
     ptx_error error;
-    EACH_CASE (choice, choices) {
+    foreach (choice, choices) {
         ptx_module *module = ptx_module_load(&fatbin, (*choice)[0], &error);
         const ptx_kernel_info *info = ptx_kernel_describe(ptx_module_kernel(module, "k", &error));
         assert_int_equal(info->architecture, (*choice)[1]);

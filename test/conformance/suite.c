@@ -24,6 +24,7 @@ void connect_as_expected(rank *self)
 {
     rank_connect(self);
     check_mode(self);
+    rank_meet(self);
 }
 
 char *swap_setting(const rank *self, const char *name, const char *value)

@@ -44,6 +44,16 @@ bool number_is_nan(onehop_dtype dtype, uint64_t bits)
            (bits & ~sign_bit(dtype)) >= first_unbounded(dtype) + (dtype != ONEHOP_F8E4M3);
 }
 
+/* ldexp, which would take most of the suite's time, for an exponent that a double can have. */
+static double scaled(double value, int exponent)
+{
+    uint64_t bits = (uint64_t)(exponent + 1023) << 52;
+    double power;
+
+    memcpy(&power, &bits, sizeof power);
+    return value * power;
+}
+
 double number_value(onehop_dtype dtype, uint64_t bits)
 {
     int mantissa_bits = number_types[dtype].mantissa_bits;
@@ -54,12 +64,13 @@ double number_value(onehop_dtype dtype, uint64_t bits)
 
     if (number_is_nan(dtype, bits))
         return NAN;
+    int64_t significand = (int64_t)((magnitude & (leading_one - 1)) + (exponent ? leading_one : 0));
     if (magnitude == first_unbounded(dtype))
         value = INFINITY;
     else
-        value = ldexp((double)(magnitude % leading_one + (exponent ? leading_one : 0)),
-                      (exponent ?: 1) - exponent_bias(dtype) - mantissa_bits);
-    return bits & sign_bit(dtype) ? -value : value;
+        value = scaled(scaled((double)significand, -mantissa_bits),
+                       (exponent ?: 1) - exponent_bias(dtype));
+    return copysign(value, 0.5 - (bits >= sign_bit(dtype)));
 }
 
 uint64_t number_round(onehop_dtype dtype, double value)

@@ -28,7 +28,8 @@ static uint64_t ordinary(onehop_dtype dtype, uint64_t own, uint64_t common)
     if (!number_types[dtype].mantissa_bits)
         return own | (common & 1);
     uint64_t one_eighth = sign_bit(dtype) / 2 - 4 * unit_exponent(dtype);
-    return (own & sign_bit(dtype)) | (one_eighth + own % (6 * unit_exponent(dtype)));
+    return (own & sign_bit(dtype)) |
+           (one_eighth + (own >> 56) % 6 * unit_exponent(dtype) + own % unit_exponent(dtype));
 }
 
 static uint64_t special(onehop_dtype dtype, uint64_t own, uint64_t common)
@@ -131,9 +132,10 @@ uint64_t value_at(const value_source *source, int rank_number, size_t index)
 
 uint64_t value_reduced(const value_source *source, onehop_op op, size_t index)
 {
-    uint64_t operands[ONEHOP_MAX_RANKS] = {0};
+    uint64_t operands[ONEHOP_MAX_RANKS];
 
-    for (int rank_number = 0; rank_number < source->world_size; rank_number++)
+    operands[0] = value_at(source, 0, index);
+    for (int rank_number = 1; rank_number < source->world_size; rank_number++)
         operands[rank_number] = value_at(source, rank_number, index);
     return number_reduce(source->dtype, op, operands, source->world_size);
 }

@@ -14,7 +14,8 @@
 #define HOST_ABSENCE (20 * MILLISECOND)
 #define LAZINESS (100 * MILLISECOND)
 #define SHORTEST_SLEEP (MILLISECOND / 20)
-#define LONGEST_SLEEP (10 * MILLISECOND)
+#define SLEEP_FOR_BELL (4 * MILLISECOND)
+#define LONGEST_SLEEP (16 * MILLISECOND)
 
 enum { PASSES_PER_POLL = 8, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
 
@@ -242,6 +243,16 @@ static void yield_unlocked(void)
     driver_lock();
 }
 
+/* Whether progress may depend on what rings no bell: stores that a grid has delayed, or host memory
+ * that other processes may share. */
+static bool must_look_soon(void)
+{
+    for (size_t i = 0; i < ready_count; i++)
+        if (ready[i]->grid && ptx_grid_holds_stores(ready[i]->grid))
+            return true;
+    return object_first(HOST_REGISTRATION);
+}
+
 static void hand_over(void)
 {
     running = false;
@@ -263,7 +274,9 @@ static void run(const struct operation *goal)
             sleep = SHORTEST_SLEEP;
             continue;
         }
-        /* Nothing rings for host memory, clocks or delayed stores, hence the limit. */
+        if (!must_look_soon())
+            sleep = MAX(sleep, SLEEP_FOR_BELL);
+        /* Nothing rings for a deadline or the host's own stores, hence the limit. */
         sleep_unlocked(bell_own(), rings, sleep);
         if (bell_own()->rings != rings)
             yield_unlocked(); /* with more ranks than cores, let the others deliver too */

@@ -89,7 +89,6 @@ def missed_targets(case, counts):
         "crossings": 2 if two_shot else 1,
         "remote_read_bytes": 0,
         "system_fences": 0,
-        "grid_barriers": 0,
         "trips_before_push": 1,
         "poll_bits": 128,
     }
@@ -98,6 +97,9 @@ def missed_targets(case, counts):
         for name, target in exact.items()
         if counts[name] != target
     ]
+    # The blocks that share a row of RMSNorm swap their sums of squares once.
+    if counts["grid_barriers"] > (1 if case.call == "rmsnorm" else 0):
+        missed.append(f"blocks wait for each other {counts['grid_barriers']} times")
     if counts["polls_in_flight"] < RANKS - 1:
         missed.append(f"only {counts['polls_in_flight']} polls are in flight")
     if sent > 1.01 * payload:

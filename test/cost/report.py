@@ -21,7 +21,7 @@ SIMULATED = (
     ("Link crossings", "1 or 2", plain("crossings")),
     ("Remote reads, bytes", "0", plain("remote_read_bytes")),
     ("System fences", "0", plain("system_fences")),
-    ("Grid barriers", "0", plain("grid_barriers")),
+    ("Grid barriers (RMSNorm: 1)", "0", plain("grid_barriers")),
     ("To each peer / payload", "<= 1.01", ratio("peer_bytes")),
     ("By multicast / payload", "<= 1.01", ratio("multicast_bytes")),
     ("Trips before the push", "1", plain("trips_before_push")),

@@ -31,6 +31,7 @@ static LIST_HEAD(, waiter) waiters; /* those that do not run the scheduler */
 static bool running;                /* some thread does */
 static uint64_t attentions;         /* how often the host has waited */
 static uint64_t random_state;
+static uint32_t own_news; /* counts turns that may have changed memory */
 static struct bell background_bell;
 static bool background_parked;
 
@@ -161,16 +162,28 @@ static void complete(struct operation *operation)
             bell_ring(&waiter->bell);
 }
 
+/* Has a resting grid check all that it polls, if any of that may have changed. */
+static void alert_on_news(struct operation *operation)
+{
+    uint32_t news = own_news + bell_own()->rings;
+    if (operation->stalled && (operation->news != news || object_first(HOST_REGISTRATION)))
+        ptx_grid_alert(operation->grid);
+    operation->news = news;
+}
+
 static bool advance_kernel(struct operation *operation)
 {
     uint64_t dice = machine.seed ? next_random(&random_state) : UINT64_MAX;
     if (!operation->stalled && dice % 4 == 0)
         return true; /* falls behind the others */
     bool progressed = false;
+    if (operation->grid)
+        alert_on_news(operation);
     if (!operation->exited) {
         /* Short first turns interleave small kernels finely. Each turn begins by checking all
          * that the grid polls, so later ones are long. */
-        unsigned doublings = MIN((dice >> 8) % 4 + operation->turns++, BUDGET_DOUBLINGS);
+        unsigned doublings = MIN((dice >> 8) % 4 + 2 * operation->turns, BUDGET_DOUBLINGS);
+        operation->turns++;
         uint64_t budget = (uint64_t)SMALLEST_BUDGET
                           << (machine.seed ? doublings : BUDGET_DOUBLINGS);
         progressed = launch_advance(operation, budget, machine.seed ? dice | 1 : 0);
@@ -217,6 +230,7 @@ static bool pass(void)
         }
         operation->stalled = !advance(operation);
         progressed |= !operation->stalled;
+        own_news += !operation->stalled;
         driver_yield();
     }
     size_t kept = 0;

@@ -55,7 +55,7 @@ struct operation {
     struct operation *prerequisite; /* the one of `before` that it may overlap */
     ptx_grid *grid;
     bool triggered, exited;
-    unsigned turns;
+    uint32_t turns, news; /* the latter as of its last turn */
 };
 
 bool engine_set_up(void);

@@ -15,7 +15,7 @@
 #include "base/clock.h"
 
 #define ROUNDS 9
-#define BATCH_NS 2e6
+#define BATCH_NS 1e6
 #define CORES 2
 
 typedef enum { ONEHOP, MPI, REWRITE_ONLY, CONTENDERS } contender;
@@ -127,10 +127,15 @@ static int calls_in_batch(const row *work, contender who)
 {
     int calls = 1;
 
-    time_batch(work, who, 1); /* pays for page faults and connections */
-    while (time_batch(work, who, calls) * calls < BATCH_NS / 2 ||
-           time_batch(work, who, calls) * calls < BATCH_NS / 2)
-        calls *= 2;
+    /* Two long batches in a row, since one may only have been interrupted. */
+    for (int long_batches = 0; long_batches < 2;) {
+        if (time_batch(work, who, calls) * calls >= BATCH_NS) {
+            long_batches++;
+        } else {
+            long_batches = 0;
+            calls *= 2;
+        }
+    }
     return calls;
 }
 

@@ -9,7 +9,31 @@
 
 /* A turn of a main loop keeps this many vectors in registers. */
 #define STEP_VECTORS 4
-#define READ_AHEAD_BYTES 3072
+#define LONG_RANGE_BYTES 4096
+/* How far to read ahead in memory, where the CPU's own prefetcher stops at the end of each page. */
+#define MEMORY_AHEAD_BYTES 3072
+
+/* A main loop takes its steps from the two halves of a long range in turn. The CPU then prefetches
+ * both, which keeps more of a peer's lines on their way. Many sources do that by themselves. */
+typedef struct {
+    size_t at, other; /* the offsets of this step and the next */
+    size_t stride, steps_left, end;
+} walk;
+
+INLINE walk start_walk(size_t offset, size_t bytes, size_t step, int sources)
+{
+    const size_t steps = (bytes - offset) / step;
+    const size_t end = offset + steps * step;
+
+    if (end - offset < LONG_RANGE_BYTES || sources > 2)
+        return (walk){offset, offset + step, 2 * step, steps, end};
+    return (walk){offset, offset + (steps + 1) / 2 * step, step, steps, end};
+}
+
+INLINE walk walk_on(walk last)
+{
+    return (walk){last.other, last.at + last.stride, last.stride, last.steps_left - 1, last.end};
+}
 
 INLINE void put_pieces(char *to, const vector *values, int vectors, size_t piece, bool stream)
 {
@@ -32,19 +56,18 @@ INLINE void copy_step(char *to, const char *from, int vectors, size_t piece, boo
     put_pieces(to, values, vectors, piece, stream);
 }
 
-/* For input that comes from memory: the CPU's own prefetcher stops at the end of each page. A
- * prefetch past the end of a buffer reads nothing and cannot fault. */
-INLINE void read_ahead(const char *input, int vectors)
+/* A prefetch past the end of a buffer reads nothing and cannot fault. */
+INLINE void read_ahead(const char *input, int vectors, size_t distance)
 {
     UNROLLED
     for (int offset = 0; offset < vectors * VECTOR_BYTES; offset += LINE_BYTES)
-        __builtin_prefetch((const char *)((uintptr_t)input + READ_AHEAD_BYTES + offset));
+        __builtin_prefetch((const char *)((uintptr_t)input + distance + offset));
 }
 
 INLINE void refill_step(char *slot, const char *input, int vectors, size_t piece, bool stream)
 {
     if (stream)
-        read_ahead(input, vectors);
+        read_ahead(input, vectors, MEMORY_AHEAD_BYTES);
     copy_step(slot, input, vectors, piece, false);
 }
 
@@ -63,11 +86,13 @@ INLINE void relay_all(char *to, char *from, const char *next, size_t bytes, bool
             if (refills)
                 copy_step(from + offset, next + offset, 1, piece, false);
         }
-        for (; offset + step <= bytes; offset += step) {
-            copy_step(to + offset, from + offset, STEP_VECTORS, VECTOR_BYTES, stream);
+        walk steps = start_walk(offset, bytes, step, 1);
+        for (; steps.steps_left; steps = walk_on(steps)) {
+            copy_step(to + steps.at, from + steps.at, STEP_VECTORS, VECTOR_BYTES, stream);
             if (refills)
-                refill_step(from + offset, next + offset, STEP_VECTORS, VECTOR_BYTES, stream);
+                refill_step(from + steps.at, next + steps.at, STEP_VECTORS, VECTOR_BYTES, stream);
         }
+        offset = steps.end;
     }
     if (stream)
         end_streaming();

@@ -6,6 +6,8 @@
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/formats.h"
 
+#define PEER_AHEAD_BYTES 1024
+
 /* Keeps each operand unless the other is below it. A tie or a NaN keeps both, and their union is
  * -0 for zeros of both signs, and a NaN if either is one. */
 #define FLOAT_MIN(a, b)                                                                            \
@@ -121,7 +123,7 @@ INLINE void fold_step(onehop_dtype dtype, onehop_op op, const oh_fold *fold, siz
                             stream);
     }
     if (stream)
-        read_ahead(fold->sources[fold->own] + offset, vectors);
+        read_ahead(fold->sources[fold->own] + offset, vectors, MEMORY_AHEAD_BYTES);
     if (stream)
         put_pieces(fold->output + offset, results, vectors, piece, true);
     else
@@ -133,10 +135,17 @@ INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, 
 {
     const int vectors = STEP_VECTORS / parts_of(dtype);
     const size_t step = vectors * VECTOR_BYTES;
+    walk steps = start_walk(offset, fold->bytes, step, fold->count);
 
-    for (; offset + step <= fold->bytes; offset += step)
-        fold_step(dtype, op, fold, offset, vectors, VECTOR_BYTES, fold->stream);
-    return offset;
+    for (; steps.steps_left; steps = walk_on(steps)) {
+        /* Widening takes so many instructions that the CPU would have few lines on their way. */
+        if (parts_of(dtype) > 1 && fold->count == 2) {
+            read_ahead(fold->sources[0] + steps.at, vectors, PEER_AHEAD_BYTES);
+            read_ahead(fold->sources[1] + steps.at, vectors, PEER_AHEAD_BYTES);
+        }
+        fold_step(dtype, op, fold, steps.at, vectors, VECTOR_BYTES, fold->stream);
+    }
+    return steps.end;
 }
 
 /* The same loop with the sources known, for the commonest call: two ranks' sum of floats. A sum of

@@ -236,6 +236,15 @@ static void both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps(void 
     }
 }
 
+/* Past the size from which outputs bypass the caches. */
+static void large_outputs_are_exact(void **state)
+{
+    (void)state;
+    create(0, ONEHOP_OK);
+    for (oh_collective collective = 0; collective < OH_RMSNORM; collective++)
+        check_call((oh_shape){(1 << 19) + 9, collective, ONEHOP_U64, ONEHOP_SUM, 0}, call);
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, destroy)
 
 int main(void)
@@ -245,6 +254,7 @@ int main(void)
         TEST(ranks_may_use_different_instruction_sets),
         TEST(an_instruction_set_that_the_cpu_lacks_is_named),
         TEST(too_small_a_buffer_limit_is_refused_with_the_least_that_works),
+        TEST(large_outputs_are_exact),
         TEST(both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps),
     };
 

@@ -15,6 +15,7 @@
 
 #define ROOM (128 << 10)
 #define MARGIN 128
+#define LONG_COUNT 4500 /* long enough, in any type, to be walked in two halves */
 #define UNTOUCHED 0xa5
 
 static const oh_cpu_kernels *kernels_or_skip(void **state)
@@ -70,7 +71,7 @@ static size_t random_slack(void)
 static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop_op op, int ranks,
                        size_t count)
 {
-    static uint64_t expected[1024];
+    static uint64_t expected[LONG_COUNT];
     char *sources[ONEHOP_MAX_RANKS];
     const size_t bytes = count * oh_dtype_bytes(dtype);
     const bool wild = random_bits() % 2;
@@ -114,6 +115,7 @@ static void folds_give_the_reference_bits(void **state)
                 check_fold(kernels, dtype, op, 2, count);
                 check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 7), count);
             }
+            check_fold(kernels, dtype, op, 2, LONG_COUNT - random_bits() % 256);
             check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333);
         }
     }
@@ -123,7 +125,7 @@ static void copies_are_exact_at_every_length_and_alignment(void **state)
 {
     const oh_cpu_kernels *kernels = kernels_or_skip(state);
 
-    for (size_t bytes = 0; bytes < 3000; bytes += 1 + bytes / 256) {
+    for (size_t bytes = 0; bytes < 6000; bytes += 1 + bytes / 128) {
         for (int turn = 0; turn < 8; turn++) {
             char *from = place(0, bytes, random_slack());
             char *to = place(1, bytes, random_slack());

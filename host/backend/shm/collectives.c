@@ -7,6 +7,8 @@
 
 /* An output this large would only push everything else out of the caches. */
 #define STREAM_BYTES (4 << 20)
+/* A slot this short is asked for all at once: it ends before the CPU's prefetcher catches on. */
+#define SHORT_SLOT_BYTES 4096
 
 typedef struct {
     oh_shm *shm;
@@ -28,6 +30,10 @@ INLINE char **held(oh_shm *shm, size_t bytes)
 /* Folds the slots, with `own` in this rank's place. */
 INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
 {
+    if (fold->bytes > OH_SHM_LINE_BYTES && fold->bytes <= SHORT_SLOT_BYTES)
+        for (OH_EACH_PEER(peer, work->shm))
+            for (size_t offset = 0; offset < fold->bytes; offset += OH_SHM_LINE_BYTES)
+                __builtin_prefetch(slots[peer] + offset);
     slots[work->shm->rank] = (char *)own;
     fold->sources = slots;
     fold->count = work->shm->world_size;

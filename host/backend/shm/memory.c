@@ -111,6 +111,7 @@ static onehop_status map_file(oh_shm *shm, int file)
         point_at(shm, &shm->hands[1], peer, peer, shm->rank);
         atomic_store(&shm->hands[0].headers[peer]->epoch, shm->epoch);
     }
+    oh_shm_tell_cpu(shm);
     return ONEHOP_OK;
 }
 

@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     /* 1 + the rank whose header this one may be asleep on, or 0. */
     _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t awaited;
-    _Atomic int cpu; /* where it last waited */
+    _Atomic int cpu; /* where it was last seen */
 } oh_shm_bell;
 
 /* What a rank holds between two trades, by peer. Its own entries point at its input. */
@@ -68,7 +68,10 @@ onehop_status oh_shm_agree(const oh_world *world, onehop_status mine);
 
 /* The slow part of a wait for `peer`'s side of the current trade. Fails the communicator. */
 onehop_status oh_shm_wait(oh_shm *shm, int peer);
-void oh_shm_wake(oh_shm_header *header);
+/* Wakes the peer that sleeps on a header which this rank has just sent. */
+void oh_shm_wake(oh_shm *shm, oh_shm_header *header);
+/* Puts the CPU that this rank is on in its bell, and returns it. */
+int oh_shm_tell_cpu(oh_shm *shm);
 
 /* collectives.c */
 

@@ -63,7 +63,7 @@ static inline void oh_shm_hand_over(oh_shm *shm)
     for (OH_EACH_PEER(peer, shm))
         if (atomic_load_explicit(&shm->bells[peer]->awaited, memory_order_relaxed) ==
             (uint32_t)shm->rank + 1)
-            oh_shm_wake(headers[peer]);
+            oh_shm_wake(shm, headers[peer]);
 }
 
 /* The second half: returns once this rank holds the peers' slots. */

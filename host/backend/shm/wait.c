@@ -47,16 +47,23 @@ static onehop_status check_peers(oh_shm *shm)
     return ONEHOP_OK;
 }
 
+int oh_shm_tell_cpu(oh_shm *shm)
+{
+    _Atomic int *told = &shm->bells[shm->rank]->cpu;
+    const int cpu = sched_getcpu();
+
+    if (atomic_load_explicit(told, memory_order_relaxed) != cpu)
+        atomic_store_explicit(told, cpu, memory_order_relaxed);
+    return cpu;
+}
+
 /* How long a wait may spin: not at all if a rank that it needs is on our CPU, and briefly if any
- * is. Ranks are taken to be where they last waited, so one that has moved misleads us only once. */
+ * is. A rank that has moved misleads us only until it next waits, or wakes someone. */
 static int64_t spin_budget_ns(oh_shm *shm)
 {
-    _Atomic int *ours = &shm->bells[shm->rank]->cpu;
-    const int cpu = sched_getcpu();
+    const int cpu = oh_shm_tell_cpu(shm);
     int64_t budget = SPIN_NS;
 
-    if (atomic_load_explicit(ours, memory_order_relaxed) != cpu)
-        atomic_store_explicit(ours, cpu, memory_order_relaxed);
     for (OH_EACH_PEER(peer, shm)) {
         if (atomic_load_explicit(&shm->bells[peer]->cpu, memory_order_relaxed) != cpu)
             continue;
@@ -109,8 +116,9 @@ static bool wait_awake(oh_shm *shm, int peer, int64_t start)
     }
 }
 
-void oh_shm_wake(oh_shm_header *header)
+void oh_shm_wake(oh_shm *shm, oh_shm_header *header)
 {
+    oh_shm_tell_cpu(shm);
     syscall(SYS_futex, &header->epoch, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 

@@ -17,7 +17,7 @@
 #define SLEEP_FOR_BELL (4 * MILLISECOND)
 #define LONGEST_SLEEP (16 * MILLISECOND)
 
-enum { PASSES_PER_POLL = 8, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
+enum { PASSES_PER_POLL = 8, STALLED_ODDS = 128, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
 
 struct waiter {
     const struct operation *operation;
@@ -171,6 +171,13 @@ static void alert_on_news(struct operation *operation)
     operation->news = news;
 }
 
+/* Short first turns interleave small kernels finely. Later ones are long, which is cheaper. */
+static uint64_t budget_of(uint64_t turn, uint64_t seed)
+{
+    uint64_t doublings = seed ? (seed >> 8) % 4 + 2 * turn : BUDGET_DOUBLINGS;
+    return (uint64_t)SMALLEST_BUDGET << MIN(doublings, BUDGET_DOUBLINGS);
+}
+
 static bool advance_kernel(struct operation *operation)
 {
     uint64_t dice = machine.seed ? next_random(&random_state) : UINT64_MAX;
@@ -180,13 +187,8 @@ static bool advance_kernel(struct operation *operation)
     if (operation->grid)
         alert_on_news(operation);
     if (!operation->exited) {
-        /* Short first turns interleave small kernels finely. Each turn begins by checking all
-         * that the grid polls, so later ones are long. */
-        unsigned doublings = MIN((dice >> 8) % 4 + 2 * operation->turns, BUDGET_DOUBLINGS);
-        operation->turns++;
-        uint64_t budget = (uint64_t)SMALLEST_BUDGET
-                          << (machine.seed ? doublings : BUDGET_DOUBLINGS);
-        progressed = launch_advance(operation, budget, machine.seed ? dice | 1 : 0);
+        uint64_t seed = machine.seed ? dice | 1 : 0;
+        progressed = launch_advance(operation, budget_of(operation->turns++, seed), seed);
     }
     /* A dependent gets its chance to start early even when the trigger is the exit. */
     if (operation->triggered && fire_edges(operation, true))
@@ -224,7 +226,8 @@ static bool pass(void)
         ready[pick] = ready[i];
         ready[i] = operation;
         /* While others have work, a stalled grid would mostly find that a little more has come. */
-        if (selective && operation->stalled && operation->grid && next_random(&random_state) % 32) {
+        if (selective && operation->stalled && operation->grid &&
+            next_random(&random_state) % STALLED_ODDS) {
             skipped = true;
             continue;
         }

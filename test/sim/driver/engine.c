@@ -19,6 +19,8 @@
 
 enum { PASSES_PER_POLL = 8, STALLED_ODDS = 128, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
 
+enum { LARGE_GRID_THREADS = 4096, LONGEST_BURST = 128 };
+
 struct waiter {
     const struct operation *operation;
     struct bell bell;
@@ -178,18 +180,32 @@ static uint64_t budget_of(uint64_t turn, uint64_t seed)
     return (uint64_t)SMALLEST_BUDGET << MIN(doublings, BUDGET_DOUBLINGS);
 }
 
+/* Large grids that interleave wake each other for every few stores, so they run in bursts. */
+static bool take_turn(struct operation *operation, uint64_t seed)
+{
+    if (operation->grid)
+        alert_on_news(operation);
+    const uint32_t *grid = operation->work.launch.grid;
+    const uint32_t *block = operation->work.launch.block;
+    bool large = (uint64_t)grid[0] * grid[1] * block[0] * block[1] > LARGE_GRID_THREADS;
+    uint64_t budget = budget_of(operation->turns++, seed);
+    uint64_t length = large ? 1 + (seed >> 16) % LONGEST_BURST : 1;
+    uint64_t runs = 0;
+    while (runs < length && !operation->exited && launch_advance(operation, budget, seed)) {
+        runs++;
+        driver_yield();
+    }
+    return runs;
+}
+
 static bool advance_kernel(struct operation *operation)
 {
     uint64_t dice = machine.seed ? next_random(&random_state) : UINT64_MAX;
     if (!operation->stalled && dice % 4 == 0)
         return true; /* falls behind the others */
     bool progressed = false;
-    if (operation->grid)
-        alert_on_news(operation);
-    if (!operation->exited) {
-        uint64_t seed = machine.seed ? dice | 1 : 0;
-        progressed = launch_advance(operation, budget_of(operation->turns++, seed), seed);
-    }
+    if (!operation->exited)
+        progressed = take_turn(operation, machine.seed ? dice | 1 : 0);
     /* A dependent gets its chance to start early even when the trigger is the exit. */
     if (operation->triggered && fire_edges(operation, true))
         return true;

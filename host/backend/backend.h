@@ -18,7 +18,8 @@ typedef struct {
 typedef struct {
     const char *name; /* "the CPU back end" */
     /* Collective. Fails on all ranks or none, leaving nothing behind. Turns a device of
-     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal. */
+     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal. After a failure it may keep the bootstrap until
+     * the peers have left, and then sets it to NULL. */
     onehop_status (*create)(oh_world *world, void **state);
     /* Needs no peer. Closes the bootstrap, now or once the peers have left. */
     void (*destroy)(void *state);

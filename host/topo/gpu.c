@@ -14,10 +14,15 @@ static int attribute(CUdevice device, CUdevice_attribute which)
 
 onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
 {
+    int major = 0;
+    int minor = 0;
+
     memset(gpu, 0, sizeof *gpu);
-    gpu->architecture = 10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                        attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    gpu->multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    OH_TRY(OH_CU(DeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
+    OH_TRY(OH_CU(DeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+    OH_TRY(OH_CU(DeviceGetAttribute, &gpu->multiprocessors,
+                 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
+    gpu->architecture = 10 * major + minor;
     gpu->vmm = attribute(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
     gpu->descriptors =
         attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);

@@ -70,8 +70,16 @@ static onehop_status acquire(oh_cuda *cuda, offer *ours)
     return OH_CU(MemHostGetDevicePointer, &cuda->pinned_on_device, cuda->pinned, 0);
 }
 
+static bool has_buffer(const oh_cuda *cuda)
+{
+    return cuda->shared.buffers[cuda->world->rank];
+}
+
+/* All but our own buffer. */
 static void release(oh_cuda *cuda)
 {
+    if (has_buffer(cuda))
+        oh_shared_close_imports(&cuda->shared);
     if (cuda->own_states)
         oh_cu.MemFree(cuda->own_states);
     if (cuda->pinned)
@@ -156,6 +164,19 @@ static onehop_status open_and_set_up(oh_world *world, oh_cuda *cuda)
     return status;
 }
 
+static void abandon(oh_world *world, oh_cuda *cuda)
+{
+    if (has_buffer(cuda)) {
+        oh_cuda_arrive();
+        oh_bootstrap_goodbye(world->bootstrap);
+        oh_cuda_park(cuda);
+        world->bootstrap = NULL;
+    } else if (cuda->context) {
+        oh_cu.DevicePrimaryCtxRelease(cuda->device);
+    }
+    free(cuda);
+}
+
 static onehop_status create(oh_world *world, void **state)
 {
     oh_cuda *cuda = calloc(1, sizeof *cuda);
@@ -165,15 +186,22 @@ static onehop_status create(oh_world *world, void **state)
     cuda->world = world;
     onehop_status status = open_and_set_up(world, cuda);
     if (status) {
-        if (cuda->context)
-            oh_cu.DevicePrimaryCtxRelease(cuda->device);
-        free(cuda);
+        abandon(world, cuda);
         return status;
     }
     oh_cuda_arrive();
     oh_bootstrap_watch(world->bootstrap, oh_cuda_relay, cuda, WATCH_PERIOD_MS);
     *state = cuda;
     return ONEHOP_OK;
+}
+
+/* CUDA refuses to synchronise a context in which a stream is being captured. Unloading the kernels
+ * is allowed then, and waits for them too. */
+static void drain(oh_cuda *cuda)
+{
+    if (oh_cu.CtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
+        oh_cu.ModuleUnload(cuda->module) == CUDA_SUCCESS)
+        cuda->module = NULL;
 }
 
 /* The watch goes on while the kernels drain, since it is what ends their waits. */
@@ -185,11 +213,10 @@ static void destroy(void *state)
 
     bool entered = oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK;
     if (entered)
-        oh_cu.CtxSynchronize();
+        drain(cuda);
     oh_bootstrap_watch(bootstrap, NULL, NULL, 0);
     if (entered) {
         oh_cuda_poll(cuda);
-        oh_shared_close_imports(&cuda->shared);
         release(cuda);
         oh_cuda_leave(mode);
     }

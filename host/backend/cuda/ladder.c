@@ -8,9 +8,6 @@
 
 #include "base/log.h"
 
-/* Ranks that share a GPU take turns on it, so the deadline grows with the world. */
-#define PROOF_TIMEOUT_NS(world_size) (UINT64_C(1500000000) + UINT64_C(200000000) * (world_size))
-
 static onehop_status check_link(const oh_cuda *cuda, onehop_sharing mode, int peer)
 {
     const oh_gpu *ours = &cuda->gpus[cuda->world->rank];
@@ -94,36 +91,6 @@ static onehop_status reset(oh_cuda *cuda)
     return OH_CU(StreamSynchronize, cuda->stream);
 }
 
-/* An all-gather of one vector, which holds a reserved word so that side words travel too. */
-static onehop_status prove(oh_cuda *cuda)
-{
-    const oh_world *world = cuda->world;
-    uint32_t(*words)[4] = cuda->pinned->proof;
-    char *gathered = (char *)(uintptr_t)cuda->pinned_on_device + offsetof(oh_pinned, proof);
-    const oh_call call = {{4, OH_ALL_GATHER, ONEHOP_U32, ONEHOP_SUM, 0},
-                          gathered + world->rank * sizeof *words,
-                          gathered,
-                          NULL,
-                          cuda->stream};
-
-    memset(words, 0, sizeof cuda->pinned->proof);
-    words[world->rank][0] = world->rank + 1;
-    words[world->rank][3] = OH_EMPTY;
-    cuda->arguments.timeout_ns = PROOF_TIMEOUT_NS(world->world_size);
-    OH_TRY(oh_cuda_launch(cuda, &call));
-    OH_TRY(OH_CU(StreamSynchronize, cuda->stream));
-
-    uint32_t failure = cuda->pinned->mailbox.failure;
-    if (failure)
-        return oh_fail(ONEHOP_ERR_CUDA, "stores from rank %u did not reach rank %d", failure >> 8,
-                       world->rank);
-    for (int peer = 0; peer < world->world_size; peer++)
-        if (words[peer][0] != (uint32_t)peer + 1 || words[peer][3] != OH_EMPTY)
-            return oh_fail(ONEHOP_ERR_CUDA, "stores from rank %d reached rank %d changed", peer,
-                           world->rank);
-    return ONEHOP_OK;
-}
-
 /* Whether a step's failure is the communicator's, not the mode's. */
 static bool is_fatal(const oh_cuda *cuda, onehop_status status)
 {
@@ -147,7 +114,7 @@ static onehop_status try_multicast(oh_cuda *cuda)
         status = oh_share_multicast(world, &cuda->shared);
     bool advertised = !status;
     if (advertised)
-        status = oh_agree(world, prove(cuda));
+        status = oh_cuda_prove(cuda);
     if (!status || is_fatal(cuda, status))
         return status;
 
@@ -156,20 +123,22 @@ static onehop_status try_multicast(oh_cuda *cuda)
     return advertised ? oh_agree(world, reset(cuda)) : ONEHOP_OK;
 }
 
-/* *advertised: the buffers could be mapped, so a failure is worth a warning. */
+/* *advertised: a failure is worth a warning, since the buffers could be mapped, or since GPUs with
+ * peer access are about to fall back on host memory. */
 static onehop_status try_mode(oh_cuda *cuda, onehop_sharing mode, bool *advertised)
 {
     const oh_world *world = cuda->world;
 
     OH_TRY(oh_agree(world, check_mode(cuda, mode)));
+    *advertised = mode == ONEHOP_SHARING_IPC;
     OH_TRY(oh_share(world, mode, cuda->buffer_bytes, &cuda->shared));
     *advertised = true;
     onehop_status status = oh_agree(world, reset(cuda));
     if (!status)
-        status = oh_agree(world, prove(cuda));
+        status = oh_cuda_prove(cuda);
     if (!status && mode <= ONEHOP_SHARING_VMM && world->world_size > 1)
         status = try_multicast(cuda);
-    if (status)
+    if (status && !is_fatal(cuda, status))
         oh_unshare(world, &cuda->shared);
     return status;
 }
@@ -181,8 +150,10 @@ onehop_status oh_cuda_connect(oh_cuda *cuda)
     for (onehop_sharing mode = ONEHOP_SHARING_FABRIC; mode <= ONEHOP_SHARING_HOST; mode++) {
         bool advertised = false;
         onehop_status status = try_mode(cuda, mode, &advertised);
-        if (!status || is_fatal(cuda, status))
-            return status;
+        if (!status)
+            return ONEHOP_OK;
+        if (is_fatal(cuda, status))
+            return oh_bootstrap_status(cuda->world->bootstrap, NULL) ?: status;
         note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, oh_sharing_name(mode));
         size_t length = strlen(reasons);
         snprintf(reasons + length, sizeof reasons - length, "%s%s (%s)", length ? ", " : "",

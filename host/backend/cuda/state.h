@@ -42,8 +42,13 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
 oh_shape oh_cuda_read_header(const oh_header *header);
 
-/* ladder.c. Collective: shares the buffers in the best mode that proves to work. */
+/* ladder.c. Collective: shares the buffers in the best mode that proves to work. If the
+ * communicator fails meanwhile, they may stay shared, since a peer's kernel may still push. */
 onehop_status oh_cuda_connect(oh_cuda *cuda);
+
+/* proof.c. Collective, on emptied buffers. Unless the communicator has failed, all ranks get the
+ * same answer, and all their kernels have ended. */
+onehop_status oh_cuda_prove(oh_cuda *cuda);
 
 /* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure; `relay`
  * also tells the kernels of the communicator's health. */

@@ -1,0 +1,38 @@
+#include "test/faults/tamper.h"
+
+#include <string.h>
+
+#include "driver/cuda.h"
+
+static PFN_cuLaunchKernelEx_v11060 real_launch;
+static int delay_ms;
+static const rank *victim;
+
+static CUresult launch_late(const CUlaunchConfig *config, CUfunction kernel, void **parameters,
+                            void **extra)
+{
+    sleep_ms(delay_ms);
+    oh_cu.LaunchKernelEx = real_launch;
+    return real_launch(config, kernel, parameters, extra);
+}
+
+void delay_next_launch(int ms)
+{
+    delay_ms = ms;
+    real_launch = oh_cu.LaunchKernelEx;
+    oh_cu.LaunchKernelEx = launch_late;
+}
+
+/* It never returns, so it can stand in for a function of any type. */
+static void die(void)
+{
+    rank_kill(victim, victim->number);
+}
+
+void die_in(const rank *self, const char *name)
+{
+    victim = self;
+#define REPLACE(member, version)                                                                   \
+    oh_cu.member = strcmp(name, "cu" #member) ? oh_cu.member : (PFN_cu##member##_v##version)die;
+    OH_CUDA_FUNCTIONS(REPLACE)
+}

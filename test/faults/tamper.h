@@ -1,0 +1,13 @@
+/* What the simulator cannot do: hold up or kill a process at a chosen driver call. These replace
+ * entries in the library's table of driver functions. */
+#ifndef TEST_FAULTS_TAMPER_H
+#define TEST_FAULTS_TAMPER_H
+
+#include "test/support/rank.h"
+
+void delay_next_launch(int ms);
+
+/* `name` is a driver call, such as "cuMemCreate". */
+void die_in(const rank *self, const char *name);
+
+#endif

@@ -1,0 +1,84 @@
+/* Stores arrive late, out of order and torn, and dependent launches start early. Ranks of one
+ * thread run under one scheduler, so a seed that fails does so again. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/faults/scenario.h"
+
+/* The error for a buffer that is too small ends with the least that works. */
+static size_t least_buffer_bytes(rank *self)
+{
+    onehop_config config = rank_config(self);
+    size_t least = 0;
+
+    config.max_buffer_bytes = 1;
+    CHECK(self, rank_try_connect(self, &config) == ONEHOP_ERR_ARGUMENT);
+    if (self->number == 0)
+        least = strtoull(strrchr(onehop_last_error(), ' '), NULL, 10);
+    return rank_share(self, 0, least);
+}
+
+/* Each stage is used again and again within a kernel, with only the fence between its rounds. */
+static void run_many_rounds(rank *self, const scenario *given)
+{
+    call calls[] = {
+        {ALL_REDUCE, 1500, ONEHOP_F32},
+        {ALL_GATHER, 700, ONEHOP_U32, .values = VALUES_RESERVED},
+        {REDUCE_SCATTER, 1400, ONEHOP_BF16},
+        {RMSNORM, 3, ONEHOP_BF16, .norm = {1024, .epsilon = 1e-6F}},
+    };
+    size_t least = least_buffer_bytes(self);
+    onehop_config config = rank_config(self);
+
+    config.max_buffer_bytes = least + (size_t)self->world_size * 2048;
+    connect_as_expected(self, given, &config);
+    calls_run(self, calls, LENGTH(calls));
+}
+
+/* Each kernel may start while the one before it still holds the epoch and the slots. */
+static void run_back_to_back(rank *self, const scenario *given)
+{
+    onehop_config config = rank_config(self);
+    call calls[12];
+
+    for (int i = 0; i < LENGTH(calls); i++)
+        calls[i] = (call){i % 3, i % 4 ? 64 : 1100, ONEHOP_BF16};
+    connect_as_expected(self, given, &config);
+    calls_run(self, calls, LENGTH(calls));
+}
+
+static void with_many_seeds(const scenario *given)
+{
+    for (int i = 0; i < (given->is_long ? 40 : 4); i++) {
+        scenario variant = *given;
+        char settings[128];
+        int seed = given->is_long ? 100 + i : 1 + i;
+
+        snprintf(settings, sizeof settings, "CUDASIM_SEED=%d ONEHOP_ALGORITHM=%s", seed,
+                 i % 2 ? "two-shot" : "one-shot");
+        variant.own[0] = settings;
+        scenario_run(&variant);
+    }
+}
+
+#define SEEDED .layout = LAYOUT_ONE_THREAD, .vary = with_many_seeds
+
+const scenario ordering_scenarios[] = {
+    {"many rounds are right in any order of stores", run_many_rounds, 2, "ONEHOP_MULTICAST=off",
+     SHARES_BY(VMM), SEEDED},
+    {"many rounds are right in any order of multicast stores", run_many_rounds, 3,
+     WITH_MULTICAST(VMM), SEEDED},
+    {"dependent launches are right however early they start", run_back_to_back, 3,
+     WITH_MULTICAST(VMM), SEEDED},
+
+    {"many rounds are right in any order of stores", run_many_rounds, 4, "ONEHOP_SHARING=ipc",
+     SHARES_BY(IPC), SEEDED, .is_long = true},
+    {"many rounds are right in any order of multicast stores", run_many_rounds, 2,
+     WITH_MULTICAST(VMM), SEEDED, .is_long = true},
+    {"many rounds are right through host memory", run_many_rounds, 3, "CUDASIM_MACHINE=pcie-nop2p",
+     SHARES_BY(HOST), SEEDED, .is_long = true},
+    {"dependent launches are right however early they start", run_back_to_back, 8, "CUDASIM_SMS=4",
+     WITH_MULTICAST(VMM), SEEDED, .is_long = true},
+    {0},
+};

@@ -1,0 +1,116 @@
+/* Streams, and room on the device. */
+#include "test/faults/scenario.h"
+
+#define CALLS 4
+
+/* Each takes every lane that a device of a few SMs allows. */
+static void prepare_calls(rank *self, call calls[CALLS])
+{
+    for (int i = 0; i < CALLS; i++)
+        calls[i] = (call){i % 3, 3000, ONEHOP_BF16};
+    calls_place(self, calls, CALLS);
+    calls_fill(self, calls, CALLS);
+}
+
+static void launch_two_communicators_in_opposite_orders(rank *self, const scenario *given)
+{
+    rank twin = rank_twin(self, true);
+    rank *faces[] = {self, &twin};
+    call calls[2][CALLS];
+
+    for (int i = 0; i < 2; i++) {
+        connect_and_call(faces[i], given);
+        prepare_calls(faces[i], calls[i]);
+    }
+    for (int turn = 0; turn < 2; turn++) {
+        int i = (self->number + turn) % 2;
+        calls_submit(faces[i], calls[i], CALLS);
+        /* The first communicator's kernels take all the room that they can. */
+        CHECK(self, turn || oh_cu.StreamQuery(faces[i]->stream) == CUDA_ERROR_NOT_READY);
+        rank_meet(self);
+    }
+    for (int i = 0; i < 2; i++)
+        calls_check(faces[i], calls[i], CALLS);
+    rank_disconnect(&twin);
+    device_close(&twin);
+}
+
+static rank on_a_new_stream(const rank *self)
+{
+    rank moved = *self;
+
+    CHECK_CU(self, StreamCreate, (CUstream *)&moved.stream, CU_STREAM_NON_BLOCKING);
+    return moved;
+}
+
+static void alternate_between_streams(rank *self, const scenario *given)
+{
+    call calls[CALLS];
+    CUevent event = NULL;
+
+    connect_and_call(self, given);
+    prepare_calls(self, calls);
+    rank moved = on_a_new_stream(self);
+    const rank *faces[] = {self, &moved};
+    CHECK_CU(self, EventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    for (int i = 0; i < CALLS; i++) {
+        CHECK_OK(self, call_start(faces[i % 2], &calls[i]));
+        CHECK_CU(self, EventRecord, event, faces[i % 2]->stream);
+        CHECK_CU(self, StreamWaitEvent, faces[1 - i % 2]->stream, event, 0);
+    }
+    calls_check(self, calls, CALLS);
+    CHECK_CU(self, EventDestroy, event);
+    CHECK_CU(self, StreamDestroy, moved.stream);
+}
+
+/* The peers make no call, so rank 1's first cannot end before its second starts. */
+static void overlap_two_calls(rank *self, const scenario *given)
+{
+    call calls[CALLS];
+
+    connect_and_call(self, given);
+    prepare_calls(self, calls);
+    if (self->number == 1) {
+        rank moved = on_a_new_stream(self);
+        CHECK_OK(self, call_start(self, &calls[0]));
+        CHECK_OK(self, call_start(&moved, &calls[3]));
+        call_check_failed(self, &calls[0]);
+        call_check_failed(&moved, &calls[3]);
+        CHECK_CU(self, StreamDestroy, moved.stream);
+    }
+    while (onehop_comm_status(self->comm) == ONEHOP_OK)
+        sleep_ms(1);
+    CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_MISMATCH,
+                 "two calls of rank 1 ran at the same time");
+}
+
+static void fill_the_device(rank *self, const scenario *given)
+{
+    call calls[CALLS];
+
+    connect_and_call(self, given);
+    prepare_calls(self, calls);
+    calls_submit(self, calls, CALLS);
+    calls_check(self, calls, CALLS);
+}
+
+const scenario stream_scenarios[] = {
+    {"two communicators may be launched in opposite orders",
+     launch_two_communicators_in_opposite_orders, 2, "CUDASIM_SMS=2", WITH_MULTICAST(VMM)},
+    {"two communicators may be launched in opposite orders with two shots",
+     launch_two_communicators_in_opposite_orders, 3, "CUDASIM_SMS=4 ONEHOP_ALGORITHM=two-shot",
+     WITH_MULTICAST(VMM)},
+    {"two communicators may be launched in opposite orders on one device",
+     launch_two_communicators_in_opposite_orders, 2, "CUDASIM_MACHINE=h100x1 CUDASIM_SMS=4",
+     SHARES_BY(VMM), .layout = LAYOUT_THREADS},
+    {"calls may alternate between streams that events order", alternate_between_streams, 3,
+     WITH_MULTICAST(VMM)},
+    {"calls that overlap are an error on all ranks", overlap_two_calls, 3, WITH_MULTICAST(VMM)},
+    {"the smallest device sets the grid of all", fill_the_device, 3, .own = {[1] = "CUDASIM_SMS=2"},
+     WITH_MULTICAST(VMM, " 1 lanes")},
+    {"ranks on one small device share its room", fill_the_device, 3,
+     "CUDASIM_MACHINE=h100x1 CUDASIM_SMS=6", SHARES_BY(VMM), .layout = LAYOUT_ONE_THREAD},
+    {"a device with too little room is an error", connect_and_call, 3,
+     "CUDASIM_MACHINE=h100x1 CUDASIM_SMS=2", FAILS_WITH(UNSUPPORTED, "too few for the 3 ranks")},
+    {0},
+};

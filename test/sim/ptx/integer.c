@@ -116,7 +116,18 @@ static uint64_t low_24(const ptx_instruction *in, uint64_t a)
     return ((a & 0xFFFFFF) ^ sign) - sign;
 }
 
+enum { PAIR_ADD, PAIR_MINIMUM, PAIR_MAXIMUM };
+
+static uint64_t half_result(const ptx_instruction *in, uint16_t a, uint16_t b)
+{
+    uint16_t sign = in->sign >> 16;
+    if (in->variant == PAIR_ADD)
+        return (uint16_t)(a + b);
+    return ((a ^ sign) < (b ^ sign)) == (in->variant == PAIR_MINIMUM) ? a : b;
+}
+
 // clang-format off
+LANEWISE(on_pairs, half_result(in, a >> 16, b >> 16) << 16 | half_result(in, a, b))
 LANEWISE(add, a + b)
 LANEWISE(subtract, a - b)
 LANEWISE(add_saturating, saturate((int64_t)(int32_t)a + in->variant * (int64_t)(int32_t)b))
@@ -182,6 +193,7 @@ static void compare(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 #define WORDS (ONLY(B32) | ONLY(B64))
 #define INTEGERS_32 (ONLY(U32) | ONLY(S32))
 #define LONG_INTEGERS (INTEGERS_32 | ONLY(U64) | ONLY(S64))
+#define PAIRS (ONLY(U16X2) | ONLY(S16X2))
 #define SHORT_INTEGERS (INTEGERS_32 | ONLY(U16) | ONLY(S16))
 
 const ptx_form ptx_integer_forms[] = {
@@ -218,6 +230,9 @@ const ptx_form ptx_integer_forms[] = {
     {"sad", distance, INTEGERS, .operands = "rsss"},
     {"min", minimum, INTEGERS, .operands = "rss"},
     {"max", maximum, INTEGERS, .operands = "rss"},
+    {"add", on_pairs, PAIRS, "rss", .variant = PAIR_ADD},
+    {"min", on_pairs, PAIRS, "rss", .variant = PAIR_MINIMUM},
+    {"max", on_pairs, PAIRS, "rss", .variant = PAIR_MAXIMUM},
     {"shf.l.wrap", funnel, ONLY(B32), "rsss", .variant = FUNNEL_LEFT},
     {"shf.l.clamp", funnel, ONLY(B32), "rsss", .variant = FUNNEL_LEFT | FUNNEL_CLAMP},
     {"shf.r.wrap", funnel, ONLY(B32), .operands = "rsss"},

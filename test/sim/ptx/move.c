@@ -53,8 +53,10 @@ void ptx_write_comparison(ptx_warp *warp, const ptx_instruction *in, uint64_t *h
                           uint32_t lanes)
 {
     if (in->source_type) { /* set, not setp */
+        uint64_t ones = ptx_types[in->source_type].elements == 2 ? UINT16_MAX : UINT32_MAX;
+        uint64_t yes = ptx_types[in->type].exponent_bits ? ptx_narrow(in->type, 1, 0) : ones;
         for (int lane = 0; lane < LANES; lane++)
-            holds[lane] *= in->type == F32 ? bits_of_float(1) : UINT32_MAX;
+            holds[lane] *= yes;
     } else if (in->variant || in->result_count == 2) {
         const uint64_t *others = row_of(warp, in->sources[2]);
         ptx_row fails;

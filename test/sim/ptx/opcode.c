@@ -13,6 +13,7 @@ const ptx_type_info ptx_types[TYPE_COUNT] = {
     [F16X2] = {"f16x2", 32, 2, false, 5, 10},  [BF16] = {"bf16", 16, 1, false, 8, 7},
     [BF16X2] = {"bf16x2", 32, 2, false, 8, 7}, [F32] = {"f32", 32, 1, false, 8, 23},
     [F64] = {"f64", 64, 1, false, 11, 52},     [E4M3X2] = {"e4m3x2", 16, 2, false, 4, 3},
+    [U16X2] = {"u16x2", 32, 2, false, 0, 0},   [S16X2] = {"s16x2", 32, 2, true, 0, 0},
     [E5M2X2] = {"e5m2x2", 16, 2, false, 5, 2},
 };
 

@@ -14,7 +14,7 @@ typedef uint64_t ptx_row[LANES];
 
 // clang-format off
 typedef enum {
-    NO_TYPE, PRED, B8, B16, B32, B64, B128, U8, U16, U32, U64, S8, S16, S32, S64,
+    NO_TYPE, PRED, B8, B16, B32, B64, B128, U8, U16, U32, U64, S8, S16, S32, S64, U16X2, S16X2,
     F16, F16X2, BF16, BF16X2, F32, F64, E4M3X2, E5M2X2, TYPE_COUNT
 } ptx_type;
 // clang-format on
@@ -157,11 +157,11 @@ void *ptx_allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 /* Makes room for element `count` of an array that only this function has sized. */
 void *ptx_grow(void *array, size_t count, size_t size) __attribute__((returns_nonnull));
 #define APPEND(array, count)                                                                       \
-    ((array) = ptx_grow((array), (count), sizeof *(array)), &(array)[(count)++])
+    ((array) = ptx_grow((array), (count), sizeof(__typeof__(*(array)))), &(array)[(count)++])
 
 void ptx_set_error(ptx_error *error, ptx_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define COUNT_OF(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 
 #endif

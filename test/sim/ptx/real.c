@@ -107,10 +107,12 @@ static void compare(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
     ptx_type type = in->source_type ? in->source_type : in->type;
     ptx_row holds = {0};
     foreach (lane, lanes) {
-        double a = ptx_widen(type, row_of(warp, in->sources[0])[lane], in->modifiers);
-        double b = ptx_widen(type, row_of(warp, in->sources[1])[lane], in->modifiers);
-        int relation = a < b ? LESS : a == b ? EQUAL : a > b ? GREATER : UNORDERED;
-        holds[lane] = (in->compare & relation) != 0;
+        for (unsigned at = 0; at < ptx_types[type].bits; at += element_bits(type)) {
+            double a = ptx_widen(type, row_of(warp, in->sources[0])[lane] >> at, in->modifiers);
+            double b = ptx_widen(type, row_of(warp, in->sources[1])[lane] >> at, in->modifiers);
+            int relation = a < b ? LESS : a == b ? EQUAL : a > b ? GREATER : UNORDERED;
+            holds[lane] |= (uint64_t)((in->compare & relation) != 0) << at;
+        }
     }
     ptx_write_comparison(warp, in, holds, lanes);
 }
@@ -156,6 +158,6 @@ const ptx_form ptx_real_forms[] = {
     {"setp.and", compare, SCALARS, "Rsss", MOD_FTZ, .variant = COMBINE_AND},
     {"setp.or", compare, SCALARS, "Rsss", MOD_FTZ, .variant = COMBINE_OR},
     {"setp.xor", compare, SCALARS, "Rsss", MOD_FTZ, .variant = COMBINE_XOR},
-    {"set", compare, ONLY(U32) | ONLY(S32) | ONLY(F32), "rss", MOD_FTZ, .source_types = SCALARS},
+    {"set", compare, INTEGERS | HALVES | ONLY(F32), "rss", MOD_FTZ, .source_types = ANY},
     {0},
 };

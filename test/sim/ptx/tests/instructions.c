@@ -40,6 +40,8 @@ static const example integers[] = {
     {"min.s32 r0, -1, 1", 0xffffffff},
     {"min.u32 r0, -1, 1", 1},
     {"max.s16 h0, 0x8000, 1", 1},
+    {"max.s16x2 r0, 0x80000002, 0x00010001", 0x00010002},
+    {"add.u16x2 r0, 0x0001ffff, 0x00010001", 0x00020000},
     {"sad.u32 r0, 3, 10, 100", 107},
     {"add.cc.u32 r1, -1, 1; addc.u32 r0, 5, 0", 6},
     {"sub.cc.u64 d1, 0, 1; subc.u64 d0, 5, 0", 4},
@@ -97,6 +99,8 @@ static const example comparisons[] = {
     {"setp.eq.u32 p1|p2, 1, 2; xor.pred p0, p1, p2", 1},
     {"mov.pred p1, 0; not.pred p2, p1; selp.b32 r0, 7, 8, p2", 7},
     {"set.lt.u32.s32 r0, -1, 0", 0xffffffff},
+    {"set.eq.u32.f16x2 r0, 0x80003c00, 0x00004000", 0xffff0000},
+    {"set.nan.f16.f16 h0, 0x7e00, 0", 0x3c00},
     {"slct.b32.s32 r0, 7, 8, -1", 8},
     {"testp.subnormal.f32 p0, 0f00000001", 1},
 };

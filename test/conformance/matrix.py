@@ -24,6 +24,7 @@ class Gpus:
     multicast: bool = False
     forced: bool = False  # by settings; otherwise the library must step down to it by itself
     hosts: int = 1
+    sms: int = 0  # few SMs give few lanes, in which each thread takes several vectors a round
 
     def __str__(self):
         return f"{self.machine}-{self.sharing}{'-multicast' if self.multicast else ''}"
@@ -32,9 +33,9 @@ class Gpus:
 # Every mode, and every version of the PTX: pcie-nop2p runs sm_75's, and pcie-p2p sm_80's.
 MODES = (
     Gpus("nvl16", "fabric", multicast=True),
-    Gpus("nvl16", "fabric", forced=True),
+    Gpus("nvl16", "fabric", forced=True, sms=2),
     Gpus("h100x8", "vmm", multicast=True),
-    Gpus("pcie-p2p", "vmm"),
+    Gpus("pcie-p2p", "vmm", sms=4),
     Gpus("h100x8", "ipc", forced=True),
     Gpus("pcie-nop2p", "host"),
 )
@@ -78,6 +79,8 @@ class Conformance:
 
     def on_gpus(self, gpus, arguments, algorithm="auto", seed=1):
         settings = self.simulator() | {"CUDASIM_MACHINE": gpus.machine, "CUDASIM_SEED": str(seed)}
+        if gpus.sms:
+            settings["CUDASIM_SMS"] = str(gpus.sms)
         if gpus.forced:
             settings |= {"ONEHOP_SHARING": gpus.sharing, "ONEHOP_MULTICAST": str(gpus.multicast)}
         self.passes(

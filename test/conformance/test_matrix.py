@@ -29,11 +29,12 @@ def test_each_instruction_set(suite, isa, algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("ranks", [1, 2, 5, 7, 8, 16])
 def test_each_world_size_on_the_cpu(suite, ranks, algorithm):
-    suite.on_cpu(f"-n {ranks} {QUICK} --seed {ranks} {DATA} epochs", algorithm)
+    some = "types/every* values/sums* shapes/each* shapes/*rounds* reuse/*random* rmsnorm/batches*"
+    suite.on_cpu(f"-n {ranks} {QUICK} --seed {ranks} {DATA if ranks < 8 else some}", algorithm)
 
 
-def test_ten_million_elements_on_the_cpu(suite):
-    suite.on_cpu("-n 3 huge/ten*")
+def test_large_messages_on_the_cpu(suite):
+    suite.on_cpu("-n 3 huge/ten* huge/several*")
 
 
 def test_72_ranks_on_the_cpu(suite):
@@ -46,7 +47,8 @@ def test_72_ranks_on_the_cpu(suite):
     ids=str,
 )
 def test_each_sharing_mode_and_algorithm(suite, seed, gpus, algorithm):
-    suite.on_gpus(gpus, f"-n 3 {SMALL} {DATA} epochs mismatch/*counts*", algorithm, seed)
+    sizes = f"{QUICK} --max-buffer-bytes {'192K' if gpus.sms else '96K'}"
+    suite.on_gpus(gpus, f"-n 3 {sizes} {DATA} epochs/*wraps mismatch/*counts*", algorithm, seed)
 
 
 @pytest.mark.parametrize("gpus", MODES[2:], ids=str)

@@ -125,12 +125,14 @@ static void compare(const rank *self, const call *one, const void *output, void 
     free(other);
 }
 
-/* Mostly fp32, whose output shows every change in the order of a sum. */
-static call sensitive_call(const rank *self, int index)
+/* Mostly fp32, whose output shows every change in the order of a sum. A batch has more rows than
+ * there are lanes, which a single row might be spread over. */
+static call sensitive_call(int index)
 {
-    static const size_t sizes[] = {1024, 333, 7168, 4097, 16384};
+    static const size_t sizes[] = {2048, 333, 7168, 4097, 16384};
 
-    return norm_call(index == 2 ? 0 : 2, index < 2 ? self->world_size + 2 : 3, sizes[index]);
+    return norm_call(index == 2 ? 0 : 2, index % 2 || index == 4 ? 3 : by_effort(9, 67, 67),
+                     sizes[index]);
 }
 
 #define SENSITIVE_CALLS 5
@@ -139,7 +141,7 @@ static void a_row_has_the_same_bits_in_any_batch_and_on_every_rank(rank *self)
 {
     for (int index = 0; index < (int)by_effort(2, SENSITIVE_CALLS, SENSITIVE_CALLS); index++) {
         uint64_t seed = rank_next_seed(self);
-        call batch = sensitive_call(self, index);
+        call batch = sensitive_call(index);
         size_t hidden_size = batch.norm.hidden_size;
         void *output = output_of(self, batch, seed);
 
@@ -167,10 +169,10 @@ static void a_row_has_the_same_bits_in_both_algorithms(rank *self)
 
     connect_with(self, "ONEHOP_ALGORITHM", "one-shot");
     for (int index = 0; index < count; index++)
-        outputs[index] = output_of(self, sensitive_call(self, index), seed);
+        outputs[index] = output_of(self, sensitive_call(index), seed);
     connect_with(self, "ONEHOP_ALGORITHM", "two-shot");
     for (int index = 0; index < count; index++) {
-        call one = sensitive_call(self, index);
+        call one = sensitive_call(index);
         compare(self, &one, outputs[index], output_of(self, one, seed), 0,
                 one.count * one.norm.hidden_size, 0, "in two shots");
         free(outputs[index]);

@@ -157,6 +157,16 @@ static void ten_million_elements_are_right(rank *self)
         calls_run(self, &(call){kind, 10556587, ONEHOP_BF16, .misalign = 1}, 1);
 }
 
+/* Outputs that outgrow the caches are written with other instructions. */
+static void several_megabytes_of_each_type_are_right(rank *self)
+{
+    for (onehop_dtype dtype = 0; dtype < (int)TYPE_COUNT; dtype++)
+        calls_run(self,
+                  &(call){dtype % 3, elements_in(5 * MIB, dtype) + dtype / 6, dtype,
+                          dtype % OP_COUNT, .in_place = dtype % 2, .misalign = dtype / 8},
+                  1);
+}
+
 /* Each takes 2 GiB times the world size on every rank, or 4 GiB if that is more. */
 static void counts_past_2_to_the_31_are_right(rank *self)
 {
@@ -171,6 +181,7 @@ static void counts_past_2_to_the_31_are_right(rank *self)
 
 const suite_test huge_tests[] = {
     TEST(ten_million_elements_are_right, 0),
+    TEST(several_megabytes_of_each_type_are_right, 0),
     TEST(counts_past_2_to_the_31_are_right, 0),
     {0},
 };

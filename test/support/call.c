@@ -116,11 +116,27 @@ void span_write(const call *one, const span *part, char *to, size_t count)
         memcpy(to + i * width, to, (count - i < VALUES_PERIOD ? count - i : VALUES_PERIOD) * width);
 }
 
+static void write_guards_and_poison(const rank *self, const call *one, char *image)
+{
+    size_t at = 0;
+
+    for (const buffer *own = one->buffers; own < one->buffers + BUFFER_COUNT; own++) {
+        if (!own->present || own->aliased)
+            continue;
+        for (; at < own->offset; at++)
+            image[at] = (char)guard_byte(self, at);
+        memset(image + at, POISON, own->bytes);
+        at += own->bytes;
+    }
+    for (; at < one->footprint; at++)
+        image[at] = (char)guard_byte(self, at);
+}
+
 void image_write(const rank *self, const call *one, char *image)
 {
     static const buffer_role inputs[] = {INPUT, RESIDUAL_IN, WEIGHT};
 
-    memset(image, POISON, one->footprint);
+    write_guards_and_poison(self, one, image);
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
         span input = input_span(self, one, inputs[i]);
         if (one->buffers[input.role].present)

@@ -102,7 +102,7 @@ static void check_gap(const rank *self, const call *one, const char *image, size
                       buffer_role neighbour)
 {
     for (size_t at = from; at < to; at++)
-        if ((unsigned char)image[at] != POISON)
+        if ((unsigned char)image[at] != guard_byte(self, at))
             rank_fail(self, "%s: the guard byte at %+td from %s, of %zu bytes, became 0x%02x",
                       call_describe(one), (ptrdiff_t)(at - one->buffers[neighbour].offset),
                       role_names[neighbour], one->buffers[neighbour].bytes,

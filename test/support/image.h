@@ -5,7 +5,13 @@
 #include "test/support/call.h"
 
 #define GUARD_BYTES 256
-#define POISON 0xa5 /* in the guards, and in outputs before the call */
+#define POISON 0xa5 /* in outputs before the call */
+
+/* Guards differ by place and rank, or a copy that ran past its end would restore them. */
+static inline unsigned char guard_byte(const rank *self, size_t offset)
+{
+    return scramble(offset * ONEHOP_MAX_RANKS + self->number);
+}
 
 /* `count` elements from element `start` of a buffer, which are a source's values from `first` on:
  * one rank's, or with REDUCED all ranks' under the call's operation. */

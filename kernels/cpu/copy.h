@@ -14,18 +14,19 @@
 #define MEMORY_AHEAD_BYTES 3072
 
 /* A main loop takes its steps from the two halves of a long range in turn. The CPU then prefetches
- * both, which keeps more of a peer's lines on their way. Many sources do that by themselves. */
+ * both, which keeps more of a peer's lines on their way. Many sources, and streaming stores, do
+ * better in order. */
 typedef struct {
     size_t at, other; /* the offsets of this step and the next */
     size_t stride, steps_left, end;
 } walk;
 
-INLINE walk start_walk(size_t offset, size_t bytes, size_t step, int sources)
+INLINE walk start_walk(size_t offset, size_t bytes, size_t step, bool in_order)
 {
     const size_t steps = (bytes - offset) / step;
     const size_t end = offset + steps * step;
 
-    if (end - offset < LONG_RANGE_BYTES || sources > 2)
+    if (in_order || end - offset < LONG_RANGE_BYTES)
         return (walk){offset, offset + step, 2 * step, steps, end};
     return (walk){offset, offset + (steps + 1) / 2 * step, step, steps, end};
 }
@@ -86,7 +87,7 @@ INLINE void relay_all(char *to, char *from, const char *next, size_t bytes, bool
             if (refills)
                 copy_step(from + offset, next + offset, 1, piece, false);
         }
-        walk steps = start_walk(offset, bytes, step, 1);
+        walk steps = start_walk(offset, bytes, step, stream);
         for (; steps.steps_left; steps = walk_on(steps)) {
             copy_step(to + steps.at, from + steps.at, STEP_VECTORS, VECTOR_BYTES, stream);
             if (refills)

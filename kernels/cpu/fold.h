@@ -135,7 +135,7 @@ INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, 
 {
     const int vectors = STEP_VECTORS / parts_of(dtype);
     const size_t step = vectors * VECTOR_BYTES;
-    walk steps = start_walk(offset, fold->bytes, step, fold->count);
+    walk steps = start_walk(offset, fold->bytes, step, fold->stream || fold->count > 2);
 
     for (; steps.steps_left; steps = walk_on(steps)) {
         /* Widening takes so many instructions that the CPU would have few lines on their way. */

@@ -5,11 +5,15 @@
 
 #include "driver/nvml.h"
 
-/* An attribute that the driver does not know reads as 0. */
-static int attribute(CUdevice device, CUdevice_attribute which)
+/* An attribute that the driver does not know reads as false. */
+static onehop_status offers(CUdevice device, CUdevice_attribute which, bool *answer)
 {
     int value = 0;
-    return oh_cu.DeviceGetAttribute(&value, which, device) ? 0 : value;
+    CUresult result = oh_cu.DeviceGetAttribute(&value, which, device);
+
+    *answer = result == CUDA_SUCCESS && value;
+    return result == CUDA_ERROR_INVALID_VALUE ? ONEHOP_OK
+                                              : oh_cuda_check("DeviceGetAttribute", result);
 }
 
 onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
@@ -23,11 +27,11 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
     OH_TRY(OH_CU(DeviceGetAttribute, &gpu->multiprocessors,
                  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
     gpu->architecture = 10 * major + minor;
-    gpu->vmm = attribute(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
-    gpu->descriptors =
-        attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
-    gpu->fabric_handles = attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED);
-    gpu->multicast = attribute(device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED);
+    OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, &gpu->vmm));
+    OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+                  &gpu->descriptors));
+    OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, &gpu->fabric_handles));
+    OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, &gpu->multicast));
     return OH_CU(DeviceGetUuid, &gpu->uuid, device);
 }
 

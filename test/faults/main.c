@@ -61,14 +61,15 @@ int main(int argc, char **argv)
     static const struct argp parser = {options, take_option, "[PATTERN]",
                                        "Runs the fault scenarios whose names match PATTERN."};
     static const scenario *const lists[] = {
-        link_scenarios,     refusal_scenarios,  sweep_scenarios,  death_scenarios,
-        identity_scenarios, ordering_scenarios, stream_scenarios, lifetime_scenarios};
+        link_scenarios,   refusal_scenarios,  sweep_scenarios,
+        death_scenarios,  identity_scenarios, ordering_scenarios,
+        stream_scenarios, lifetime_scenarios, NULL};
     static struct CMUnitTest tests[MOST_SCENARIOS];
     size_t count = 0;
 
     argp_parse(&parser, argc, argv, 0, NULL, NULL);
     forget_settings();
-    for (int i = 0; i < LENGTH(lists); i++)
+    for (int i = 0; lists[i]; i++)
         for (const scenario *each = lists[i]; each->name; each++)
             if (each->is_long == wants_long && !fnmatch(pattern, each->name, 0) &&
                 count++ < MOST_SCENARIOS)

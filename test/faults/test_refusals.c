@@ -4,7 +4,7 @@
 
 #include "test/faults/scenario.h"
 
-#define REFUSED(calls) "CUDASIM_FAIL=" calls
+#define REFUSED(calls) ("CUDASIM_FAIL=" calls)
 
 static bool refuses_descriptors;
 

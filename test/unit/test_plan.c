@@ -13,9 +13,7 @@
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
-#define EACH(item, array)                                                                          \
-    for (const __typeof__(*(array)) *(item) = (array);                                             \
-         (item) < (array) + sizeof(array) / sizeof *(array); (item)++)
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 #define HOLDS(geometry, condition)                                                                 \
     do {                                                                                           \
@@ -48,15 +46,13 @@ static void each_geometry(geometry_check *check)
     for (int world_size = 1; world_size <= ONEHOP_MAX_RANKS; world_size++) {
         size_t least = least_bytes(world_size);
         const size_t limits[] = {least, 3 * least + 1, 1000003, 2 * MIB, 0, SIZE_MAX};
-        EACH(limit, limits)
-        {
-            size_t bytes = oh_plan_buffer_bytes(world_size, *limit);
-            assert_true(!*limit || bytes <= *limit);
-            EACH(max_lanes, lane_limits)
-            {
+        for (size_t i = 0; i < LENGTH(limits); i++) {
+            size_t bytes = oh_plan_buffer_bytes(world_size, limits[i]);
+            assert_true(!limits[i] || bytes <= limits[i]);
+            for (size_t j = 0; j < LENGTH(lane_limits); j++) {
                 oh_geometry geometry;
-                assert_int_equal(oh_plan_geometry(world_size, bytes, *max_lanes, &geometry), 0);
-                check(&geometry, bytes, *max_lanes);
+                assert_int_equal(oh_plan_geometry(world_size, bytes, lane_limits[j], &geometry), 0);
+                check(&geometry, bytes, lane_limits[j]);
             }
         }
     }
@@ -104,8 +100,7 @@ static void check_block_and_round(const oh_geometry *geometry, const oh_plan *pl
         HOLDS(geometry, plan->round_vectors <= geometry->slot_vectors);
 }
 
-/* Lane b takes the items from b * share on. None may be left over, and no lane start past the end.
- */
+/* Lane b takes the items from b * share on. None is left over, and no lane starts past the end. */
 static void check_shares(const oh_geometry *geometry, uint64_t lanes, uint64_t share,
                          uint64_t items)
 {
@@ -149,10 +144,9 @@ static void check_both_algorithms(const oh_geometry *geometry, oh_shape shape, p
 {
     static const oh_algorithm algorithms[] = {OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT};
 
-    EACH(algorithm, algorithms)
-    {
+    for (size_t i = 0; i < LENGTH(algorithms); i++) {
         const oh_plan_facts facts = {
-            *geometry, oh_plan_two_shot_bytes((int)geometry->world_size, *algorithm, false)};
+            *geometry, oh_plan_two_shot_bytes((int)geometry->world_size, algorithms[i], false)};
         oh_plan plan;
         oh_plan_call(&facts, &shape, &plan);
         check_block_and_round(geometry, &plan);
@@ -168,14 +162,16 @@ static void check_plain_calls(const oh_geometry *geometry, size_t bytes, uint32_
     const size_t factors[] = {1, max_lanes, geometry->world_size,
                               (size_t)geometry->lanes * geometry->world_size};
 
-    EACH(edge, edges)
-    EACH(factor, factors)
-    for (size_t count = *edge * *factor - 1; count <= *edge * *factor + 1; count++)
-        for (oh_collective kind = OH_ALL_REDUCE; kind <= OH_REDUCE_SCATTER; kind++) {
-            check_both_algorithms(geometry, (oh_shape){count, kind, ONEHOP_U8, 0, 0}, check_plain);
-            check_both_algorithms(geometry, (oh_shape){count / 2, kind, ONEHOP_BF16, 0, 0},
-                                  check_plain);
-        }
+    for (size_t i = 0; i < LENGTH(edges); i++)
+        for (size_t j = 0; j < LENGTH(factors); j++)
+            for (size_t count = edges[i] * factors[j] - 1; count <= edges[i] * factors[j] + 1;
+                 count++)
+                for (oh_collective kind = OH_ALL_REDUCE; kind <= OH_REDUCE_SCATTER; kind++) {
+                    check_both_algorithms(geometry, (oh_shape){count, kind, ONEHOP_U8, 0, 0},
+                                          check_plain);
+                    check_both_algorithms(geometry, (oh_shape){count / 2, kind, ONEHOP_BF16, 0, 0},
+                                          check_plain);
+                }
 }
 
 static void every_vector_has_one_lane_and_no_round_overruns_a_slot(void **state)
@@ -190,11 +186,12 @@ static void check_norms(const oh_geometry *geometry, size_t bytes, uint32_t max_
     static const onehop_dtype dtypes[] = {ONEHOP_BF16, ONEHOP_F32};
     const size_t row_counts[] = {0, 1, 2, 32, max_lanes, max_lanes + 1, bytes, (size_t)1 << 33};
 
-    EACH(hidden_size, hidden_sizes)
-    EACH(rows, row_counts)
-    EACH(dtype, dtypes)
-    check_both_algorithms(geometry, (oh_shape){*rows, OH_RMSNORM, *dtype, 0, *hidden_size},
-                          check_rows);
+    for (size_t i = 0; i < LENGTH(hidden_sizes); i++)
+        for (size_t j = 0; j < LENGTH(row_counts); j++)
+            for (size_t k = 0; k < LENGTH(dtypes); k++)
+                check_both_algorithms(
+                    geometry, (oh_shape){row_counts[j], OH_RMSNORM, dtypes[k], 0, hidden_sizes[i]},
+                    check_rows);
 }
 
 static void every_row_has_lanes_of_its_own_and_room_in_them(void **state)
@@ -233,9 +230,8 @@ static void a_limit_that_is_too_small_is_refused_with_the_least_that_works(void 
         oh_geometry geometry;
 
         snprintf(advice, sizeof advice, "at least %zu", least_bytes(world_size));
-        EACH(limit, limits)
-        {
-            assert_int_equal(oh_plan_geometry(world_size, *limit, OH_MAX_LANES, &geometry),
+        for (size_t i = 0; i < LENGTH(limits); i++) {
+            assert_int_equal(oh_plan_geometry(world_size, limits[i], OH_MAX_LANES, &geometry),
                              ONEHOP_ERR_ARGUMENT);
             assert_non_null(strstr(onehop_last_error(), "max_buffer_bytes"));
             assert_non_null(strstr(onehop_last_error(), advice));

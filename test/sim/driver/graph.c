@@ -63,6 +63,18 @@ static struct operation *submit_node(const struct node *node, struct operation *
     return operation;
 }
 
+/* Makes a context's implicit waits cover a kernel of a graph that another context launched. */
+static void note_guest(struct operation *kernel)
+{
+    struct stream *guests = kernel->work.context->guests;
+    if (!guests)
+        return;
+    struct operation *mark = stream_append(guests, (struct work){.kind = WORK_MARK});
+    operation_follow(mark, kernel);
+    operation_submit(mark);
+    operation_assign(&guests->last_kernel, mark);
+}
+
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
 {
     ENTER(NEEDS_CONTEXT);
@@ -85,8 +97,11 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
     for (int i = 0; i < graph->node_count; i++) {
         operations[i] = submit_node(&graph->nodes[i], operations);
         operation_follow(end, operations[i]);
-        if (graph->nodes[i].work.kind == WORK_KERNEL)
+        const struct work *work = &graph->nodes[i].work;
+        if (work->kind == WORK_KERNEL && work->context == stream->context)
             operation_assign(&stream->last_kernel, end);
+        else if (work->kind == WORK_KERNEL)
+            note_guest(operations[i]);
         operation_release(operations[i]); /* the engine keeps it until it is done */
     }
     operation_submit(end);

@@ -40,6 +40,7 @@ static void destroy(void *pointer)
 void streams_open(struct context *context)
 {
     context->null_stream = create(context, true);
+    context->guests = create(context, false);
 }
 
 void streams_close(struct context *context)
@@ -49,7 +50,7 @@ void streams_close(struct context *context)
         stream->destroyed = true;
     }
     forget_destroyed(context);
-    context->null_stream = NULL;
+    context->null_stream = context->guests = NULL;
 }
 
 static struct stream *per_thread_stream(struct context *context)

@@ -75,6 +75,23 @@ TEST(the_branches_of_a_graph_run_side_by_side)
     assert_int_equal(word_at(words), 25);
 }
 
+TEST(a_context_waits_for_its_branch_of_another_contexts_graph)
+{
+    begin(RELAXED);
+    CUcontext other = use_device(1);
+    CUstream side = new_stream();
+    volatile uint32_t *word = new_host_word();
+    OK(cuCtxSetCurrent(context));
+    order(stream, side);
+    OK(cuCtxSetCurrent(other));
+    OK(LAUNCH(.kernel = "store", .to = (CUdeviceptr)word, .value = 4, .stream = side));
+    order(side, stream);
+    OK(cuCtxSetCurrent(context));
+    OK(cuGraphLaunch(instantiate(), stream));
+    OK(cuCtxSynchronize_v2(other));
+    assert_int_equal(*word, 4);
+}
+
 TEST(dependent_launch_starts_early_in_a_graph_too)
 {
     keep_stderr();

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "bench/agree.h"
+#include "backend/backend.h"
 #include "bench/baselines/baselines.h"
 #include "bench/device.h"
 #include "bench/gpu.h"
@@ -114,7 +114,7 @@ static onehop_status cuda_open(bench_rank *rank, bench_machine *machine)
 
     OH_TRY(bench_take_census(world, &census));
     describe_placement(&census, machine);
-    OH_TRY(bench_agree(world, set_up(rank, machine)));
+    OH_TRY(oh_agree(world, set_up(rank, machine)));
     return rank->options->baselines ? create_baselines(rank) : ONEHOP_OK;
 }
 

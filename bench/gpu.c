@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "bench/agree.h"
+#include "backend/backend.h"
 
 onehop_status bench_load_kernels(const unsigned char *fatbin, int count, const char *const *names,
                                  CUmodule *module, CUfunction *kernels)
@@ -54,7 +54,7 @@ onehop_status bench_take_census(const oh_world *world, bench_census *census)
     CUuuid mine;
     CUuuid all[ONEHOP_MAX_RANKS];
 
-    OH_TRY(bench_agree(world, identify(world->device, &mine)));
+    OH_TRY(oh_agree(world, identify(world->device, &mine)));
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
     *census = (bench_census){.most_sharing = 1, .one_process = true};
     for (int rank = 0; rank < world->world_size; rank++) {

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/backend.h"
 #include "base/error.h"
-#include "bench/agree.h"
 #include "bench/report.h"
 
 /* What a rank saw of one contender in one row. */
@@ -106,7 +106,7 @@ static onehop_status measure_workload(run *self, bench_workload *work)
     bench_outcome outcome = {.row = work->row};
     unsigned contenders = 0;
 
-    OH_TRY(bench_agree(world, self->device->prepare(&self->rank, work, &contenders)));
+    OH_TRY(oh_agree(world, self->device->prepare(&self->rank, work, &contenders)));
     onehop_status status = take_samples(self, work, contenders);
     if (status) /* The peers may be waiting in a call, where only this reaches them. */
         return oh_bootstrap_fail(world->bootstrap, status, world->rank, "rank %d: %s", world->rank,
@@ -132,7 +132,7 @@ static onehop_status measure_row(run *self, const bench_row *row, const bench_pa
     unsigned char *memory = NULL;
 
     onehop_status status =
-        bench_agree(world, self->device->allocate(&self->rank, patterns, bytes, &memory));
+        oh_agree(world, self->device->allocate(&self->rank, patterns, bytes, &memory));
     if (!status) {
         bench_lay_out(&work, patterns, world->rank, world->world_size, memory);
         status = measure_workload(self, &work);
@@ -148,7 +148,7 @@ static onehop_status measure_collective(run *self, oh_collective collective)
     int count = bench_make_rows(self->rank.options, collective, world->world_size, rows);
     bench_patterns patterns = {0};
 
-    onehop_status status = bench_agree(
+    onehop_status status = oh_agree(
         world, bench_make_patterns(&rows[0].shape, world->rank, world->world_size, &patterns));
     for (int i = 0; i < count && !status; i++)
         status = measure_row(self, &rows[i], &patterns);
@@ -168,8 +168,8 @@ static onehop_status measure_all(run *self)
     for (int i = 0; i < options->collective_count; i++)
         OH_TRY(measure_collective(self, options->collectives[i]));
     /* No rank exits before the report is out, since a launcher may then end the others. */
-    return bench_agree(self->world,
-                       reports ? bench_report_finish(&self->report, self->right) : ONEHOP_OK);
+    return oh_agree(self->world,
+                    reports ? bench_report_finish(&self->report, self->right) : ONEHOP_OK);
 }
 
 onehop_status bench_measure(const bench_options *options, const bench_device *device,

@@ -10,7 +10,8 @@
  * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
  *           uses. No call changes the calling thread's current context.
  * Graphs.   A graph that holds a communicator's calls must not be launched after
- *           onehop_comm_destroy. It may be destroyed at any time.
+ *           onehop_comm_destroy. It may be destroyed at any time. Do not destroy a communicator
+ *           while a stream of its device is being captured: CUDA fails that capture.
  * fork.     A child must not use or destroy its parent's communicators. It does not keep its
  *           parent's rank alive, and may create CPU communicators of its own.
  * Errors.   ONEHOP_ERR_ARGUMENT and ONEHOP_ERR_UNSUPPORTED leave the output untouched and the

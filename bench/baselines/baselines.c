@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/backend.h"
 #include "backend/cuda/sharing.h"
-#include "bench/agree.h"
 #include "bench/baselines/arguments.h"
 #include "bench/gpu.h"
 
@@ -65,7 +65,7 @@ static onehop_status agree_on_grid(bench_baselines *self)
     int room = 0;
 
     OH_TRY(bench_take_census(world, &census));
-    OH_TRY(bench_agree(world, count_room(self, &room)));
+    OH_TRY(oh_agree(world, count_room(self, &room)));
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &room, rooms, sizeof room));
     for (int rank = 0; rank < world->world_size; rank++)
         room = rooms[rank] < room ? rooms[rank] : room;
@@ -95,7 +95,7 @@ static onehop_status set_up(bench_baselines *self, onehop_comm *comm, size_t max
 
     self->world = world;
     OH_TRY(onehop_comm_info(comm, &info));
-    OH_TRY(bench_agree(world, load(self)));
+    OH_TRY(oh_agree(world, load(self)));
     OH_TRY(agree_on_grid(self));
     OH_TRY(oh_share(world, info.sharing, (bytes + GRANULARITY - 1) / GRANULARITY * GRANULARITY,
                     &self->shared));
@@ -105,7 +105,7 @@ static onehop_status set_up(bench_baselines *self, onehop_comm *comm, size_t max
     self->arguments.world_size = world->world_size;
     for (int rank = 0; rank < world->world_size; rank++)
         self->arguments.buffers[rank] = self->shared.buffers[rank];
-    return bench_agree(world, clear(self, bytes, stream));
+    return oh_agree(world, clear(self, bytes, stream));
 }
 
 onehop_status bench_baselines_create(onehop_comm *comm, size_t max_bytes, void *stream,
@@ -118,8 +118,8 @@ onehop_status bench_baselines_create(onehop_comm *comm, size_t max_bytes, void *
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the baselines take at most 16 MiB, not %zu bytes",
                        max_bytes);
     bench_baselines *self = calloc(1, sizeof *self);
-    onehop_status status = bench_agree(
-        &comm->world, self ? ONEHOP_OK : oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left"));
+    onehop_status status =
+        oh_agree(&comm->world, self ? ONEHOP_OK : oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left"));
     if (!status)
         status = set_up(self, comm, max_bytes, stream);
     if (!status) {

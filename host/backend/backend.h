@@ -13,6 +13,15 @@ typedef struct {
     oh_bootstrap *bootstrap;
 } oh_world;
 
+/* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */
+static inline onehop_status oh_agree(const oh_world *world, onehop_status mine)
+{
+    onehop_status agreed = ONEHOP_OK;
+    onehop_status status = oh_bootstrap_agree(world->bootstrap, mine, &agreed);
+
+    return status ? status : agreed ? agreed : mine;
+}
+
 #define OH_PATH_BYTES 64
 
 typedef struct {

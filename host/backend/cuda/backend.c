@@ -1,5 +1,4 @@
 /* The CUDA back end's life. */
-#include "backend/cuda/modes.h"
 #include "backend/cuda/state.h"
 
 #include <stdio.h>

@@ -1,6 +1,5 @@
 /* Chooses how the buffers are shared. The ranks go down the modes together, and a mode counts only
  * once the real kernel has run in it, because drivers advertise links that do not work. */
-#include "backend/cuda/modes.h"
 #include "backend/cuda/state.h"
 
 #include <stdio.h>

@@ -25,9 +25,6 @@ typedef struct {
 
 extern const oh_mode oh_mode_vmm, oh_mode_ipc, oh_mode_host;
 
-/* Ends a step: ONEHOP_OK only if it was on every rank. */
-onehop_status oh_agree(const oh_world *world, onehop_status mine);
-
 /* Ends a step that made a handle, and gives every rank all of them. Closes mine->fd. After a
  * success, the caller ends with oh_close_handles. */
 onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_handle *mine,

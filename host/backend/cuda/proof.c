@@ -1,5 +1,4 @@
 /* Whether stores really cross the links: an all-gather of one vector, by the real kernel. */
-#include "backend/cuda/modes.h"
 #include "backend/cuda/state.h"
 
 #include <string.h>

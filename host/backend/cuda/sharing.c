@@ -19,14 +19,6 @@ const char *oh_sharing_name(onehop_sharing mode)
     return modes[mode].name;
 }
 
-onehop_status oh_agree(const oh_world *world, onehop_status mine)
-{
-    onehop_status agreed = ONEHOP_OK;
-
-    OH_TRY(oh_bootstrap_agree(world->bootstrap, mine, &agreed));
-    return agreed ? agreed : mine;
-}
-
 onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_handle *mine,
                               oh_handle *all)
 {

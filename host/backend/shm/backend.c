@@ -48,7 +48,7 @@ static void release(oh_shm *shm)
 static onehop_status create(oh_world *world, void **state)
 {
     oh_shm *shm = aligned_alloc(_Alignof(oh_shm), sizeof *shm);
-    onehop_status status = oh_shm_agree(world, prepare(world, shm));
+    onehop_status status = oh_agree(world, prepare(world, shm));
 
     if (!status)
         status = oh_shm_map(shm);

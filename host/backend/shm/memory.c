@@ -50,14 +50,6 @@ onehop_status oh_shm_lay_out(oh_shm *shm)
     }
 }
 
-onehop_status oh_shm_agree(const oh_world *world, onehop_status mine)
-{
-    onehop_status agreed;
-
-    OH_TRY(oh_bootstrap_agree(world->bootstrap, mine, &agreed));
-    return agreed;
-}
-
 static size_t total_bytes(const oh_shm *shm)
 {
     return shm->world_size * shm->region_bytes;
@@ -120,7 +112,7 @@ onehop_status oh_shm_map(oh_shm *shm)
     int made = -1;
     int files[ONEHOP_MAX_RANKS];
 
-    onehop_status status = oh_shm_agree(shm->world, shm->rank ? ONEHOP_OK : make_file(shm, &made));
+    onehop_status status = oh_agree(shm->world, shm->rank ? ONEHOP_OK : make_file(shm, &made));
     if (!status)
         status = oh_bootstrap_all_gather_fds(shm->world->bootstrap, made, files);
     if (made >= 0)
@@ -130,7 +122,7 @@ onehop_status oh_shm_map(oh_shm *shm)
     status = map_file(shm, files[0]);
     if (files[0] >= 0)
         close(files[0]);
-    return oh_shm_agree(shm->world, status);
+    return oh_agree(shm->world, status);
 }
 
 void oh_shm_unmap(oh_shm *shm)

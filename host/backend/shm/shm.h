@@ -61,8 +61,6 @@ onehop_status oh_shm_lay_out(oh_shm *shm);
 /* Collective. Sets memory, bells and hands. oh_shm_unmap follows, even after a failure. */
 onehop_status oh_shm_map(oh_shm *shm);
 void oh_shm_unmap(oh_shm *shm);
-/* Collective: ends a step that can fail on some ranks. */
-onehop_status oh_shm_agree(const oh_world *world, onehop_status mine);
 
 /* wait.c */
 

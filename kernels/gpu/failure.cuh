@@ -12,10 +12,9 @@ OH_DEVICE uint64_t failed_flag(const oh_arguments &args)
     return args.states + offsetof(oh_lane_states, failed);
 }
 
-OH_DEVICE Vector our_header(const oh_arguments &args)
+OH_DEVICE Vector as_vector(const oh_header &header)
 {
-    const uint32_t *words = args.header.words;
-    return {{words[0], words[1], words[2], words[3]}};
+    return {{header.words[0], header.words[1], header.words[2], header.words[3]}};
 }
 
 // Both fail the communicator. The first thread to do so tells the host why.
@@ -29,7 +28,7 @@ OH_DEVICE void record_mismatch(const oh_arguments &args, uint32_t peer, const Ve
 {
     if (ptx::exchange_on_device(failed_flag(args), OH_FAILED))
         return;
-    ptx::push(OH_MAILBOX(args, ours), our_header(args));
+    ptx::push(OH_MAILBOX(args, ours), as_vector(args.header));
     ptx::push(OH_MAILBOX(args, theirs), theirs);
     ptx::fence_system();
     ptx::push(OH_MAILBOX(args, failure), OH_CAUSE_MISMATCH | peer << 8);

@@ -68,56 +68,56 @@ class Lane
     }
 
     // The same for N peers from `distance` on, unless a vector needs an escape or the lane has
-    // failed.
-    template <int N>
-    OH_DEVICE bool push_if_plain(uint32_t distance, uint32_t index,
-                                 const Vector (&vectors)[N]) const
+    // failed. One compare finds both, so no load can be put off until the failed flag has come.
+    template <int N, class VectorFor>
+    OH_DEVICE bool push_if_plain(uint32_t distance, uint32_t index, VectorFor vector_for) const
     {
         int32_t largest = failed;
-        each<N>(~0u, [&](int i) { largest = max(largest, largest_word(vectors[i])); });
-        if (__builtin_expect(largest >= OH_ESCAPE, 0))
-            return false;
-        OH_UNROLL
-        for (int i = 0; i < N; i++)
-            if (distance + i + 1 < args.world_size)
-                ptx::push(args.peers[distance + i] + offset(args.rank, index), vectors[i]);
-        return true;
+        each<N>(~0u, [&](int i) { largest = max(largest, largest_word(vector_for(i))); });
+        each<N>(~0u, [&](int i) {
+            ptx::push_if(largest < OH_ESCAPE & distance + i + 1 < args.world_size,
+                         args.peers[distance + i] + offset(args.rank, index), vector_for(i));
+        });
+        return largest < OH_ESCAPE;
     }
 
     OH_DEVICE void push_to_all(uint32_t index, const Vector &v) const
     {
-        send(index, v, [&](uint32_t at, auto value) {
-            if (uses_multicast()) {
+        constexpr int unrolled = 7;
+
+        if (uses_multicast())
+            return send(index, v, [&](uint32_t at, auto value) {
                 ptx::multicast(args.multicast + at, value);
-                return;
-            }
-            // Side words are rare, and get the short code.
-            constexpr int unrolled = sizeof value == sizeof(Vector) ? 7 : 0;
-            OH_UNROLL
-            for (int distance = 0; distance < unrolled; distance++)
-                if (distance + 1 < args.world_size)
+            });
+        uint32_t sent = push_if_plain<unrolled>(0, index, [&](int) { return v; }) ? unrolled : 0;
+        if (sent + 1 < args.world_size)
+            send(index, v, [&](uint32_t at, auto value) {
+                OH_NO_UNROLL
+                for (uint32_t distance = sent; distance + 1 < args.world_size; distance++)
                     ptx::push(args.peers[distance] + at, value);
-            OH_NO_UNROLL
-            for (uint32_t distance = unrolled; distance + 1 < args.world_size; distance++)
-                ptx::push(args.peers[distance] + at, value);
-        });
+            });
     }
 
-    // Waits for vector `index` from the N ranks from `first` on, and clears it. Our own slot, which
-    // multicast scribbles on, is not touched: that entry is `own`, as are those past the world.
+    // Slots that have been read: the address of the first, and a bit for each.
+    struct Taken {
+        uint64_t address;
+        uint32_t senders;
+    };
+
+    // Waits for vector `index` from the N ranks from `first` on. Our own slot, which multicast
+    // scribbles on, is not touched: that entry is `own`, as are those past the world.
     template <int N>
-    OH_DEVICE void await(uint32_t first, uint32_t index, const Vector &own, Vector (&vectors)[N])
+    OH_DEVICE Taken await(uint32_t first, uint32_t index, const Vector &own, Vector (&vectors)[N])
     {
-        const uint32_t senders = ((1u << min(args.world_size - first, N)) - 1) &
-                                 ~__funnelshift_lc(0, 1, args.rank - first);
-        const uint32_t at = offset(first, index);
+        const uint32_t in_world = (1u << min(args.world_size - first, N)) - 1;
+        const uint32_t us = __funnelshift_lc(0, 1, args.rank - first);
+        const uint32_t senders = ptx::pinned(in_world & ~us & ~failed);
+        const uint64_t at = ptx::pinned(args.buffer + offset(first, index));
         const bool own_looks_empty = largest_word(own) == OH_EMPTY;
         Patience patience;
         Survey found = {~0u, 0, 0};
 
         each<N>(~0u, [&](int i) { vectors[i] = own; });
-        if (failed)
-            return;
         for (;;) {
             int32_t largest = 0;
             each<N>(senders, [&](int i) { vectors[i] = ptx::poll(slot(at, i)); });
@@ -134,10 +134,19 @@ class Lane
             found = survey(senders, at);
             if (found.missing && is_due && !patience.look(args, first, found.missing)) {
                 failed = OH_FAILED;
-                return;
+                break;
             }
         }
-        each<N>(senders, [&](int i) { ptx::push(slot(at, i), splat(OH_EMPTY)); });
+        return {at, senders};
+    }
+
+    template <int N>
+    OH_DEVICE void clear(Taken taken) const
+    {
+
+        each<N>(~0u, [&](int i) {
+            ptx::push_if(taken.senders >> i & 1, slot(taken.address, i), splat(OH_EMPTY));
+        });
     }
 
     // Waits until `has_come` says that other lanes of this grid have delivered.
@@ -180,15 +189,15 @@ class Lane
         return args.side_offset + at / 4;
     }
 
-    // In our own buffer: the vector `i` senders on from the one at offset `at`, and its side word.
-    OH_DEVICE uint64_t slot(uint32_t at, uint32_t i) const
+    // In our own buffer: the vector `i` senders on from the one at `at`, and its side word.
+    static OH_DEVICE uint64_t slot(uint64_t at, uint32_t i)
     {
-        return args.buffer + at + i * OH_LINE_BYTES;
+        return at + i * OH_LINE_BYTES;
     }
 
-    OH_DEVICE uint64_t side_word(uint32_t at, uint32_t i) const
+    OH_DEVICE uint64_t side_word(uint64_t at, uint32_t i) const
     {
-        return args.buffer + side_offset(at) + i * (OH_LINE_BYTES / 4);
+        return args.buffer + side_offset(slot(at, i) - args.buffer);
     }
 
     template <int N, class Use>
@@ -200,12 +209,12 @@ class Lane
                 use(i);
     }
 
-    // A reserved word travels as ESCAPE; bit w of the side word says that word w was EMPTY. With
-    // one compare for failure and escape, the load of `v` cannot be put off until the flag has
-    // come.
+    // A reserved word travels as ESCAPE; bit w of the side word says that word w was EMPTY.
     template <class Store>
     OH_DEVICE void send(uint32_t index, Vector v, Store store) const
     {
+        const uint32_t at = offset(args.rank, index);
+
         if (__builtin_expect(max(largest_word(v), failed) >= OH_ESCAPE, 0)) {
             if (failed)
                 return;
@@ -215,9 +224,9 @@ class Lane
                 side |= (v.words[w] == OH_EMPTY) << w;
                 v.words[w] = min(static_cast<int32_t>(v.words[w]), OH_ESCAPE);
             }
-            store(side_offset(offset(args.rank, index)), side);
+            store(side_offset(at), side);
         }
-        store(offset(args.rank, index), v);
+        store(at, v);
     }
 
     // A bit per sender, and each sender's side word in four bits.
@@ -226,7 +235,7 @@ class Lane
     };
 
     // A fresh look at the senders one by one, side words included.
-    OH_DEVICE Survey survey(uint32_t senders, uint32_t at) const
+    OH_DEVICE Survey survey(uint32_t senders, uint64_t at) const
     {
         Survey found = {};
         OH_NO_UNROLL
@@ -245,7 +254,7 @@ class Lane
 
     // Undoes the escapes, after a survey with nothing missing.
     template <int N>
-    OH_DEVICE void restore(const Survey &found, uint32_t at, Vector (&vectors)[N]) const
+    OH_DEVICE void restore(const Survey &found, uint64_t at, Vector (&vectors)[N]) const
     {
         OH_NO_UNROLL
         for (uint32_t escaped = found.escaped; escaped; escaped &= escaped - 1)
@@ -262,7 +271,7 @@ class Lane
         uint32_t thread = threadIdx.x - args.data_threads;
         bool takes_ticket = is_first && thread == 0;
         uint32_t ticket = takes_ticket ? ptx::add_on_device(state() + 4, 1u << 30) : 0;
-        Vector ours = our_header(args);
+        Vector ours = as_vector(args.header);
 
         if (uses_multicast()) {
             if (thread == 0 && !failed)
@@ -280,7 +289,7 @@ class Lane
         OH_NO_UNROLL
         for (uint32_t peer = thread; peer < args.world_size; peer += OH_WARP_THREADS) {
             Vector theirs[1];
-            await(peer, header_index, ours, theirs);
+            clear<1>(await(peer, header_index, ours, theirs));
             uint32_t difference = 0;
             OH_UNROLL
             for (int w = 0; w < 4; w++)

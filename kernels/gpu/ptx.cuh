@@ -95,6 +95,15 @@ OH_DEVICE void push(uint64_t address, const Vector &v)
                  : "memory");
 }
 
+// With no branch, so that the address is worked out while `condition` is still on its way.
+OH_DEVICE void push_if(bool condition, uint64_t address, const Vector &v)
+{
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+                 "@p st.relaxed.sys.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+                 OH_WORDS("r", v), "r"(static_cast<int>(condition))
+                 : "memory");
+}
+
 OH_DEVICE void push(uint64_t address, uint32_t word)
 {
     asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
@@ -125,6 +134,13 @@ OH_DEVICE void multicast(uint64_t, const Value &)
 {
 }
 #endif
+
+// Keeps a value in registers. Otherwise the compiler works it out anew in each branch that uses it.
+OH_DEVICE uint64_t pinned(uint64_t value)
+{
+    asm volatile("" : "+l"(value));
+    return value;
+}
 
 // Ordering and time.
 

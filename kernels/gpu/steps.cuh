@@ -49,7 +49,7 @@ OH_DEVICE void scatter(Lane &lane, uint32_t index, Load load)
         for (int i = 0; i < Batch; i++)
             if (first + i + 1 < world_size)
                 vectors[i] = load_at(first + i);
-        return lane.push_if_plain(first, index, vectors);
+        return lane.push_if_plain<Batch>(first, index, [&](int i) { return vectors[i]; });
     };
 
     // Outside a loop, the first loads cannot be made to wait for the epoch.
@@ -72,9 +72,10 @@ OH_DEVICE void receive(Lane &lane, uint32_t index, const Vector &own, Use use)
     OH_NO_UNROLL
     do {
         Vector vectors[Batch];
-        lane.await(first, index, own, vectors);
+        Lane::Taken taken = lane.await(first, index, own, vectors);
         if (first + Batch >= lane.args.world_size)
             lane.heard_from_all();
+        lane.clear<Batch>(taken);
         use(first, vectors, min(lane.args.world_size - first, Batch));
         first += Batch;
     } while (first < lane.args.world_size);
@@ -174,9 +175,9 @@ OH_DEVICE void run_rounds(const oh_arguments &args, uint32_t parts, Exchange exc
     }
 }
 
-// __maxnreg__ excludes __launch_bounds__; the largest block fits at this count.
+// One block of the largest size on an SM leaves 96 registers a thread.
 #define OH_KERNEL(name, ...)                                                                       \
-    extern "C" __global__ void __maxnreg__(96)                                                     \
+    extern "C" __global__ void __launch_bounds__(OH_MAX_BLOCK_THREADS, 1)                          \
         oh_##name(const __grid_constant__ oh_arguments args)                                       \
     {                                                                                              \
         __VA_ARGS__(args);                                                                         \

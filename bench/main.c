@@ -1,5 +1,4 @@
 /* Chooses the device and the ranks, and starts them. */
-#include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -8,6 +7,7 @@
 
 #include "base/error.h"
 #include "bench/count_gpus.h"
+#include "bench/failure.h"
 #include "bench/measure.h"
 #include "bootstrap/launcher.h"
 #include "tools/spawn.h"
@@ -23,6 +23,7 @@ typedef struct {
     oh_launcher launcher;
     const bench_device *device;
     int gpus;
+    char why_cpu[OH_MESSAGE_BYTES]; /* empty unless the CPU is only the second choice */
 } job;
 
 typedef struct {
@@ -34,44 +35,17 @@ typedef struct {
     char error[OH_MESSAGE_BYTES];
 } rank_thread;
 
-/* A launcher ends the job when one rank fails. The other ranks leave rank 0 the time to be first,
- * so that a fault that all have in common is told once. */
-static void let_rank_0_fail_first(void)
+static int own_rank(const job *self)
 {
-    sleep(5);
+    return self->launcher.world_size > 1 ? self->launcher.rank : BENCH_NO_RANK;
 }
 
+/* A launcher may end the job at the first exit, so a rank with nothing to say is not the first. */
 static int fail(int rank)
 {
-    if (rank)
-        let_rank_0_fail_first();
-    fprintf(stderr, "onehop-bench: %s\n", onehop_last_error());
+    if (!bench_tell(rank, onehop_last_error()))
+        sleep(1);
     return EXIT_FAILURE;
-}
-
-static void after_exit(int status, void *parsing)
-{
-    if (status && *(bool *)parsing)
-        let_rank_0_fail_first();
-}
-
-/* argp prints and exits by itself, and rank 0 has the same command line. */
-static void parse_in_silence(int argc, char **argv, bench_options *options)
-{
-    static bool parsing = true;
-    int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
-    const int kept[] = {dup(STDOUT_FILENO), dup(STDERR_FILENO)};
-
-    on_exit(after_exit, &parsing);
-    for (int i = 0; i < 2; i++)
-        dup2(nowhere, STDOUT_FILENO + i);
-    bench_parse_options(argc, argv, options);
-    parsing = false;
-    for (int i = 0; i < 2; i++) {
-        dup2(kept[i], STDOUT_FILENO + i);
-        close(kept[i]);
-    }
-    close(nowhere);
 }
 
 static onehop_status choose_device(job *self)
@@ -89,6 +63,8 @@ static onehop_status choose_device(job *self)
     onehop_status status = oh_fail(
         ONEHOP_ERR_UNSUPPORTED, "this onehop was built without nvcc, so it has no CUDA back end");
 #endif
+    if (status)
+        snprintf(self->why_cpu, sizeof self->why_cpu, "%s", onehop_last_error());
     return self->options.device == BENCH_CUDA ? status : ONEHOP_OK;
 }
 
@@ -157,14 +133,6 @@ static void *run_rank(void *argument)
     return NULL;
 }
 
-static int exit_status(const rank_thread *ended, int rank)
-{
-    if (!ended->status)
-        return ended->right ? EXIT_SUCCESS : EXIT_FAILURE;
-    oh_set_error("%s", ended->error);
-    return fail(rank);
-}
-
 static int run_as_one_rank(const job *self)
 {
     const oh_launcher *launcher = &self->launcher;
@@ -174,10 +142,32 @@ static int run_as_one_rank(const job *self)
     config.device = !self->gpus                ? ONEHOP_DEVICE_CPU
                     : launcher->local_rank < 0 ? ONEHOP_DEVICE_LOCAL_RANK
                                                : launcher->local_rank % self->gpus;
-    if (onehop_comm_create(&config, &rank.comm))
-        return fail(launcher->rank);
+    if (self->why_cpu[0] && launcher->rank == 0)
+        bench_say(BENCH_NO_RANK, "using the CPU: %s", self->why_cpu);
+    if (onehop_comm_create(&config, &rank.comm)) {
+        /* Perhaps this rank alone found no GPU. */
+        if (self->why_cpu[0] && launcher->rank != 0)
+            bench_say(launcher->rank, "using the CPU: %s", self->why_cpu);
+        return fail(own_rank(self));
+    }
     run_rank(&rank);
-    return exit_status(&rank, launcher->rank);
+    if (!rank.status)
+        return rank.right ? EXIT_SUCCESS : EXIT_FAILURE;
+    oh_set_error("%s", rank.error);
+    return fail(own_rank(self));
+}
+
+static int join_threads(rank_thread *ranks, int count)
+{
+    bool good = true;
+
+    for (int rank = 0; rank < count; rank++) {
+        pthread_join(ranks[rank].thread, NULL);
+        if (ranks[rank].status)
+            bench_tell(rank, ranks[rank].error);
+        good &= !ranks[rank].status && ranks[rank].right;
+    }
+    return good ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 static int run_as_threads(const job *self)
@@ -190,22 +180,20 @@ static int run_as_threads(const job *self)
     if (count > self->gpus * QUEUES_PER_GPU) {
         oh_set_error("%d ranks are too many: at most %d can share a GPU, and there are %d GPUs",
                      count, QUEUES_PER_GPU, self->gpus);
-        return fail(0);
+        return fail(BENCH_NO_RANK);
     }
     for (int rank = 0; rank < count; rank++)
         devices[rank] = rank % self->gpus;
     if (onehop_comm_create_all(NULL, count, devices, comms))
-        return fail(0);
+        return fail(BENCH_NO_RANK);
     for (int rank = 0; rank < count; rank++) {
         ranks[rank] = (rank_thread){.job = self, .comm = comms[rank]};
         if (pthread_create(&ranks[rank].thread, NULL, run_rank, &ranks[rank])) {
-            fprintf(stderr, "onehop-bench: no thread could be started for rank %d\n", rank);
+            bench_say(rank, "its thread could not be started");
             _exit(EXIT_FAILURE);
         }
     }
-    for (int rank = 0; rank < count; rank++)
-        pthread_join(ranks[rank].thread, NULL);
-    return exit_status(&ranks[0], 0);
+    return join_threads(ranks, count);
 }
 
 /* Each process runs this program again, and finds itself under a launcher. */
@@ -224,13 +212,13 @@ int main(int argc, char **argv)
     job self = {0};
 
     if (oh_launcher_detect(&self.launcher))
-        return fail(0);
+        return fail(BENCH_NO_RANK);
     if (self.launcher.rank)
-        parse_in_silence(argc, argv, &self.options);
+        bench_parse_options_as(self.launcher.rank, argc, argv, &self.options);
     else
         bench_parse_options(argc, argv, &self.options);
     if (settle(&self))
-        return fail(self.launcher.rank);
+        return fail(own_rank(&self));
 
     if (self.options.ranks == self.launcher.world_size)
         return run_as_one_rank(&self);

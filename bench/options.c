@@ -8,6 +8,7 @@
 
 #include "base/settings.h"
 #include "bench/words.h"
+#include "tools/version.h"
 
 enum {
     KEY_DEVICE = 256,
@@ -61,6 +62,19 @@ typedef struct {
     size_t min_bytes, max_bytes, factor;
 } parser;
 
+/* Whether it reads as one number with commas between its thousands. */
+static bool has_thousands(const char *text)
+{
+    int end = 0;
+    int groups = 0;
+
+    if (sscanf(text, " %*3[0-9]%n", &end) < 0 || !end)
+        return false;
+    for (text += end; *text == ',' && strspn(text + 1, "0123456789") == 3; text += 4)
+        groups++;
+    return groups && !text[strspn(text, " \t\r\n")];
+}
+
 static void add_sizes(struct argp_state *state, const char *text)
 {
     parser *self = state->input;
@@ -70,6 +84,12 @@ static void add_sizes(struct argp_state *state, const char *text)
 
     for (char *item = strtok_r(copy, ", \t\r\n", &rest); item;
          item = strtok_r(NULL, ", \t\r\n", &rest)) {
+        /* Short lists of tokens, such as 32,128, are too common to refuse. */
+        if ((item[0] == '0' && item[1]) || (options->unit == BENCH_ELEMENTS && has_thousands(text)))
+            argp_error(state,
+                       "%s '%s' could be one number or several: write a number with no separators "
+                       "or leading zeros, and a list with spaces",
+                       self->list, text);
         if (options->size_count == BENCH_MAX_SIZES)
             argp_error(state, "%s takes at most %d values", self->list, BENCH_MAX_SIZES);
         options->sizes[options->size_count++] =
@@ -274,6 +294,7 @@ void bench_parse_options(int argc, char **argv, bench_options *options)
 
     *options = (bench_options){
         .hidden_size = 7168, .dtype = ONEHOP_BF16, .repeats = 20, .warmups = 5, .samples = 15};
+    argp_program_version = "onehop-bench " OH_VERSION_TEXT;
     argp_err_exit_status = 2;
     argp_parse(&program, argc, argv, ARGP_IN_ORDER, NULL, &self);
 }

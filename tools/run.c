@@ -1,15 +1,13 @@
 /* onehop-run: starts the ranks of a job on this host. */
 #include <argp.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "onehop.h"
 #include "tools/spawn.h"
+#include "tools/version.h"
 
-#define TEXT(number) #number
-#define VERSION(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
-
-const char *argp_program_version =
-    "onehop-run " VERSION(ONEHOP_VERSION_MAJOR, ONEHOP_VERSION_MINOR, ONEHOP_VERSION_PATCH);
+const char *argp_program_version = "onehop-run " OH_VERSION_TEXT;
 
 enum { BIND_TO = 256 };
 
@@ -25,6 +23,9 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
 
     switch (key) {
     case 'n':
+        /* mpirun's "-np 2" reads as -n with the value "p". */
+        if (!strcmp(argument, "p") && state->next < state->argc)
+            argument = state->argv[state->next++];
         if (!oh_parse_whole(oh_trim(argument), ONEHOP_MAX_RANKS, &wanted->ranks) || !wanted->ranks)
             argp_error(state, "-n is \"%s\"; it must be 1 to %d", argument, ONEHOP_MAX_RANKS);
         return 0;
@@ -51,7 +52,7 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
 int main(int argc, char **argv)
 {
     static const struct argp_option options[] = {
-        {"ranks", 'n', "N", 0, "How many ranks to start", 0},
+        {"ranks", 'n', "N", 0, "How many ranks to start (also -np N)", 0},
         {"bind-to", BIND_TO, "core|none", 0, "Pin each rank to a core (default: none)", 0},
         {0},
     };
@@ -59,9 +60,12 @@ int main(int argc, char **argv)
         .options = options,
         .parser = parse_option,
         .args_doc = "PROGRAM [ARGUMENT...]",
-        .doc = "Start N copies of PROGRAM on this host as the ranks of one job.\v"
-               "Signals are passed on to the ranks. When one fails, the job ends with its exit "
-               "status, or with 128 plus the signal that killed it.",
+        .doc =
+            "Start N copies of PROGRAM on this host as the ranks of one job.\v"
+            "Signals are passed on to the ranks. When one fails, the job ends, and every rank that "
+            "failed is listed. The exit status is 128 plus the signal if one was killed, else that "
+            "of "
+            "the first seen to fail.",
     };
     request wanted = {0};
 

@@ -35,8 +35,9 @@ typedef struct {
     sigset_t awaited, original_mask;
     pid_t pids[ONEHOP_MAX_RANKS]; /* 0 once it has ended */
     int running;
-    int failed_rank, failure; /* a wait status */
-    bool ending;              /* from here on, a rank's death is our own doing */
+    int failures[ONEHOP_MAX_RANKS]; /* wait statuses */
+    int failure;                    /* the one that becomes the job's */
+    bool ending;                    /* from here on, a rank's death is our own doing */
 } job;
 
 static bool is_first_thread_of_core(int cpu)
@@ -169,11 +170,11 @@ static void reap(job *self)
                 continue;
             self->pids[rank] = 0;
             self->running--;
-            if (status && !self->ending &&
-                (!self->failure || (WIFSIGNALED(status) && !WIFSIGNALED(self->failure)))) {
-                self->failed_rank = rank;
+            if (!status || self->ending)
+                continue;
+            self->failures[rank] = status;
+            if (!self->failure || (WIFSIGNALED(status) && !WIFSIGNALED(self->failure)))
                 self->failure = status;
-            }
         }
     }
 }
@@ -230,6 +231,28 @@ static int exit_status(int wait_status)
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
 }
 
+/* One line for all the ranks that ended this way, which are then struck off. The order of the exits
+ * does not show whose fault it was: a rank may leave its communicator long before it exits. */
+static void report_alike(job *self, int status)
+{
+    char ranks[ONEHOP_MAX_RANKS * sizeof ", 71"];
+    size_t used = 0;
+    int count = 0;
+
+    for (int rank = 0; rank < self->count; rank++) {
+        if (self->failures[rank] != status)
+            continue;
+        self->failures[rank] = 0;
+        used += snprintf(ranks + used, sizeof ranks - used, "%s%d", count++ ? ", " : "", rank);
+    }
+    const char *noun = count > 1 ? "ranks" : "rank";
+    if (WIFSIGNALED(status))
+        COMPLAIN("%s %s %s killed by signal %d (%s)", noun, ranks, count > 1 ? "were" : "was",
+                 WTERMSIG(status), strsignal(WTERMSIG(status)));
+    else
+        COMPLAIN("%s %s exited with status %d", noun, ranks, WEXITSTATUS(status));
+}
+
 static int keep(job *self)
 {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -240,11 +263,9 @@ static int keep(job *self)
         supervise(self);
     signal_ranks(self, SIGKILL);
     sweep();
-    if (WIFSIGNALED(self->failure))
-        COMPLAIN("rank %d was killed by signal %d (%s)", self->failed_rank, WTERMSIG(self->failure),
-                 strsignal(WTERMSIG(self->failure)));
-    else if (self->failure)
-        COMPLAIN("rank %d exited with status %d", self->failed_rank, WEXITSTATUS(self->failure));
+    for (int rank = 0; rank < self->count; rank++)
+        if (self->failures[rank])
+            report_alike(self, self->failures[rank]);
     return status ? status : exit_status(self->failure);
 }
 

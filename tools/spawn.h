@@ -8,8 +8,9 @@
  * ONEHOP_JOB set, each on its own core if `pin`, and waits. Signals are passed on. When a rank
  * fails the rest are ended, and nothing that the job started outlives it, or the caller.
  *
- * Returns 0, or the failed rank's exit status: 128 + the signal if it was killed, 127 or 126 if the
- * program could not be run. Call it before starting any thread. */
+ * Lists on stderr the ranks that failed before that. Returns 0; or 128 + the signal if one of them
+ * was killed, else the exit status of the first seen to fail; or 127 or 126 if the program could
+ * not be run. Call it before starting any thread. */
 int oh_spawn_ranks(int count, bool pin, char *const argv[]);
 
 #endif

@@ -7,7 +7,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/settings.h"
+static _Atomic oh_log_level threshold = OH_LOG_WARN;
+
+void oh_log_set_level(oh_log_level level)
+{
+    threshold = level;
+}
 
 /* A closed pipe on stderr must not end the application. */
 static void write_without_sigpipe(const char *line, size_t bytes)
@@ -33,7 +38,7 @@ void oh_log(oh_log_level level, int rank, const char *format, ...)
     int saved_errno = errno;
     va_list arguments;
 
-    if (level == OH_LOG_OFF || level > oh_settings_log_level())
+    if (level == OH_LOG_OFF || level > threshold)
         return;
     size_t used = rank < 0 ? snprintf(line, sizeof line, "onehop: ")
                            : snprintf(line, sizeof line, "onehop rank %d: ", rank);

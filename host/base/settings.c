@@ -26,7 +26,7 @@ typedef enum { TEXT, DURATION, BYTES, WORD32, BOOLEAN, CHOICE, CHOICES } setting
 
 typedef struct {
     const char *name;
-    size_t offset, bytes; /* of its field; no bytes if it has none */
+    size_t offset, bytes; /* of its field */
     const char *const *words;
     const char *expected;
     setting_type type;
@@ -36,6 +36,7 @@ typedef struct {
 #define FIELD(field) offsetof(oh_settings, field), sizeof(((oh_settings *)0)->field)
 
 static const setting table[] = {
+    {"ONEHOP_LOG", FIELD(log_level), levels, "off, error, warn or info", CHOICE, false},
     {"ONEHOP_ADDRESS", FIELD(address), .type = TEXT},
     {"ONEHOP_TOKEN", FIELD(token), .type = TEXT},
     {"NCCL_SOCKET_IFNAME", FIELD(interface), .type = TEXT},
@@ -53,7 +54,6 @@ static const setting table[] = {
     {"ONEHOP_MULTICAST", FIELD(multicast), booleans, "on or off", BOOLEAN, false},
     {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), booleans, "on or off", BOOLEAN, false},
     {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, avx2 or avx512", CHOICE, false},
-    {"ONEHOP_LOG", 0, 0, levels, "off, error, warn or info", CHOICE, false},
 };
 
 #define EVERY_SHARING ((2U << ONEHOP_SHARING_HOST) - 1)
@@ -64,6 +64,7 @@ static const oh_settings defaults = {
     .sharing = EVERY_SHARING,
     .multicast = true,
     .dependent_launch = true,
+    .log_level = OH_LOG_WARN,
 };
 
 /* Numbers move to and from fields of any width by their first bytes. */
@@ -93,7 +94,7 @@ static bool parse_sharing(oh_span list, uint64_t *bits)
         return true;
     }
     for (*bits = 0; oh_next_item(&list, &item); *bits |= 1U << index)
-        if (!parse_choice(item, sharings, &index))
+        if (!parse_choice(item, sharings, &index) || index == ONEHOP_SHARING_CPU)
             return false;
     return *bits != 0;
 }
@@ -219,21 +220,16 @@ static void warn_of_unknown_names(void)
 
 onehop_status oh_settings_read(oh_settings *settings)
 {
+    onehop_status status = ONEHOP_OK;
+
     *settings = defaults;
+    for (size_t i = 0; !status && i < COUNT(table); i++)
+        status = read_one(&table[i], settings);
+    oh_log_set_level(settings->log_level);
     warn_of_unknown_names();
-    for (size_t i = 0; i < COUNT(table); i++)
-        OH_TRY(read_one(&table[i], settings));
     if (settings->fallback == ONEHOP_FALLBACK_DEFAULT)
         settings->fallback = defaults.fallback;
-    return ONEHOP_OK;
-}
-
-oh_log_level oh_settings_log_level(void)
-{
-    const char *raw = oh_environment("ONEHOP_LOG");
-    uint64_t level;
-
-    return raw && parse_choice(oh_trim(raw), levels, &level) ? (oh_log_level)level : OH_LOG_WARN;
+    return status;
 }
 
 void oh_settings_agreed(const oh_settings *settings, char terms[][OH_TERM_BYTES])

@@ -21,21 +21,20 @@ typedef struct {
     size_t max_buffer_bytes;            /* ONEHOP_MAX_BUFFER_BYTES, or 0; agreed */
     oh_algorithm algorithm;             /* ONEHOP_ALGORITHM, for all-reduce; agreed */
     uint32_t first_epoch;               /* ONEHOP_FIRST_EPOCH, to test wrapping; agreed */
-    unsigned sharing;      /* ONEHOP_SHARING: a bit per onehop_sharing that may be tried */
-    bool p2p_disabled;     /* NCCL_P2P_DISABLE: only pinned host memory is tried */
-    bool multicast;        /* ONEHOP_MULTICAST, default on */
-    bool dependent_launch; /* ONEHOP_DEPENDENT_LAUNCH, default on */
-    oh_isa isa;            /* ONEHOP_CPU_ISA */
+    unsigned sharing;       /* ONEHOP_SHARING: a bit per onehop_sharing that may be tried */
+    bool p2p_disabled;      /* NCCL_P2P_DISABLE: only pinned host memory is tried */
+    bool multicast;         /* ONEHOP_MULTICAST, default on */
+    bool dependent_launch;  /* ONEHOP_DEPENDENT_LAUNCH, default on */
+    oh_isa isa;             /* ONEHOP_CPU_ISA */
+    oh_log_level log_level; /* ONEHOP_LOG */
 } oh_settings;
 
-/* Reads the environment afresh. A bad value is ONEHOP_ERR_ARGUMENT, naming the variable. */
+/* Reads the environment afresh, and sets the log's level. A bad value is ONEHOP_ERR_ARGUMENT,
+ * naming the variable. */
 onehop_status oh_settings_read(oh_settings *settings);
 
 /* The variable's value, or NULL if it is unset or blank. */
 const char *oh_environment(const char *name);
-
-/* ONEHOP_LOG, read afresh; the default where it is unset or bad. */
-oh_log_level oh_settings_log_level(void);
 
 /* The agreed settings as they would be typed, one to a term: "ONEHOP_ALGORITHM=auto". */
 #define OH_AGREED_SETTINGS 4

@@ -136,38 +136,54 @@ static onehop_status set_made(oh_place *place, char *secret)
     return ONEHOP_OK;
 }
 
-static onehop_status set_from_launcher(oh_place *place, const oh_join *join)
+static bool spans_hosts(const oh_join *join, const oh_launcher *launcher)
 {
-    oh_launcher launcher;
+    return launcher->local_size > 0 && launcher->local_size < launcher->world_size &&
+           join->world_size == launcher->world_size;
+}
 
-    OH_TRY(oh_launcher_detect(&launcher));
-    if (!launcher.name)
+static onehop_status set_from_launcher(oh_place *place, const oh_join *join,
+                                       const oh_launcher *launcher)
+{
+    if (!launcher->name)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "%d ranks have no address to meet at: start them with a launcher such as "
                        "onehop-run, or set ONEHOP_ADDRESS or the config's address",
                        join->world_size);
-    if (launcher.local_size > 0 && launcher.local_size < launcher.world_size &&
-        join->world_size == launcher.world_size)
+    if (spans_hosts(join, launcher))
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "%s put %d of the %d ranks on this host; across hosts, set "
                        "ONEHOP_ADDRESS=host:port and ONEHOP_TOKEN, or use onehop_make_address",
-                       launcher.name, launcher.local_size, launcher.world_size);
-    snprintf(place->label, sizeof place->label, "this %s job's socket", launcher.name);
-    set_named(place, "job", launcher.job, join->settings->token);
+                       launcher->name, launcher->local_size, launcher->world_size);
+    if (launcher->job_is_parent)
+        place->cure = "; ranks with only a rank and a world size meet if they have one parent "
+                      "process, so from subshells or separate shells give all the same "
+                      "ONEHOP_ADDRESS, such as a name";
+    snprintf(place->label, sizeof place->label, "this %s job's socket", launcher->name);
+    set_named(place, "job", launcher->job, join->settings->token);
     return ONEHOP_OK;
 }
 
-onehop_status oh_place_find(const oh_join *join, oh_place *place)
+static onehop_status set_bare(oh_place *place, const char *name, const oh_join *join,
+                              const oh_launcher *launcher)
+{
+    if (spans_hosts(join, launcher))
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the address \"%s\" has no port, so it reaches only this host, where %s put "
+                       "%d of the %d ranks: add :port to rank 0's host, and set ONEHOP_TOKEN",
+                       name, launcher->name, launcher->local_size, launcher->world_size);
+    place->cure = "; across hosts, add :port to the address";
+    snprintf(place->label, sizeof place->label, "\"%s\" on this host", name);
+    set_named(place, "name", name, join->settings->token);
+    return ONEHOP_OK;
+}
+
+static onehop_status set_given(oh_place *place, oh_span given, const oh_join *join,
+                               const oh_launcher *launcher)
 {
     const char *token = join->settings->token;
-    oh_span given = oh_trim(join->address ? join->address : "");
     char text[ONEHOP_ADDRESS_BYTES];
 
-    *place = (oh_place){0};
-    if (!given.length)
-        given = oh_trim(join->settings->address);
-    if (!given.length)
-        return join->world_size == 1 ? ONEHOP_OK : set_from_launcher(place, join);
     if (given.length >= ONEHOP_ADDRESS_BYTES)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the address is too long; the limit is %d characters",
                        ONEHOP_ADDRESS_BYTES - 1);
@@ -180,7 +196,31 @@ onehop_status oh_place_find(const oh_join *join, oh_place *place)
         return set_made(place, text + strlen(SCHEME));
     if (strchr(text, ':'))
         return set_tcp(place, text, token, strlen(token));
-    snprintf(place->label, sizeof place->label, "\"%s\" on this host", text);
-    set_named(place, "name", text, token);
-    return ONEHOP_OK;
+    return set_bare(place, text, join, launcher);
+}
+
+onehop_status oh_place_find(const oh_join *join, oh_place *place)
+{
+    oh_span own = oh_trim(join->address ? join->address : "");
+    oh_span given = own.length ? own : oh_trim(join->settings->address);
+    oh_launcher launcher;
+
+    *place = (oh_place){.cure = ""};
+    if (!given.length && join->world_size == 1)
+        return ONEHOP_OK;
+    onehop_status status = oh_launcher_detect(&launcher);
+    if (status && !given.length)
+        return status;
+    /* With an address, the launcher serves only to catch mistakes. */
+    if (status)
+        launcher = (oh_launcher){.world_size = 1};
+
+    /* The job's address is every sub-group's, so their ranks would pair up as they came. */
+    if (!own.length && join->world_size > 1 && join->world_size < launcher.world_size)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "a sub-group (%d of the %d ranks that %s started) needs its own address: "
+                       "set the config's address to one that no other group uses",
+                       join->world_size, launcher.world_size, launcher.name);
+    return given.length ? set_given(place, given, join, &launcher)
+                        : set_from_launcher(place, join, &launcher);
 }

@@ -14,6 +14,7 @@ typedef struct {
     bool any_interface;                    /* a host name: other hosts may resolve it differently */
     oh_digest key;                         /* what the ranks prove that they know */
     char label[ONEHOP_ADDRESS_BYTES + 32]; /* for messages; free of secrets */
+    const char *cure; /* for ranks that never meet, to end a message with; may be empty */
 } oh_place;
 
 onehop_status oh_place_find(const oh_join *join, oh_place *place);

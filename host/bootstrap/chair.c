@@ -12,6 +12,8 @@
 #define LINGER_MS 1000
 #define LINGER_WHILE_SHORT_MS 10000
 
+#define NAMES_BYTES 200
+
 typedef struct {
     oh_link link;
     int rank;
@@ -86,10 +88,8 @@ static void receive_visitor(chair *self, oh_visitor *visitor, const oh_hello *he
             oh_deadline(self->count + 1 < self->smallest_world ? LINGER_WHILE_SHORT_MS : LINGER_MS);
 }
 
-/* Puts the names before the last error, which is the chair's or a guest's timeout. */
-static onehop_status fail_missing(const chair *self)
+static void name_missing(const chair *self, char names[NAMES_BYTES])
 {
-    char names[200] = "";
     size_t used = 0;
     int unnamed = 0;
 
@@ -97,16 +97,24 @@ static onehop_status fail_missing(const chair *self)
         if (self->present[rank])
             continue;
         if (used < 100)
-            used +=
-                snprintf(names + used, sizeof names - used, "%srank %d", used ? ", " : "", rank);
+            used += snprintf(names + used, NAMES_BYTES - used, "%srank %d", used ? ", " : "", rank);
         else
             unnamed++;
     }
     if (unnamed)
-        snprintf(names + used, sizeof names - used, " and %d more", unnamed);
-    return oh_fail(ONEHOP_ERR_TIMEOUT, "%s did not join at %s; %s%s", names,
+        snprintf(names + used, NAMES_BYTES - used, " and %d more", unnamed);
+}
+
+/* Puts the names before the last error, which is the chair's or a guest's timeout. */
+static onehop_status fail_missing(const chair *self)
+{
+    char names[NAMES_BYTES] = "";
+
+    name_missing(self, names);
+    return oh_fail(ONEHOP_ERR_TIMEOUT, "%s did not join at %s; %s%s%s", names,
                    self->meeting->place.label, onehop_last_error(),
-                   self->turned_away ? "; a process with another secret was turned away" : "");
+                   self->turned_away ? "; a process with another secret was turned away" : "",
+                   self->meeting->place.cure);
 }
 
 /* A guest speaks only to give its verdict. ONEHOP_OK also if that is not whole yet. */
@@ -139,8 +147,12 @@ static onehop_status wait_for_all(chair *self, oh_door *entrance)
         int64_t deadline = oh_earlier(self->meeting->deadline, self->linger_until);
         oh_visitor visitor;
         oh_hello hello;
+        char names[NAMES_BYTES] = "";
 
-        OH_TRY(oh_door_wait(entrance, self->watched, self->count, deadline, &visitor, &hello));
+        name_missing(self, names);
+        oh_warn_if_slow(self->meeting, names);
+        OH_TRY(oh_door_wait(entrance, self->watched, self->count,
+                            oh_earlier(deadline, self->meeting->warn_at), &visitor, &hello));
         if (!visitor.link.ended)
             receive_visitor(self, &visitor, &hello);
         if (is_complete(self))

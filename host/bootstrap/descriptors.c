@@ -1,6 +1,7 @@
 #include "bootstrap/descriptors.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -21,6 +22,22 @@ static struct {
     int fd, port; /* port 0: free */
 } held[HELD_PORTS];
 static unsigned next_held;
+
+int oh_descriptor_copy(int fd)
+{
+    return fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+}
+
+int oh_descriptor_lift(int fd)
+{
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    int lifted = oh_descriptor_copy(fd);
+    int saved_errno = errno;
+    close(fd);
+    errno = saved_errno;
+    return lifted;
+}
 
 static void take_lock(void)
 {
@@ -106,8 +123,8 @@ static int make_socket(int family, int listener)
     pthread_once(&once, watch_forks);
     take_lock();
     do
-        fd = listener < 0 ? socket(family, SOCK_STREAM | flags, 0)
-                          : accept4(listener, NULL, NULL, flags);
+        fd = oh_descriptor_lift(listener < 0 ? socket(family, SOCK_STREAM | flags, 0)
+                                             : accept4(listener, NULL, NULL, flags));
     while (fd < 0 && errno == EMFILE && raise_limit(2 * file_limit().rlim_cur));
     fd = list(fd);
     drop_lock();

@@ -5,6 +5,13 @@
 
 #include "onehop.h"
 
+/* In a process that has closed stdin, stdout or stderr, a new descriptor takes that number, and
+ * whatever is printed lands in it. So every descriptor that outlives the function which made it
+ * comes from one of these two. Both give 3 or above, or -1 and errno; `fd` may be -1.
+ * The copy closes on exec. Lifting closes `fd`, unless it is returned. */
+int oh_descriptor_copy(int fd);
+int oh_descriptor_lift(int fd);
+
 /* As socket() and accept(): -1 and errno on failure. */
 int oh_socket_open(int family);
 int oh_socket_accept(int listener);

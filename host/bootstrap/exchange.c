@@ -1,5 +1,4 @@
 /* Every exchange is the same: send to all, then wait until something has come from each. */
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -91,8 +90,13 @@ static onehop_status await_all(oh_bootstrap *self, uint32_t kind)
 
     if (missing < 0)
         return ONEHOP_OK;
-    return hopeless ? oh_bootstrap_fail_lost(self, missing)
-                    : oh_bootstrap_fail_timeout(self, missing);
+    if (hopeless)
+        return oh_bootstrap_fail_lost(self, missing);
+    if (kind == OH_ARRIVAL)
+        return oh_bootstrap_fail(self, ONEHOP_ERR_TIMEOUT, missing,
+                                 "rank %d did not enter a barrier within " OH_SECONDS_FORMAT,
+                                 missing, OH_SECONDS(self->timeout_ms));
+    return oh_bootstrap_fail_timeout(self, missing);
 }
 
 /* `all` and `fds` may each be NULL. The rank's own entries are left alone. */
@@ -144,7 +148,7 @@ onehop_status oh_bootstrap_all_gather_fds(oh_bootstrap *self, int mine, int *all
     for (int rank = 0; rank < self->world_size; rank++)
         all[rank] = -1;
     if (mine >= 0)
-        all[self->rank] = fcntl(mine, F_DUPFD_CLOEXEC, 0);
+        all[self->rank] = oh_descriptor_copy(mine);
     if (mine >= 0 && all[self->rank] < 0)
         return fail_here(self, "copy a descriptor");
 

@@ -4,10 +4,22 @@
 #include "bootstrap/deadline.h"
 #include "bootstrap/meeting.h"
 
-static bool await(oh_link *chair, int64_t deadline, uint32_t kind, void *body, size_t bytes)
+/* A wait from before all ranks have come, which may be long. */
+static oh_message *await_aloud(oh_meeting *meeting, oh_link *chair, int64_t deadline)
 {
-    oh_message *message = oh_link_await(chair, deadline);
-    bool right = oh_message_read(message, kind, body, bytes);
+    oh_message *message = oh_link_await(chair, oh_earlier(deadline, meeting->warn_at));
+
+    if (message || chair->ended)
+        return message;
+    oh_warn_if_slow(meeting, "the other ranks");
+    return oh_link_await(chair, deadline);
+}
+
+static bool await_greeting(oh_meeting *meeting, oh_link *chair, int64_t deadline,
+                           oh_digest *challenge)
+{
+    oh_message *message = await_aloud(meeting, chair, deadline);
+    bool right = oh_message_read(message, OH_GREETING, challenge, sizeof *challenge);
 
     oh_message_free(message);
     return right;
@@ -31,13 +43,13 @@ static onehop_status introduce(oh_meeting *meeting, oh_link *chair, int *chair_r
         deadline = oh_earlier(deadline, oh_deadline(OH_PORT_PATIENCE_MS));
     OH_TRY(oh_mesh_listen(meeting, &route));
     OH_TRY(oh_random(&hello.counter_challenge));
-    if (!await(chair, deadline, OH_GREETING, &hello.challenge, sizeof hello.challenge))
+    if (!await_greeting(meeting, chair, deadline, &hello.challenge))
         return fail_not_ours(again);
     hello.card = meeting->card;
     hello.proof = oh_hello_proof(key, &hello);
     oh_link_send(chair, OH_HELLO, &hello, sizeof hello, -1);
 
-    oh_message *message = oh_link_await(chair, deadline);
+    oh_message *message = await_aloud(meeting, chair, deadline);
     bool refused = oh_message_read(message, OH_REFUSAL, NULL, 0);
     bool welcomed = oh_message_read(message, OH_WELCOME, &welcome, sizeof welcome);
     oh_digest proof = oh_welcome_proof(key, &hello);
@@ -82,9 +94,9 @@ static int64_t with_patience(int64_t deadline)
 }
 
 /* Only the chair knows who is missing, so a guest whose time is up asks it to end the meeting. */
-static oh_message *await_roster(const oh_meeting *meeting, oh_link *chair)
+static oh_message *await_roster(oh_meeting *meeting, oh_link *chair)
 {
-    oh_message *message = oh_link_await(chair, meeting->deadline);
+    oh_message *message = await_aloud(meeting, chair, meeting->deadline);
 
     if (message || chair->ended)
         return message;

@@ -186,7 +186,8 @@ static void name_job(const launcher_kind *kind, oh_launcher *launcher)
         oh_span value = oh_trim(raw ? raw : "");
         digest = oh_sign(&digest, kind->variables[i], value.start, value.length);
     }
-    if (kind->job_is_process || !names_its_job(kind)) {
+    launcher->job_is_parent = !kind->job_is_process && !names_its_job(kind);
+    if (kind->job_is_process || launcher->job_is_parent) {
         pid_t origin = oh_find_origin(kind->variables).pid;
         digest = oh_sign(&digest, "process", &origin, sizeof origin);
     }

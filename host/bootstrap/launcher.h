@@ -2,6 +2,8 @@
 #ifndef OH_BOOTSTRAP_LAUNCHER_H
 #define OH_BOOTSTRAP_LAUNCHER_H
 
+#include <stdbool.h>
+
 #include "onehop.h"
 
 typedef struct {
@@ -9,6 +11,7 @@ typedef struct {
     int rank, world_size;
     int local_rank, local_size; /* -1 where the launcher does not say */
     char job[96];               /* the same on this job's ranks, and on no other job's */
+    bool job_is_parent; /* no variable names the job, so ranks with other parents are other jobs */
 } oh_launcher;
 
 /* The innermost launcher wins. Fails on a malformed variable, naming it. */

@@ -1,6 +1,5 @@
 #include "bootstrap/link.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -157,7 +156,7 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
     if (bytes)
         memcpy(message->body, body, bytes);
     if (fd >= 0)
-        message->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        message->fd = oh_descriptor_copy(fd);
     if (fd >= 0 && message->fd < 0) {
         free(message);
         return false;
@@ -170,7 +169,7 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
 /* The kernel drops a descriptor in the same way whether it is forbidden or finds no room. */
 static bool is_out_of_descriptors(int socket)
 {
-    int spare = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+    int spare = oh_descriptor_copy(socket);
 
     if (spare >= 0)
         close(spare);
@@ -189,10 +188,12 @@ static void take_descriptors(int socket, oh_message *message, struct msghdr *par
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= control->cmsg_len; at += sizeof(int)) {
         int fd;
         memcpy(&fd, CMSG_DATA(control) + at, sizeof fd);
-        if (message->fd < 0)
-            message->fd = fd;
-        else
+        if (message->fd < 0) {
+            message->fd = oh_descriptor_lift(fd);
+            message->no_room |= message->fd < 0;
+        } else {
             close(fd);
+        }
     }
 }
 

@@ -6,6 +6,16 @@
 
 /* One of a host's addresses may swallow packets, and must not starve the others. */
 #define DIAL_MS 5000
+#define WARN_AFTER_MS 10000
+
+void oh_warn_if_slow(oh_meeting *meeting, const char *awaited)
+{
+    if (oh_now_ns() < meeting->warn_at)
+        return;
+    meeting->warn_at = OH_NEVER;
+    oh_log(OH_LOG_WARN, meeting->card.rank, "still waiting for %s to join at %s%s", awaited,
+           meeting->place.label, meeting->place.cure);
+}
 
 oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status)
 {
@@ -104,6 +114,7 @@ static onehop_status keep_trying(oh_meeting *meeting, oh_door *entrance)
             return status;
         if (oh_now_ns() >= deadline)
             return give_up(meeting);
+        oh_warn_if_slow(meeting, meeting->place.tcp ? "rank 0" : "the other ranks");
         oh_back_off(&pause_ns, deadline);
     }
 }
@@ -118,6 +129,7 @@ onehop_status oh_meet(oh_meeting *meeting)
         meeting->links[peer] = oh_link_on(-1);
     meeting->roster.contacts[meeting->card.rank] = meeting->card.contact;
     meeting->deadline = oh_deadline(meeting->settings->timeout_ms);
+    meeting->warn_at = oh_deadline(WARN_AFTER_MS);
     if (meeting->card.world_size > 1)
         status = keep_trying(meeting, &entrance);
 

@@ -21,6 +21,7 @@ typedef struct {
     oh_link links[ONEHOP_MAX_RANKS]; /* to each peer; the caller's after a success */
     oh_door door;                    /* where peers knock */
     int64_t deadline;
+    int64_t warn_at; /* OH_NEVER once it has warned */
 } oh_meeting;
 
 /* The whole of it. On failure nothing is left open. */
@@ -38,6 +39,9 @@ onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_endpoint *route);
 /* Links this rank to every other on the roster. If one of `lifelines` hangs up, it stops early and
  * returns ONEHOP_OK: the verdict is waiting there. */
 onehop_status oh_mesh_connect(oh_meeting *meeting, struct pollfd *lifelines, int count);
+
+/* Says whom this rank is waiting for: once, and only when the wait has grown long. */
+void oh_warn_if_slow(oh_meeting *meeting, const char *awaited);
 
 /* A failure as the others should hear it: a system error says whose it is. */
 oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status);

@@ -131,7 +131,7 @@ onehop_status oh_watch_start(oh_bootstrap *self)
     sigset_t all;
     sigset_t before;
 
-    self->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    self->wake = oh_descriptor_lift(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (self->wake < 0)
         return oh_fail_system("make an event descriptor");
     /* The thread inherits this mask, so the application's signals never land on it. */

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -109,6 +110,10 @@ def test_a_launchers_ranks_are_used(run, launcher):
         ("--dtype fp4", "unknown --dtype 'fp4'"),
         ("--op xor", "unknown --op 'xor'"),
         ("--tokens 8 3.5", "not '3.5'"),
+        ("--elements 1,024", "one number or several"),
+        ("--elements 8 65,536", "one number or several"),
+        ("--elements 1 024", "one number or several"),
+        ("--tokens 4,096", "one number or several"),
         ("--tokens 0", "not '0'"),
         ("--tokens ,", "--tokens has no values"),
         ("--tokens -4", "not '-4'"),
@@ -138,14 +143,43 @@ def test_a_bad_command_line_names_its_cause(run, words, cause):
         ("@bin/onehop-bench -n 4 --device cuda", {"CUDA_VISIBLE_DEVICES": ""}, "onehop-bench: "),
         (f"{CPU} -n 72 -b 64G", {}, "MiB of memory"),
         (f"{CPU} -n 4", {"ONEHOP_TIMEOUT": "soon"}, "ONEHOP_TIMEOUT"),
-        (f"@bin/onehop-run -n 3 {CPU} -n 2", {}, "-n asks for 2 ranks"),
-        (f"@bin/onehop-run -n 3 {CPU} --op xor", {}, "unknown --op"),
     ],
 )
 def test_a_failure_is_told_once(run, command, variables, cause):
     done = run(command, **variables)
     assert done.returncode != 0
     assert (done.stdout, done.stderr.count(cause)) == ("", 1), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("set -- --op xor", "unknown --op 'xor'"),
+        ("set -- --frobnicate", "unrecognized option"),
+        ("set -- -n 2", "-n asks for 2 ranks"),
+        ("export ONEHOP_TIMEOUT=soon", "ONEHOP_TIMEOUT is"),
+        ("export ONEHOP_ADDRESS=localhost:0", 'the address "localhost:0"'),
+    ],
+)
+def test_a_fault_of_one_rank_is_told_with_that_rank(run, fault, cause):
+    script = f'[ $ONEHOP_RANK = 1 ] && {fault}; exec "$0" --device cpu "$@"'
+    done = run(f"@bin/onehop-run -n 3 sh -c '{script}' @bin/onehop-bench")
+    assert done.returncode != 0
+    assert f"onehop-bench: rank 1: {cause}" in done.stderr
+
+
+@pytest.mark.parametrize("launcher", ["", "@bin/onehop-run -n 2"])
+def test_a_broken_driver_is_named_once_when_the_cpu_stands_in(run, simulator, launcher):
+    command = f"{launcher} @bin/onehop-bench -n 2 {QUICK} --json --elements 8"
+    done = run(command, CUDASIM_FAIL="cuInit", **simulator)
+    assert report(done)["device"] == "cpu"
+    assert done.stderr.count("using the CPU") == done.stderr.count("CPU: cuInit failed") == 1
+
+
+@pytest.mark.parametrize("launcher", ["", "@bin/onehop-run -n 2"])
+def test_the_version_is_printed_once(run, launcher):
+    done = run(f"{launcher} @bin/onehop-bench --version")
+    assert re.fullmatch(r"onehop-bench \d+\.\d+\.\d+\n", done.stdout)
 
 
 def assert_caught(done, place):

@@ -159,7 +159,7 @@ static void a_wait_that_times_out_names_the_absent_rank_everywhere(void **state)
     assert_int_equal(oh_bootstrap_arrive(ranks[1].bootstrap), ONEHOP_OK);
     assert_int_equal(barrier(&ranks[0]), ONEHOP_ERR_TIMEOUT);
     for (int rank = 0; rank < 3; rank++)
-        assert_failed(&ranks[rank], ONEHOP_ERR_TIMEOUT, 2, "rank 2 did not take part");
+        assert_failed(&ranks[rank], ONEHOP_ERR_TIMEOUT, 2, "rank 2 did not enter a barrier");
 }
 
 static void after_any_rank_has_left_the_rest_still_relay_errors(void **state)

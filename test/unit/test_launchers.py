@@ -5,7 +5,7 @@ import socket
 import uuid
 
 import pytest
-from bootstrap_jobs import finish, wait_for_chair
+from bootstrap_jobs import by_hand, finish, free_port, wait_for_chair
 
 MPIRUNS = {
     "Open MPI": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"],
@@ -166,6 +166,14 @@ def test_what_is_no_launcher_gives_rank_0_of_1(start, rank_program, variables):
             {**srun(0, 9, 11), "SLURM_NODEID": 2, "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"},
             "3 of the 11 ranks on this host; across hosts, set ONEHOP_ADDRESS",
         ),
+        *(
+            ({**torchrun(0, 0, 16), "LOCAL_WORLD_SIZE": 8, name: "127.0.0.1"}, "add :port")
+            for name in ("ONEHOP_ADDRESS", "ONEHOP_TEST_ADDRESS")
+        ),
+        *(
+            ({**torchrun(0, 3, 4), "ONEHOP_TEST_GROUP": 2, **address}, "needs its own address")
+            for address in ({}, {"ONEHOP_ADDRESS": "all"}, {"ONEHOP_TEST_ADDRESS": " "})
+        ),
     ],
 )
 def test_variables_that_cannot_work_are_refused_at_once(start, rank_program, variables, cause):
@@ -181,3 +189,44 @@ def test_an_unknown_setting_gets_one_warning_without_its_value(start, rank_progr
     warnings = process.communicate()[1]
     assert [warnings.count(word) for word in [*names, "hidden"]] == [1, 1, 0, 0, 0]
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_sub_groups_with_their_own_names_meet_in_a_job_across_hosts(start, rank_program, size):
+    ranks = []
+    for rank in range(4):
+        group = {"ONEHOP_TEST_GROUP": size, "ONEHOP_TEST_TAG": rank, "LOCAL_WORLD_SIZE": 2}
+        if size > 1:
+            group["ONEHOP_TEST_ADDRESS"] = f"{RUN}-{rank // size}"
+        ranks.append(start([rank_program], torchrun(0, rank, 4) | group))
+    tags = [finish(rank)[0].split("|")[5] for rank in ranks]
+    assert tags == (["01", "01", "23", "23"] if size > 1 else list("0123"))
+
+
+def test_ranks_from_subshells_are_told_the_cure_which_works(start, rank_program):
+    script = 'for r in 0 1; do (RANK=$r WORLD_SIZE=2 "$0"; :) & done; wait'
+    command = ["sh", "-c", script, rank_program]
+    apart = finish(start(command, {"ONEHOP_TIMEOUT": "100ms"}))
+    assert ["give all the same ONEHOP_ADDRESS" in line for line in apart] == [True, True]
+    together = finish(start(command, {"ONEHOP_ADDRESS": uuid.uuid4().hex}))
+    assert [line[-3:] for line in together] == ["|yy", "|yy"]
+
+
+def test_a_long_join_gets_one_warning_and_goes_on(start, rank_program):
+    local = {"ONEHOP_ADDRESS": uuid.uuid4().hex}
+    tcp = {"ONEHOP_ADDRESS": f"127.0.0.1:{free_port()}", "ONEHOP_TOKEN": "sesame"}
+
+    def rank(number, size, place):
+        return start([rank_program], by_hand(number, size, ONEHOP_TIMEOUT=60, **place))
+
+    chair = rank(0, 4, local)
+    wait_for_chair(chair)
+    early = {
+        "rank 1, rank 3": chair,
+        "the other ranks": rank(2, 4, local),
+        "rank 0": rank(1, 2, tcp),
+    }
+    for awaited, process in early.items():
+        assert f"still waiting for {awaited} to join at" in process.stderr.readline()
+    for process in [rank(1, 4, local), rank(3, 4, local), rank(0, 2, tcp), *early.values()]:
+        assert (process.wait(), process.stderr.read()) == (0, "")

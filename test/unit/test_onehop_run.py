@@ -56,6 +56,18 @@ def test_a_killed_rank_is_blamed_rather_than_those_that_noticed(job):
     assert process.returncode == 128 + 9
 
 
+def test_every_failed_rank_is_listed_with_its_status(job):
+    process = job(5, "case $ONEHOP_RANK in 0|2) exit 1;; 3) sleep 0.1; exit 42;; esac")
+    assert process.communicate()[1].splitlines() == [
+        "onehop-run: ranks 0, 2 exited with status 1",
+        "onehop-run: rank 3 exited with status 42",
+    ]
+
+
+def test_np_is_taken_as_mpirun_takes_it(start, onehop_run):
+    assert finish(start([onehop_run, "-np", 2, "printenv", "ONEHOP_RANK"])) == ["0", "1"]
+
+
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "USR1"])
 def test_signals_are_passed_on(start, onehop_run, name):
     number = getattr(signal, "SIG" + name)

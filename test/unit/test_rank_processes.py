@@ -173,3 +173,21 @@ def test_one_rank_out_of_descriptors_tells_all_the_cure(start, rank_program, lim
     for rank in ranks:
         line = finish(rank, status=1)[0]
         assert "rank 3" in line and f"limit of {limit} open files; raise it (ulimit -n)" in line
+
+
+def test_closed_standard_descriptors_stay_free(start, rank_program, place):
+    script = 'exec "$0" barrier <&- 2>&-'
+    ranks = [start(["sh", "-c", script, rank_program], place(rank)) for rank in range(2)]
+    last = start([rank_program, "hold", "barrier"], place(2))
+    reached = [rank.stdout.readline().split("|")[-1] for rank in ranks]
+    assert reached in (["yyy\n", "yyy\n"], ["ynn\n", "nyn\n"])
+    for rank in ranks:
+        assert not {"0", "2"} & set(os.listdir(f"/proc/{rank.pid}/fd"))
+    for rank in [last, *ranks]:
+        finish(rank)
+
+
+@pytest.mark.parametrize(("level", "lines"), [("error", 1), ("off", 0)])
+def test_the_log_level_is_the_one_read_with_the_settings(start, rank_program, level, lines):
+    process = start([rank_program, "quiet", "abort"], {"ONEHOP_LOG": level})
+    assert process.communicate()[1].count("gave up") == lines

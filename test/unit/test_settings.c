@@ -30,7 +30,7 @@ static void blank_means_unset(void **state)
     assert_int_equal(settings.sharing, 0x1f);
     assert_true(settings.multicast && settings.dependent_launch && !settings.p2p_disabled);
     assert_string_equal(settings.address, "");
-    assert_int_equal(oh_settings_log_level(), OH_LOG_WARN);
+    assert_int_equal(settings.log_level, OH_LOG_WARN);
 }
 
 static void times_take_units(void **state)
@@ -96,8 +96,7 @@ static void words_may_be_typed_in_any_way(void **state)
     assert_int_equal(with("ONEHOP_FIRST_EPOCH", "0xFFFFfff0").first_epoch, 0xfffffff0);
     assert_int_equal(with("ONEHOP_FIRST_EPOCH", "4294967295").first_epoch, UINT32_MAX);
     assert_string_equal(with("ONEHOP_TOKEN", " Two Words\r\n").token, "Two Words");
-    with("ONEHOP_LOG", "INFO");
-    assert_int_equal(oh_settings_log_level(), OH_LOG_INFO);
+    assert_int_equal(with("ONEHOP_LOG", "INFO").log_level, OH_LOG_INFO);
 }
 
 static void a_bad_value_is_refused_and_shown_with_its_name(void **state)
@@ -118,6 +117,8 @@ static void a_bad_value_is_refused_and_shown_with_its_name(void **state)
         {"ONEHOP_ALGORITHM", "one"},
         {"ONEHOP_SHARING", "vmm,nvlink"},
         {"ONEHOP_SHARING", ","},
+        {"ONEHOP_SHARING", "cpu"},
+        {"ONEHOP_SHARING", "vmm,CPU"},
         {"ONEHOP_MULTICAST", "-1"},
         {"ONEHOP_LOG", "loud"},
     };

@@ -4,6 +4,9 @@
  *     again     leave, and join once more         hold      wait for a line on stdin
  *     barrier   meet all the others               fork      leave a child behind, until stdin ends
  *     abort     fail the communicator, and exit   make      (first) make the address, and print it
+ *     quiet     set ONEHOP_LOG=off, too late
+ *
+ * ONEHOP_TEST_GROUP splits the job into groups of that size, at the address ONEHOP_TEST_ADDRESS.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +15,7 @@
 #include <unistd.h>
 
 #include "bootstrap/bootstrap.h"
+#include "bootstrap/descriptors.h"
 #include "bootstrap/launcher.h"
 
 static oh_launcher launcher;
@@ -29,20 +33,21 @@ static void check(onehop_status status)
 /* Prints every rank's ONEHOP_TEST_TAG, and the ranks whose descriptors arrived. */
 static void join(void)
 {
-    const oh_join request = {launcher.rank, launcher.world_size, NULL, &settings, "a test"};
+    const oh_join request = {launcher.rank, launcher.world_size, getenv("ONEHOP_TEST_ADDRESS"),
+                             &settings, "a test"};
     const char *given = getenv("ONEHOP_TEST_TAG");
     char tag = given ? given[0] : '-';
     char tags[ONEHOP_MAX_RANKS + 1] = "";
     char reached[ONEHOP_MAX_RANKS + 1] = "";
     int fds[ONEHOP_MAX_RANKS];
-    int memory = memfd_create("test", MFD_CLOEXEC);
+    int memory = oh_descriptor_lift(memfd_create("test", MFD_CLOEXEC));
 
     check(oh_bootstrap_join(&request, &bootstrap));
     check(oh_bootstrap_all_gather(bootstrap, &tag, tags, 1));
     check(oh_bootstrap_all_gather_fds(bootstrap, memory, fds));
-    close(memory);
     for (int rank = 0; rank < launcher.world_size; rank++)
-        reached[rank] = fds[rank] >= 0 && !close(fds[rank]) ? 'y' : 'n';
+        reached[rank] = fds[rank] > STDERR_FILENO && !close(fds[rank]) ? 'y' : 'n';
+    close(memory);
     printf("%s|%d|%d|%d|%d|%s|%s\n", launcher.name ? launcher.name : "none", launcher.rank,
            launcher.world_size, launcher.local_rank, launcher.local_size, tags, reached);
 }
@@ -73,6 +78,8 @@ static void take_step(const char *step)
             hold();
             _exit(0);
         }
+    } else if (!strcmp(step, "quiet")) {
+        setenv("ONEHOP_LOG", "off", 1);
     } else if (!strcmp(step, "hold")) {
         hold();
     }
@@ -83,6 +90,11 @@ int main(int argc, char **argv)
     setlinebuf(stdout);
     check(oh_settings_read(&settings));
     check(oh_launcher_detect(&launcher));
+    const char *group = getenv("ONEHOP_TEST_GROUP");
+    if (group) {
+        launcher.world_size = (int)strtol(group, NULL, 10);
+        launcher.rank %= launcher.world_size;
+    }
     if (argc > 1 && !strcmp(argv[1], "make")) {
         check(onehop_make_address(settings.address));
         puts(settings.address);

@@ -15,8 +15,8 @@
  * fork.     A child must not use or destroy its parent's communicators. It does not keep its
  *           parent's rank alive, and may create CPU communicators of its own.
  * Errors.   ONEHOP_ERR_ARGUMENT and ONEHOP_ERR_UNSUPPORTED leave the output untouched and the
- *           communicator usable. After a timeout, a lost peer, a mismatch or an abort, every call
- *           returns that first error, and all that is left to do is to destroy the communicator.
+ *           communicator usable; the call counts as not made. After any other error, here or on a
+ *           peer, every call returns that first error, and the communicator can only be destroyed.
  *           A GPU call that fails after it was enqueued fills a floating-point output with NaN;
  *           onehop_comm_status tells why.
  */
@@ -40,13 +40,12 @@ extern "C" {
 #define ONEHOP_MAX_HIDDEN_SIZE 16384
 #define ONEHOP_ADDRESS_BYTES 256
 
-#define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
-#define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
-#define ONEHOP_DEVICE_CPU (-2)    /* shared memory, within one host */
-#define ONEHOP_DEVICE_LOCAL_RANK                                                                   \
-    (-3)                    /* the GPU whose ordinal is this rank's number on its host             \
-                             */
-#define ONEHOP_FOREVER (-1) /* timeout_ms */
+#define ONEHOP_FROM_LAUNCHER (-1)     /* rank, world_size */
+#define ONEHOP_DEVICE_UNSET (-1)      /* refused: a device must be chosen */
+#define ONEHOP_DEVICE_CPU (-2)        /* shared memory, within one host */
+#define ONEHOP_DEVICE_LOCAL_RANK (-3) /* by this rank's number on its host; or the only GPU shown  \
+                                       */
+#define ONEHOP_FOREVER (-1)           /* timeout_ms */
 
 typedef struct onehop_comm onehop_comm;
 
@@ -94,7 +93,7 @@ typedef struct {
     size_t size;
     int rank, world_size; /* default: the launcher's; with no launcher, rank 0 of 1 */
     /* From onehop_make_address, or a bare name (one host), or "host:port" with ONEHOP_TOKEN set.
-     * Default: ONEHOP_ADDRESS, else derived from the launcher. */
+     * Default: ONEHOP_ADDRESS, else derived from the launcher. A sub-group needs its own. */
     const char *address;
     int device; /* required: a CUDA ordinal, ONEHOP_DEVICE_LOCAL_RANK or ONEHOP_DEVICE_CPU */
     /* For joining and for each wait, or ONEHOP_FOREVER. 0: ONEHOP_TIMEOUT, else 10 minutes. */

@@ -68,7 +68,8 @@ class Patience
     // Whether to go on waiting for the ranks `first` + each bit of `missing`. A departure or the
     // deadline only makes a suspect: it is blamed if it is still missing at the next look, since it
     // may have pushed between our poll and this one.
-    OH_DEVICE bool look(const oh_arguments &args, uint32_t first, uint32_t missing)
+    OH_DEVICE bool look(const oh_arguments &args, uint32_t first, uint32_t missing,
+                        uint32_t timeouts = 1)
     {
         if (ptx::load_on_device(failed_flag(args)))
             return false;
@@ -83,7 +84,7 @@ class Patience
                            stopped ? 0 : first + __ffs(blamed & left ? blamed & left : blamed) - 1);
             return false;
         }
-        suspects = waited_ns > args.timeout_ns ? missing : missing & left;
+        suspects = waited_ns / timeouts > args.timeout_ns ? missing : missing & left;
         return true;
     }
 };

@@ -149,13 +149,14 @@ class Lane
         });
     }
 
-    // Waits until `has_come` says that other lanes of this grid have delivered.
+    // Waits until `has_come` says that other lanes of this grid have delivered. It allows twice the
+    // timeout, so that a lane that waits for a peer names it first.
     template <class HasCome>
     OH_DEVICE void await_own_lanes(HasCome has_come)
     {
         Patience patience;
         while (!has_come() && !failed)
-            if (patience.is_due() && !patience.look(args, args.rank, 1))
+            if (patience.is_due() && !patience.look(args, args.rank, 1, 2))
                 failed = OH_FAILED;
     }
 

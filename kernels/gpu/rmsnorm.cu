@@ -42,7 +42,7 @@ OH_DEVICE void prefetch(const oh_arguments &args, Span<Whole> residual, uint32_t
         for (uint32_t i = threadIdx.x * 32; i < bytes; i += blockDim.x * 32)
             ptx::prefetch(address + i);
     };
-    fetch(args.rmsnorm.weight, residual.bytes);
+    fetch(args.rmsnorm.weight, rows ? residual.bytes : 0);
     fetch(residual.address, args.rmsnorm.residual_in ? rows * residual.bytes : 0);
 }
 
@@ -63,7 +63,7 @@ OH_DEVICE void normalise_rows(const Lane &lane, const Normaliser &normaliser, ui
     const oh_arguments &args = lane.args;
     const uint32_t vectors = lane.is_data_thread() ? args.rmsnorm.row_vectors : 0;
     const uint32_t in_warp = threadIdx.x % OH_WARP_THREADS;
-    const float scale = normaliser.scale();
+    const float scale = rows ? normaliser.scale() : 1;
 
     OH_NO_UNROLL
     for (Stored stored{0}; rows > 0; rows--, row++, stored.first += args.rmsnorm.row_vectors) {

@@ -9,6 +9,7 @@ static onehop_status print_gpus(void)
     char name[128];
     int count;
     int peers = true;
+    int multicast;
 
     OH_TRY(oh_cuda_open());
     OH_TRY(OH_CU(DeviceGetCount, &count));
@@ -17,7 +18,9 @@ static onehop_status print_gpus(void)
         for (int to = 0; peers && to < count; to++)
             if (from != to)
                 OH_TRY(OH_CU(DeviceCanAccessPeer, &peers, from, to));
-    printf("%d %s %s\n", count, peers ? "peers" : "no-peers", name);
+    OH_TRY(OH_CU(DeviceGetAttribute, &multicast, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 0));
+    printf("%d %s %s %s\n", count, peers ? "peers" : "no-peers",
+           multicast ? "multicast" : "no-multicast", name);
     return ONEHOP_OK;
 }
 

@@ -46,7 +46,8 @@ static const struct argp_option known[] = {
     {"expect-path", PATH, "TEXT", 0, "Fail unless a 64 KiB all-reduce's path holds TEXT"},
     {"may-be-refused", REFUSED, 0, 0, "Exit with 77 if the machine cannot give the settings"},
     {"list", LIST, 0, 0, "Print the chosen tests' names"},
-    {"machine", MACHINE, 0, 0, "Print the number of GPUs, whether they are peers, and their name"},
+    {"machine", MACHINE, 0, 0,
+     "Print the number of GPUs, whether they have peer access and multicast, and their name"},
     {0},
 };
 

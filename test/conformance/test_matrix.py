@@ -88,6 +88,10 @@ def test_the_reference_workload_on_16_gpus_over_4_hosts(suite):
     suite.on_gpus(FOUR_HOSTS, f"-n 16 {QUICK} workload shapes/a_small* failures/*killed_amid*")
 
 
+def test_the_reference_workload_in_several_rounds(suite):
+    suite.on_gpus(FOUR_HOSTS, f"-n 16 {QUICK} --max-buffer-bytes 2M workload")
+
+
 def test_small_calls_on_72_gpus(suite):
     suite.on_gpus(RACK, "-n 72 --max-buffer-bytes 256K shapes/a_small*")
 
@@ -101,7 +105,7 @@ def test_small_calls_on_72_gpus(suite):
     ],
 )
 def test_an_unexpected_mode_is_no_pass(suite, expectation, cause):
-    done = suite.run(f"--device cuda -n 2 {expectation} shapes/a_small*", **suite.simulator())
+    done = suite.run(f"--device cuda -n 3 {expectation} shapes/a_small*", **suite.simulator())
     assert done.returncode == 1
     assert cause in done.stdout
 

@@ -31,6 +31,7 @@ static void start_empty_calls(rank *self, void *unused)
 
     (void)unused;
     norm.hidden_size = 64;
+    norm.output_fp8 = &norm; /* asks for an output, with no scale to read */
     CHECK_OK(self,
              onehop_all_reduce(NULL, NULL, 0, ONEHOP_F32, ONEHOP_SUM, self->comm, self->stream));
     CHECK_OK(self, onehop_all_gather(NULL, NULL, 0, ONEHOP_U8, self->comm, self->stream));

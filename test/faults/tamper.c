@@ -16,6 +16,18 @@ static CUresult launch_late(const CUlaunchConfig *config, CUfunction kernel, voi
     return real_launch(config, kernel, parameters, extra);
 }
 
+static CUresult refuse_launch(void)
+{
+    oh_cu.LaunchKernelEx = real_launch;
+    return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+}
+
+void refuse_next_launch(void)
+{
+    real_launch = oh_cu.LaunchKernelEx;
+    oh_cu.LaunchKernelEx = (PFN_cuLaunchKernelEx_v11060)(void (*)(void))refuse_launch;
+}
+
 void delay_next_launch(int ms)
 {
     delay_ms = ms;

@@ -1,4 +1,4 @@
-/* What the simulator cannot do: hold up or kill a process at a chosen driver call. These replace
+/* What the simulator cannot do: hold up, refuse or kill a process at a chosen moment. These replace
  * entries in the library's table of driver functions. */
 #ifndef TEST_FAULTS_TAMPER_H
 #define TEST_FAULTS_TAMPER_H
@@ -6,6 +6,7 @@
 #include "test/support/rank.h"
 
 void delay_next_launch(int ms);
+void refuse_next_launch(void);
 
 /* `name` is a driver call, such as "cuMemCreate". */
 void die_in(const rank *self, const char *name);

@@ -47,15 +47,17 @@ static void connect_as_part_of_a_job(rank *self, const scenario *given)
 }
 
 const scenario identity_scenarios[] = {
+    {"ranks that a launcher's one task has started take a device each", connect_on_local_rank, 2,
+     "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_LOCALID=0", SHARES_BY(VMM)},
     {"reordered devices keep their links", connect_and_call, 2,
-     SEES("3,1") " CUDASIM_BROKEN_LINK=0-1", WITH_MULTICAST(VMM)},
+     SEES("3,1") " CUDASIM_BROKEN_LINK=0-1", SHARES_BY(VMM)},
     {"a broken link between reordered devices is named by rank", connect_and_call, 3,
      SEES("3,0,1") " CUDASIM_BROKEN_LINK=1-3",
      SHARES_BY(HOST, "stores from rank 2 did not reach rank 0"), .is_long = true},
     {"devices may be listed by UUID", connect_and_call, 3,
      SEES(UUID("6") "," UUID("2") "," UUID("4")), WITH_MULTICAST(VMM)},
     {"equal ordinals may be different devices", connect_on_ordinal_0, 2,
-     .own = {SEES("0,1"), SEES("1,0")}, WITH_MULTICAST(VMM)},
+     .own = {SEES("0,1"), SEES("1,0")}, SHARES_BY(VMM)},
     {"equal ordinals may lack peer access", connect_on_ordinal_0, 2, "CUDASIM_MACHINE=pcie-nop2p",
      .own = {SEES("0,1"), SEES("1,0")}, SHARES_BY(HOST, "no peer access to rank 1")},
     {"different ordinals may be one device, which needs no peer access", connect_and_call, 2,
@@ -69,7 +71,7 @@ const scenario identity_scenarios[] = {
     {"the local rank starts from 0 on each host", connect_on_local_rank, 4, "CUDASIM_MACHINE=nvl16",
      WITH_MULTICAST(FABRIC), .hosts = 2},
     {"the local rank of a sub-group is the launcher's", connect_as_part_of_a_job, 2,
-     "ONEHOP_WORLD_SIZE=8 ONEHOP_JOB=faults", WITH_MULTICAST(VMM)},
+     "ONEHOP_WORLD_SIZE=8 ONEHOP_JOB=faults", SHARES_BY(VMM)},
     {"a local rank past the last device fails all ranks", connect_on_local_rank, 3, SEES("0,1"),
      FAILS_WITH(ARGUMENT, "rank 2: there is no CUDA device 2", "sees 2")},
     {"a rank that sees no device fails all ranks", connect_on_local_rank, 2,

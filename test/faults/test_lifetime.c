@@ -209,7 +209,7 @@ const scenario lifetime_scenarios[] = {
     {"the thread's context is left alone", live_in_another_context, 2, ONLY_IPC, SHARES_BY(IPC)},
     {"the thread's context is left alone by a failed creation", live_in_another_context, 2,
      .own = {[1] = "CUDASIM_FAIL=cuModuleLoadData"}, FAILS_WITH(CUDA, "cuModuleLoadData")},
-    {"creating spoils no other thread's capture with multicast", create_during_a_capture, 2,
+    {"creating spoils no other thread's capture with multicast", create_during_a_capture, 3,
      WITH_MULTICAST(VMM)},
     {"creating spoils no other thread's capture with cudaIpc", create_during_a_capture, 2, ONLY_IPC,
      SHARES_BY(IPC)},
@@ -218,6 +218,6 @@ const scenario lifetime_scenarios[] = {
     {"destroying spoils no capture on another device", destroy_during_a_capture_elsewhere, 2,
      ONLY_IPC, SHARES_BY(IPC)},
     {"destroying waits for its calls even if the device has a capture",
-     destroy_during_a_capture_here, 2, WITH_MULTICAST(VMM)},
+     destroy_during_a_capture_here, 2, SHARES_BY(VMM)},
     {0},
 };

@@ -74,7 +74,7 @@ const scenario ordering_scenarios[] = {
 
     {"many rounds are right in any order of stores", run_many_rounds, 4, "ONEHOP_SHARING=ipc",
      SHARES_BY(IPC), SEEDED, .is_long = true},
-    {"many rounds are right in any order of multicast stores", run_many_rounds, 2,
+    {"many rounds are right in any order of multicast stores", run_many_rounds, 3,
      WITH_MULTICAST(VMM), SEEDED, .is_long = true},
     {"many rounds are right through host memory", run_many_rounds, 3, "CUDASIM_MACHINE=pcie-nop2p",
      SHARES_BY(HOST), SEEDED, .is_long = true},

@@ -1,5 +1,6 @@
 /* Streams, and room on the device. */
 #include "test/faults/scenario.h"
+#include "test/faults/tamper.h"
 
 #define CALLS 4
 
@@ -84,6 +85,26 @@ static void overlap_two_calls(rank *self, const scenario *given)
                  "two calls of rank 1 ran at the same time");
 }
 
+/* The peers must not take rank 1's next call for the one that it lost. */
+static void lose_a_launch(rank *self, const scenario *given)
+{
+    call calls[CALLS];
+
+    connect_and_call(self, given);
+    prepare_calls(self, calls);
+    if (self->number != 1)
+        CHECK_OK(self, call_start(self, &calls[0]));
+    rank_meet(self);
+    if (self->number == 1) {
+        refuse_next_launch();
+        CHECK_STATUS(self, call_start(self, &calls[0]), ONEHOP_ERR_CUDA, "OUT_OF_RESOURCES");
+        CHECK_STATUS(self, call_start(self, &calls[3]), ONEHOP_ERR_CUDA, "OUT_OF_RESOURCES");
+    } else {
+        call_check_failed(self, &calls[0]);
+    }
+    CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_CUDA, "rank 1 could not launch");
+}
+
 static void fill_the_device(rank *self, const scenario *given)
 {
     call calls[CALLS];
@@ -96,7 +117,7 @@ static void fill_the_device(rank *self, const scenario *given)
 
 const scenario stream_scenarios[] = {
     {"two communicators may be launched in opposite orders",
-     launch_two_communicators_in_opposite_orders, 2, "CUDASIM_SMS=2", WITH_MULTICAST(VMM)},
+     launch_two_communicators_in_opposite_orders, 2, "CUDASIM_SMS=2", SHARES_BY(VMM)},
     {"two communicators may be launched in opposite orders with two shots",
      launch_two_communicators_in_opposite_orders, 3, "CUDASIM_SMS=4 ONEHOP_ALGORITHM=two-shot",
      WITH_MULTICAST(VMM)},
@@ -106,6 +127,7 @@ const scenario stream_scenarios[] = {
     {"calls may alternate between streams that events order", alternate_between_streams, 3,
      WITH_MULTICAST(VMM)},
     {"calls that overlap are an error on all ranks", overlap_two_calls, 3, WITH_MULTICAST(VMM)},
+    {"a refused launch is an error on all ranks", lose_a_launch, 3, WITH_MULTICAST(VMM)},
     {"the smallest device sets the grid of all", fill_the_device, 3, .own = {[1] = "CUDASIM_SMS=2"},
      WITH_MULTICAST(VMM, " 1 lanes")},
     {"ranks on one small device share its room", fill_the_device, 3,

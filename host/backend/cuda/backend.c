@@ -17,8 +17,9 @@ typedef struct {
     int capacity;
 } offer;
 
-/* The launcher's number holds for a sub-group too, whose own would pick another process's GPU. A
- * process that is shown one GPU, as by Slurm's --gpus-per-task, takes that one. */
+/* The launcher's number holds for a sub-group too, whose own would pick another process's GPU; but
+ * not for ranks that one of its tasks has started. A process that is shown one GPU, as by Slurm's
+ * --gpus-per-task, takes that one. */
 static onehop_status choose_device(oh_world *world)
 {
     int count = 0;
@@ -30,7 +31,7 @@ static onehop_status choose_device(oh_world *world)
         int local_rank = 0;
         for (int peer = 0; peer < world->rank; peer++)
             local_rank += oh_bootstrap_same_host(world->bootstrap, peer);
-        if (launcher.name && launcher.local_rank >= 0)
+        if (launcher.name && launcher.local_rank >= 0 && launcher.world_size >= world->world_size)
             local_rank = launcher.local_rank;
         world->device = count == 1 ? 0 : local_rank;
     }
@@ -232,7 +233,13 @@ static onehop_status run(void *state, const oh_call *call)
         oh_cuda_poll(cuda);
         return oh_bootstrap_status(cuda->world->bootstrap, NULL);
     }
-    return oh_cuda_launch(cuda, call);
+    onehop_status status = oh_cuda_launch(cuda, call);
+    /* The peers have made this call, and would take our next one for it. */
+    if (__builtin_expect(status == ONEHOP_ERR_CUDA, 0))
+        return oh_bootstrap_fail(cuda->world->bootstrap, status, cuda->world->rank,
+                                 "rank %d could not launch a call: %s", cuda->world->rank,
+                                 onehop_last_error());
+    return status;
 }
 
 static void info(const void *state, onehop_info *out)

@@ -109,17 +109,18 @@ static onehop_status try_multicast(oh_cuda *cuda)
     const oh_world *world = cuda->world;
 
     onehop_status status = oh_agree(world, check_multicast(cuda));
+    bool advertised = !status;
     if (!status)
         status = oh_share_multicast(world, &cuda->shared);
-    bool advertised = !status;
-    if (advertised)
+    bool mapped = !status;
+    if (mapped)
         status = oh_cuda_prove(cuda);
     if (!status || is_fatal(cuda, status))
         return status;
 
     note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, "multicast");
     oh_unshare_multicast(&cuda->shared);
-    return advertised ? oh_agree(world, reset(cuda)) : ONEHOP_OK;
+    return mapped ? oh_agree(world, reset(cuda)) : ONEHOP_OK;
 }
 
 /* *advertised: a failure is worth a warning, since the buffers could be mapped, or since GPUs with
@@ -135,7 +136,8 @@ static onehop_status try_mode(oh_cuda *cuda, onehop_sharing mode, bool *advertis
     onehop_status status = oh_agree(world, reset(cuda));
     if (!status)
         status = oh_cuda_prove(cuda);
-    if (!status && mode <= ONEHOP_SHARING_VMM && world->world_size > 1)
+    /* With one peer, multicast would save no store, and would echo ours back to us. */
+    if (!status && mode <= ONEHOP_SHARING_VMM && world->world_size > 2)
         status = try_multicast(cuda);
     if (status && !is_fatal(cuda, status))
         oh_unshare(world, &cuda->shared);

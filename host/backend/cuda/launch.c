@@ -96,10 +96,12 @@ static onehop_status launch_in_context(oh_cuda *cuda, const CUlaunchConfig *conf
     bool foreign = current != cuda->context;
     if (foreign)
         OH_TRY(OH_CU(CtxPushCurrent, cuda->context));
-    onehop_status status = OH_CU(LaunchKernelEx, config, cuda->kernels[kernel], parameters, NULL);
+    CUresult result = oh_cu.LaunchKernelEx(config, cuda->kernels[kernel], parameters, NULL);
     if (foreign)
         oh_cu.CtxPopCurrent(&current);
-    return status;
+    onehop_status status = oh_cuda_check("LaunchKernelEx", result);
+    /* A spoiled capture is thrown away whole, so this call would never have run. */
+    return result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? ONEHOP_ERR_ARGUMENT : status;
 }
 
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)

@@ -98,10 +98,11 @@ void oh_shared_close_imports(oh_shared *shared)
             modes[shared->mode].steps->release(shared, peer);
 }
 
-/* In the other modes an import holds a reference of its own. */
+/* In the other modes an import holds a reference of its own. Whether a fabric import does from
+ * another host is not documented. */
 bool oh_shared_must_outlive_peers(const oh_shared *shared)
 {
-    return shared->mode == ONEHOP_SHARING_IPC;
+    return shared->mode == ONEHOP_SHARING_IPC || shared->mode == ONEHOP_SHARING_FABRIC;
 }
 
 void oh_shared_free(oh_shared *shared)

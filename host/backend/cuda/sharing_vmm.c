@@ -36,9 +36,12 @@ static onehop_status map(const oh_shared *shared, CUmemGenericAllocationHandle m
                          CUdeviceptr *pointer)
 {
     const CUmemAccessDesc access = {location(shared), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    /* The largest power of two in the size, which is a multiple of every granularity that applies.
+     */
+    size_t alignment = shared->bytes & -shared->bytes;
     CUdeviceptr address = 0;
 
-    OH_TRY(OH_CU(MemAddressReserve, &address, shared->bytes, 0, 0, 0));
+    OH_TRY(OH_CU(MemAddressReserve, &address, shared->bytes, alignment, 0, 0));
     onehop_status status = OH_CU(MemMap, address, shared->bytes, 0, memory, 0);
     if (!status && (status = OH_CU(MemSetAccess, address, shared->bytes, &access, 1)))
         oh_cu.MemUnmap(address, shared->bytes);

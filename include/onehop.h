@@ -40,12 +40,13 @@ extern "C" {
 #define ONEHOP_MAX_HIDDEN_SIZE 16384
 #define ONEHOP_ADDRESS_BYTES 256
 
-#define ONEHOP_FROM_LAUNCHER (-1)     /* rank, world_size */
-#define ONEHOP_DEVICE_UNSET (-1)      /* refused: a device must be chosen */
-#define ONEHOP_DEVICE_CPU (-2)        /* shared memory, within one host */
-#define ONEHOP_DEVICE_LOCAL_RANK (-3) /* by this rank's number on its host; or the only GPU shown  \
-                                       */
-#define ONEHOP_FOREVER (-1)           /* timeout_ms */
+#define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
+#define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
+#define ONEHOP_DEVICE_CPU (-2)    /* shared memory, within one host */
+#define ONEHOP_DEVICE_LOCAL_RANK                                                                   \
+    (-3)                    /* by this rank's number on its host; or the only GPU shown            \
+                             */
+#define ONEHOP_FOREVER (-1) /* timeout_ms */
 
 typedef struct onehop_comm onehop_comm;
 
@@ -93,7 +94,8 @@ typedef struct {
     size_t size;
     int rank, world_size; /* default: the launcher's; with no launcher, rank 0 of 1 */
     /* From onehop_make_address, or a bare name (one host), or "host:port" with ONEHOP_TOKEN set.
-     * Default: ONEHOP_ADDRESS, else derived from the launcher. A sub-group needs its own. */
+     * Default: ONEHOP_ADDRESS, else derived from the launcher. A sub-group of the launcher's ranks
+     * must set one here that no other group uses. */
     const char *address;
     int device; /* required: a CUDA ordinal, ONEHOP_DEVICE_LOCAL_RANK or ONEHOP_DEVICE_CPU */
     /* For joining and for each wait, or ONEHOP_FOREVER. 0: ONEHOP_TIMEOUT, else 10 minutes. */

@@ -5,8 +5,7 @@ sources        = $(shell find $(1) -name '$(2)')
 C_SOURCES     := $(call sources,$(SOURCE_DIRS),*.c)
 C_HEADERS     := $(call sources,$(SOURCE_DIRS),*.h)
 CUDA_FILES    := $(call sources,$(SOURCE_DIRS),*.cu*)
-PYTHON_SOURCE := $(call sources,$(filter-out test,$(SOURCE_DIRS)),*.py) \
-                 $(filter-out test/cost/test_%,$(wildcard test/cost/*.py))
+PYTHON_SOURCE := $(call sources,$(filter-out test,$(SOURCE_DIRS)),*.py)
 
 .PHONY: lint-all lint-format lint-python
 lint-all: lint-format lint-python $(C_SOURCES:%=$(BUILD)/lint/%.ok) $(SIM_PTX_FATBINS)
@@ -17,7 +16,7 @@ lint-format:
 lint-python: | $(filter $(VENV)/%,$(PYTHON))
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy $(PYTHON_SOURCE)
+	$(if $(PYTHON_SOURCE),$(PYTHON) -m mypy $(PYTHON_SOURCE),echo "SKIPPED mypy: all Python here is tests")
 
 $(BUILD)/lint/kernels/cpu/avx%.c.ok: TIDY_FLAGS := -march=x86-64-v4
 $(BUILD)/lint/bench/compare/%.ok: TIDY_FLAGS = $(patsubst %,-isystem %,$(shell mpicc.openmpi --showme:incdirs))

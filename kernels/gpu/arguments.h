@@ -31,21 +31,19 @@
  * aligned vectors; of those, "small" also needs one round of one vector per thread. All of one
  * family speak the same protocol, so each rank picks by its own pointers. (RMSNorm's small kernels
  * are a family of their own.) */
-#define OH_REDUCING_KERNELS(X, family)                                                             \
-    X(family##_any)                                                                                \
-    X(family##_f16)                                                                                \
-    X(family##_f32)                                                                                \
-    X(family##_bf16) X(family##_f16_small) X(family##_f32_small) X(family##_bf16_small)
-#define OH_RMSNORM_KERNELS(X, kind) X(rmsnorm_f16##kind) X(rmsnorm_f32##kind) X(rmsnorm_bf16##kind)
-#define OH_KERNELS(X)                                                                              \
-    OH_REDUCING_KERNELS(X, one_shot)                                                               \
-    OH_REDUCING_KERNELS(X, two_shot)                                                               \
-    OH_REDUCING_KERNELS(X, reduce_scatter)                                                         \
-    X(all_gather_any)                                                                              \
-    X(all_gather_whole)                                                                            \
-    X(all_gather_small)                                                                            \
-    OH_RMSNORM_KERNELS(X, _small_any) OH_RMSNORM_KERNELS(X, _small) OH_RMSNORM_KERNELS(X, _any)    \
-        OH_RMSNORM_KERNELS(X, )
+/* clang-format off */
+#define OH_FLOAT_KERNELS(X, family, kind) \
+    X(family##_f16##kind) X(family##_f32##kind) X(family##_bf16##kind)
+#define OH_REDUCING_KERNELS(X, family) \
+    X(family##_any) OH_FLOAT_KERNELS(X, family, ) OH_FLOAT_KERNELS(X, family, _small)
+#define OH_KERNELS(X) \
+    OH_REDUCING_KERNELS(X, one_shot) \
+    OH_REDUCING_KERNELS(X, two_shot) \
+    OH_REDUCING_KERNELS(X, reduce_scatter) \
+    X(all_gather_any) X(all_gather_whole) X(all_gather_small) \
+    OH_FLOAT_KERNELS(X, rmsnorm, _small_any) OH_FLOAT_KERNELS(X, rmsnorm, _small) \
+    OH_FLOAT_KERNELS(X, rmsnorm, _any) OH_FLOAT_KERNELS(X, rmsnorm, )
+/* clang-format on */
 
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY

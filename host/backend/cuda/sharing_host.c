@@ -5,6 +5,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "bootstrap/descriptors.h"
+
 static onehop_status map(oh_shared *shared, int rank, bool same_process, const oh_handle *handle)
 {
     (void)same_process;
@@ -26,7 +28,7 @@ static onehop_status map(oh_shared *shared, int rank, bool same_process, const o
 static onehop_status allocate(oh_shared *shared, oh_handle *handle)
 {
     shared->bytes = roundup(shared->bytes, (size_t)sysconf(_SC_PAGESIZE));
-    handle->fd = memfd_create("onehop", MFD_CLOEXEC);
+    handle->fd = oh_descriptor_lift(memfd_create("onehop", MFD_CLOEXEC));
     if (handle->fd < 0 || ftruncate(handle->fd, (off_t)shared->bytes))
         return oh_fail(ONEHOP_ERR_SYSTEM, "cannot make %zu bytes of shared host memory: %m",
                        shared->bytes);

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "bootstrap/descriptors.h"
+
 static CUmemAllocationHandleType handle_type(const oh_shared *shared)
 {
     return shared->mode == ONEHOP_SHARING_FABRIC ? CU_MEM_HANDLE_TYPE_FABRIC
@@ -19,7 +21,9 @@ static onehop_status export(const oh_shared *shared, CUmemGenericAllocationHandl
                             oh_handle *handle)
 {
     void *place = shared->mode == ONEHOP_SHARING_FABRIC ? (void *)&handle->fabric : &handle->fd;
-    return OH_CU(MemExportToShareableHandle, place, memory, handle_type(shared), 0);
+    OH_TRY(OH_CU(MemExportToShareableHandle, place, memory, handle_type(shared), 0));
+    handle->fd = oh_descriptor_lift(handle->fd);
+    return ONEHOP_OK;
 }
 
 static onehop_status import(const oh_shared *shared, const oh_handle *handle,

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "backend/shm/trade.h"
+#include "bootstrap/descriptors.h"
 
 /* Larger slots gain nothing: all that a rank holds should stay in its core's own cache. */
 #define HAND_BYTES (256 << 10)
@@ -64,7 +65,7 @@ static onehop_status make_file(const oh_shm *shm, int *file)
         return oh_fail(ONEHOP_ERR_SYSTEM,
                        "the file size limit (ulimit -f) is below the %zu bytes of shared memory",
                        total_bytes(shm));
-    *file = memfd_create("onehop", MFD_CLOEXEC);
+    *file = oh_descriptor_lift(memfd_create("onehop", MFD_CLOEXEC));
     if (*file < 0 || ftruncate(*file, total_bytes(shm)))
         return oh_fail(ONEHOP_ERR_SYSTEM, "cannot make %zu bytes of shared memory: %m",
                        total_bytes(shm));

@@ -10,7 +10,7 @@ LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 AGAIN    := --no-print-directory
 PARALLEL := $(AGAIN) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
-.PHONY: run test test-long test-builds lint
+.PHONY: run test test-long test-builds lint compare gpu-check
 run: ## install missing packages, build, and run the benchmark on the best back end here
 	@mk/install-packages $(BUILD_PACKAGES)
 	@echo "onehop: building$(if $(NVCC), (the GPU kernels take about two minutes the first time))"
@@ -27,6 +27,15 @@ test test-long:
 lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
 	@mk/install-packages $(LINT_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s -k lint-all
+
+compare: ## the CPU back end beside Open MPI and MPICH
+	@mk/install-packages $(BUILD_PACKAGES) $(MPI_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s compare-run
+
+gpu-check: ## everything that needs real GPUs; STEPS="..." picks some
+	@mk/install-packages $(BUILD_PACKAGES) libcmocka-dev
+	@$(MAKE) $(PARALLEL) -s gpu-check-folder
+	$(GPU_CHECK)/run $(STEPS)
 
 test-builds: all $(TEST_BUILDS) $(filter $(VENV)/%,$(PYTHON))
 

@@ -6,6 +6,6 @@ $(BUILD)/compare/%: bench/compare/compare.c $(STATIC_LIB)
 	@mkdir -p $(@D)
 	mpicc.$* $(OH_CPPFLAGS) $(OH_CFLAGS) -O3 -march=native -o $@ $^
 
-.PHONY: compare
-compare: $(addprefix $(BUILD)/compare/,$(COMPARE_PEERS)) ## the CPU back end beside Open MPI and MPICH
+.PHONY: compare-run
+compare-run: $(addprefix $(BUILD)/compare/,$(COMPARE_PEERS))
 	@bench/compare/run.sh $(BUILD)/compare $(COMPARE_PEERS)

@@ -14,9 +14,7 @@ $(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS)
 TEST_BUILDS += $(GPU_CHECK)/run
 TESTS       += test-gpu-check
 
-.PHONY: gpu-check gpu-check-folder test-gpu-check
-gpu-check: gpu-check-folder ## everything that needs real GPUs; STEPS="..." picks some
-	$(GPU_CHECK)/run $(STEPS)
+.PHONY: gpu-check-folder test-gpu-check
 
 gpu-check-folder: $(GPU_CHECK)/run ## build/gpu-check/, to copy to a machine with GPUs
 

@@ -40,8 +40,10 @@ def test_the_whole_suite_in_each_mode(suite, gpus, algorithm):
 def test_many_schedules(suite, seed):
     layout = ("one-thread", "processes")[seed // 2 % 2]
     tests = "values reuse graphs/graphs_of* rmsnorm/batches* shapes/*rounds* epochs"
-    arguments = f"-n {2 + seed % 3} --layout {layout} {SMALL} --effort quick {tests}"
-    suite.on_gpus(MODES[seed // 4 % len(MODES)], arguments, ALGORITHMS[seed % 2], seed)
+    gpus = MODES[seed // 4 % len(MODES)]
+    ranks = max(2 + seed % 3, 3 if gpus.multicast else 2)  # two ranks do without multicast
+    arguments = f"-n {ranks} --layout {layout} {SMALL} --effort quick {tests}"
+    suite.on_gpus(gpus, arguments, ALGORITHMS[seed % 2], seed)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

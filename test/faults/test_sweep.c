@@ -85,11 +85,11 @@ static void sweep(const scenario *given)
 }
 
 const scenario sweep_scenarios[] = {
-    {"any call may fail on the way to multicast", connect_or_fail_alike, 2, .vary = sweep},
+    {"any call may fail on the way to multicast", connect_or_fail_alike, 3, .vary = sweep},
     {"any call may fail on the way to multicast", connect_or_fail_alike, 3, .vary = sweep,
      .is_long = true},
-    {"any call may fail on the way to fabric handles", connect_or_fail_alike, 2,
-     "CUDASIM_MACHINE=nvl16", .hosts = 2, .vary = sweep, .is_long = true},
+    {"any call may fail on the way to fabric handles", connect_or_fail_alike, 3,
+     "CUDASIM_MACHINE=nvl16", .hosts = 3, .vary = sweep, .is_long = true},
     {"any call may fail on the way to cudaIpc", connect_or_fail_alike, 3, "ONEHOP_SHARING=ipc,host",
      .vary = sweep, .is_long = true},
     {"any call may fail on the way to host memory", connect_or_fail_alike, 3,

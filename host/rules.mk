@@ -1,6 +1,6 @@
-CUDA_SOURCES := $(wildcard host/backend/cuda/*.c host/driver/*.c host/topo/*.c)
-LIB_SOURCES  := $(filter-out $(if $(NVCC),,$(CUDA_SOURCES)),$(wildcard host/*/*.c host/*/*/*.c)) \
-                $(wildcard kernels/cpu/*.c)
+CUDA_SOURCES := $(wildcard host/backend/cuda/*.c host/backend/nccl/*.c) host/driver/cuda.c host/topo/gpu.c
+LIB_SOURCES  := $(filter-out host/adapter/% $(if $(NVCC),,$(CUDA_SOURCES)), \
+                    $(wildcard host/*/*.c host/*/*/*.c)) $(wildcard kernels/cpu/*.c)
 LIB_OBJECTS  := $(call objects,$(LIB_SOURCES)) $(GPU_KERNEL_OBJECTS)
 SONAME       := libonehop.so.0
 

@@ -39,6 +39,7 @@ extern "C" {
 #define ONEHOP_MAX_RANKS 72
 #define ONEHOP_MAX_HIDDEN_SIZE 16384
 #define ONEHOP_ADDRESS_BYTES 256
+#define ONEHOP_MAX_PATHS 8
 
 #define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
 #define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
@@ -80,8 +81,9 @@ typedef enum {
 } onehop_dtype;
 typedef enum { ONEHOP_SUM, ONEHOP_PROD, ONEHOP_MAX, ONEHOP_MIN, ONEHOP_AVG } onehop_op;
 
-/* What becomes of a call that NCCL would run faster. This version does not use NCCL and declines
- * nothing, so it runs every call itself under each of these. */
+/* What becomes of a GPU call that NCCL would run faster, or that the links cannot carry. Every rank
+ * decides alike, and onehop_explain tells why. Ranks that share a GPU, a world of one and CPU ranks
+ * run every call themselves. */
 typedef enum {
     ONEHOP_FALLBACK_DEFAULT, /* the ONEHOP_FALLBACK setting, else NCCL */
     ONEHOP_FALLBACK_NCCL,    /* hand it to NCCL; as NEVER where NCCL cannot serve */
@@ -118,8 +120,18 @@ typedef enum {
     ONEHOP_SHARING_FABRIC, /* fabric handles: one NVLink domain, across hosts too */
     ONEHOP_SHARING_VMM,    /* virtual memory management descriptors */
     ONEHOP_SHARING_IPC,    /* cudaIpc handles, or plain pointers within a process */
-    ONEHOP_SHARING_HOST    /* pinned host memory, for GPUs with no peer access */
+    ONEHOP_SHARING_HOST,   /* pinned host memory, for GPUs with no peer access */
+    ONEHOP_SHARING_NONE    /* no way works, so every call falls back */
 } onehop_sharing;
+
+typedef enum { ONEHOP_ALL_REDUCE, ONEHOP_ALL_GATHER, ONEHOP_REDUCE_SCATTER } onehop_collective;
+
+typedef enum {
+    ONEHOP_PATH_ONE_SHOT,
+    ONEHOP_PATH_TWO_SHOT,
+    ONEHOP_PATH_NCCL,    /* NCCL's order of reduction, and so its bits */
+    ONEHOP_PATH_DECLINED /* ONEHOP_ERR_UNSUPPORTED */
+} onehop_path;
 
 typedef struct {
     size_t size;
@@ -130,11 +142,29 @@ typedef struct {
     int failed_rank;     /* the rank that the first error names, or -1 */
     size_t buffer_bytes; /* the memory that this rank holds for the communicator */
     uint64_t calls;      /* collectives run or enqueued; a graph's replays are not counted */
+    /* By onehop_path: the calls that have run so far, a graph's at each replay, and those declined.
+     */
+    uint64_t path_calls[ONEHOP_MAX_PATHS];
 } onehop_info;
 
 #define ONEHOP_INFO_INIT                                                                           \
     {                                                                                              \
-        sizeof(onehop_info), 0, 0, 0, ONEHOP_SHARING_CPU, 0, -1, 0, 0                              \
+        sizeof(onehop_info), 0, 0, 0, ONEHOP_SHARING_CPU, 0, -1, 0, 0,                             \
+        {                                                                                          \
+            0                                                                                      \
+        }                                                                                          \
+    }
+
+typedef struct {
+    size_t size;
+    onehop_path path;
+    int blocks, threads; /* the grid, if the call is a kernel of onehop's; else 0 */
+    const char *reason;  /* a sentence; valid until onehop_comm_destroy */
+} onehop_plan;
+
+#define ONEHOP_PLAN_INIT                                                                           \
+    {                                                                                              \
+        sizeof(onehop_plan), ONEHOP_PATH_ONE_SHOT, 0, 0, NULL                                      \
     }
 
 /* All-reduce, residual add and RMSNorm of `rows` contiguous rows. With round() to `dtype`:
@@ -206,6 +236,11 @@ onehop_status onehop_reduce_scatter(const void *send, void *recv, size_t count_p
                                     void *stream);
 onehop_status onehop_all_reduce_rmsnorm(const onehop_rmsnorm *rmsnorm, onehop_comm *comm,
                                         void *stream);
+
+/* The path that a call would take, and why. The answer is the same on every rank, and is as cheap
+ * as a call. `count` is as for the collective. All-gather takes any `op`. From any thread. */
+onehop_status onehop_explain(onehop_comm *comm, onehop_collective collective, size_t count,
+                             onehop_dtype dtype, onehop_op op, onehop_plan *plan);
 
 /* Returns when every rank's host has called it; it does not wait for streams. In a group, it waits
  * at the group's end. */

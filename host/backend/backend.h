@@ -4,6 +4,7 @@
 
 #include "base/call.h"
 #include "bootstrap/bootstrap.h"
+#include "topo/machine.h"
 
 /* Outlives the back end's state, but for `bootstrap`, which `destroy` takes over. */
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     int device;           /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
     oh_settings settings; /* after the config has overridden them */
     oh_bootstrap *bootstrap;
+    oh_machine machine; /* from the CUDA back end's `create` */
 } oh_world;
 
 /* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */

@@ -44,6 +44,8 @@ static const setting table[] = {
     {"ONEHOP_TIMEOUT", FIELD(timeout_ms), NULL,
      "a positive time such as 30, 30s, 500ms or 10min, or forever", DURATION, false},
     {"ONEHOP_FALLBACK", FIELD(fallback), fallbacks, "nccl, decline or never", CHOICE, true},
+    {"ONEHOP_TUNING", FIELD(tuning), .type = TEXT},
+    {"ONEHOP_NCCL_LIBRARY", FIELD(nccl_library), .type = TEXT},
     {"ONEHOP_MAX_BUFFER_BYTES", FIELD(max_buffer_bytes), NULL, "a size such as 65536, 64K or 32MiB",
      BYTES, true},
     {"ONEHOP_ALGORITHM", FIELD(algorithm), algorithms, "auto, one-shot or two-shot", CHOICE, true},

@@ -16,6 +16,8 @@ typedef struct {
     char token[128];                    /* ONEHOP_TOKEN, or "" */
     char interface[128];                /* NCCL_SOCKET_IFNAME, or "" */
     char host_id[64];                   /* ONEHOP_HOST_ID: overrides which ranks share a host */
+    char tuning[1024];                  /* ONEHOP_TUNING, or "" */
+    char nccl_library[1024];            /* ONEHOP_NCCL_LIBRARY, or "" */
     int64_t timeout_ms;                 /* ONEHOP_TIMEOUT; positive, or ONEHOP_FOREVER */
     onehop_fallback fallback;           /* ONEHOP_FALLBACK; never _DEFAULT; agreed */
     size_t max_buffer_bytes;            /* ONEHOP_MAX_BUFFER_BYTES, or 0; agreed */

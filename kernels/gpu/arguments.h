@@ -57,6 +57,7 @@ typedef struct {
     } lanes[OH_MAX_LANES];
     uint32_t failed; /* 0, or OH_FAILED */
     uint32_t padding[31];
+    uint64_t calls[16];                             /* how many have run, by onehop_path */
     uint32_t sums[OH_MAX_LANES][OH_MAX_ROW_GROUPS]; /* RMSNorm: each lane's inbox, or EMPTY */
 } oh_lane_states;
 

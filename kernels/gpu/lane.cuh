@@ -282,6 +282,10 @@ class Lane
             for (uint32_t i = thread; i + 1 < args.world_size && !failed; i += OH_WARP_THREADS)
                 ptx::push(args.peers[i] + offset(args.rank, header_index), ours);
         }
+        if (takes_ticket && blockIdx.x == 0)
+            ptx::count_on_device(args.states + offsetof(oh_lane_states, calls) +
+                                 sizeof(uint64_t) * (args.shard_factor ? ONEHOP_PATH_TWO_SHOT
+                                                                       : ONEHOP_PATH_ONE_SHOT));
         if (takes_ticket && ticket != epoch && !failed) {
             record_failure(args, OH_CAUSE_OVERLAP, args.rank);
             failed = OH_FAILED;

@@ -183,6 +183,11 @@ OH_DEVICE uint32_t add_on_device(uint64_t address, uint32_t amount)
     return before;
 }
 
+OH_DEVICE void count_on_device(uint64_t address)
+{
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
+}
+
 OH_DEVICE uint32_t exchange_on_device(uint64_t address, uint32_t word)
 {
     uint32_t before;

@@ -1,0 +1,52 @@
+/* The sizes at which a call changes path, and the path that they give a call. Pure. */
+#ifndef OH_PLAN_LIMITS_H
+#define OH_PLAN_LIMITS_H
+
+#include "base/call.h"
+#include "base/settings.h"
+#include "topo/machine.h"
+
+#define OH_PLAIN_COLLECTIVES (OH_REDUCE_SCATTER + 1)
+
+/* In bytes of a call's count: per rank for all-gather and reduce-scatter. SIZE_MAX is no limit. */
+typedef struct {
+    size_t one_shot_bytes; /* an all-reduce of more than this takes two shots */
+    /* By oh_collective: a call is ours if it has fewer bytes than this, so none is with 0. */
+    size_t fallback_bytes[OH_PLAIN_COLLECTIVES];
+} oh_limits;
+
+/* From the cost model, which is a fit to published figures. */
+oh_limits oh_fit_limits(const oh_machine *machine);
+
+/* What ONEHOP_ALGORITHM makes of them. */
+void oh_force_algorithm(oh_limits *limits, oh_algorithm algorithm);
+
+/* Whether the general kernel would run the call. It is slower, so it keeps calls only up to
+ * 1 / OH_GENERAL_DIVISOR of the limit. */
+#define OH_GENERAL_DIVISOR 4
+static inline bool oh_is_general(const oh_shape *shape)
+{
+    const unsigned fast_types = 1U << ONEHOP_BF16 | 1U << ONEHOP_F16 | 1U << ONEHOP_F32;
+    return shape->collective != OH_ALL_GATHER &&
+           (shape->op != ONEHOP_SUM || !(fast_types >> shape->dtype & 1));
+}
+
+static inline size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *shape)
+{
+    size_t bytes = limits->fallback_bytes[shape->collective];
+    return oh_is_general(shape) && bytes != SIZE_MAX ? bytes / OH_GENERAL_DIVISOR : bytes;
+}
+
+/* For the three plain collectives. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
+static inline onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
+{
+    size_t bytes = shape->count * oh_dtype_bytes(shape->dtype);
+
+    if (bytes >= oh_fallback_bytes(limits, shape))
+        return ONEHOP_PATH_NCCL;
+    return shape->collective == OH_ALL_REDUCE && bytes > limits->one_shot_bytes
+               ? ONEHOP_PATH_TWO_SHOT
+               : ONEHOP_PATH_ONE_SHOT;
+}
+
+#endif

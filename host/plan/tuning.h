@@ -1,0 +1,35 @@
+/* The tuning file: measured limits, by GPU model, links and rank count. docs/planner.md has the
+ * format. */
+#ifndef OH_PLAN_TUNING_H
+#define OH_PLAN_TUNING_H
+
+#include "base/error.h"
+#include "plan/limits.h"
+
+#define OH_TUNING_ENTRIES 256
+
+typedef struct {
+    oh_machine machine; /* its architecture is not part of the key */
+    oh_limits limits;
+} oh_tuning_entry;
+
+typedef struct {
+    int count;
+    oh_tuning_entry entries[OH_TUNING_ENTRIES];
+} oh_tuning;
+
+/* A file that cannot be read or understood is ONEHOP_ERR_ARGUMENT, with the line and the cause. */
+onehop_status oh_tuning_read(const char *path, oh_tuning *tuning);
+
+/* Adds the entry to the file, which need not exist, in place of any with the same key. The file
+ * changes whole or not at all, and keeps its other lines. */
+onehop_status oh_tuning_save(const char *path, const oh_tuning_entry *entry);
+
+/* The limits for `machine`: those of its entry in the file at `path`, or else, as with a path of
+ * "", the fit's. `basis` says which, in words. If no entry fits, *refused is set and the last error
+ * says why. */
+#define OH_BASIS_BYTES 192
+onehop_status oh_find_limits(const char *path, const oh_machine *machine, oh_limits *limits,
+                             char basis[OH_BASIS_BYTES], bool *refused);
+
+#endif

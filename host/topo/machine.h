@@ -1,0 +1,33 @@
+/* What the ranks of a GPU communicator agree on about their machine. Needs no CUDA header. */
+#ifndef OH_TOPO_MACHINE_H
+#define OH_TOPO_MACHINE_H
+
+#include <stdbool.h>
+
+#define OH_MODEL_BYTES 96
+
+/* What a store from one rank to another crosses. A world has the last of those between its ranks.
+ */
+typedef enum {
+    OH_LINK_SAME_GPU, /* as a world's: some ranks share a GPU, or there is one rank */
+    OH_LINK_NVSWITCH,
+    OH_LINK_FABRIC,  /* NVSwitch across hosts */
+    OH_LINK_NVLINK,  /* from GPU to GPU, with no switch */
+    OH_LINK_UNKNOWN, /* peer access, of a kind that nothing tells */
+    OH_LINK_PCIE,    /* peer access over PCIe */
+    OH_LINK_HOST,    /* pinned host memory */
+    OH_LINK_NONE     /* the network, or nothing */
+} oh_link_kind;
+
+typedef struct {
+    int world_size;
+    int architecture; /* the oldest GPU's: 90 for sm_90; 0 if unknown */
+    oh_link_kind link;
+    bool multicast;
+    char model[OH_MODEL_BYTES]; /* the driver's name for the GPUs, or "mixed" */
+} oh_machine;
+
+/* "same-gpu", "nvswitch", "fabric", "nvlink", "unknown", "pcie", "host" or "none". */
+const char *oh_link_name(oh_link_kind link);
+
+#endif

@@ -139,6 +139,7 @@ static int run_as_one_rank(const job *self)
     onehop_config config = ONEHOP_CONFIG_INIT;
     rank_thread rank = {.job = self};
 
+    config.fallback = ONEHOP_FALLBACK_NEVER; /* our column is always our own kernel */
     config.device = !self->gpus                ? ONEHOP_DEVICE_CPU
                     : launcher->local_rank < 0 ? ONEHOP_DEVICE_LOCAL_RANK
                                                : launcher->local_rank % self->gpus;

@@ -133,13 +133,21 @@ static void *run_rank(void *argument)
     return NULL;
 }
 
+/* Our column is always our own kernel, whatever the planner would pick. */
+static onehop_config own_kernels(void)
+{
+    onehop_config config = ONEHOP_CONFIG_INIT;
+
+    config.fallback = ONEHOP_FALLBACK_NEVER;
+    return config;
+}
+
 static int run_as_one_rank(const job *self)
 {
     const oh_launcher *launcher = &self->launcher;
-    onehop_config config = ONEHOP_CONFIG_INIT;
+    onehop_config config = own_kernels();
     rank_thread rank = {.job = self};
 
-    config.fallback = ONEHOP_FALLBACK_NEVER; /* our column is always our own kernel */
     config.device = !self->gpus                ? ONEHOP_DEVICE_CPU
                     : launcher->local_rank < 0 ? ONEHOP_DEVICE_LOCAL_RANK
                                                : launcher->local_rank % self->gpus;
@@ -174,6 +182,7 @@ static int join_threads(rank_thread *ranks, int count)
 static int run_as_threads(const job *self)
 {
     int count = self->options.ranks;
+    const onehop_config config = own_kernels();
     int devices[ONEHOP_MAX_RANKS] = {0};
     onehop_comm *comms[ONEHOP_MAX_RANKS];
     rank_thread ranks[ONEHOP_MAX_RANKS] = {0};
@@ -185,7 +194,7 @@ static int run_as_threads(const job *self)
     }
     for (int rank = 0; rank < count; rank++)
         devices[rank] = rank % self->gpus;
-    if (onehop_comm_create_all(NULL, count, devices, comms))
+    if (onehop_comm_create_all(&config, count, devices, comms))
         return fail(BENCH_NO_RANK);
     for (int rank = 0; rank < count; rank++) {
         ranks[rank] = (rank_thread){.job = self, .comm = comms[rank]};

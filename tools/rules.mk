@@ -3,5 +3,5 @@
 SPAWN_OBJECTS := $(call objects,tools/spawn.c)
 PROGRAMS      += $(BUILD)/bin/onehop-run
 
-$(BUILD)/bin/onehop-run: $(call objects,tools/run.c) $(SPAWN_OBJECTS) $(STATIC_LIB)
+$(BUILD)/bin/onehop-run: $(call objects,tools/run.c tools/preload.c) $(SPAWN_OBJECTS) $(STATIC_LIB)
 	$(LINK) $^

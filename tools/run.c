@@ -1,19 +1,24 @@
 /* onehop-run: starts the ranks of a job on this host. */
 #include <argp.h>
+#include <err.h>
+#include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "onehop.h"
+#include "tools/preload.h"
 #include "tools/spawn.h"
 #include "tools/version.h"
 
 const char *argp_program_version = "onehop-run " OH_VERSION_TEXT;
 
-enum { BIND_TO = 256 };
+enum { BIND_TO = 256, NCCL };
 
 typedef struct {
     uint64_t ranks;
     bool pin;
+    bool nccl;
     char **command;
 } request;
 
@@ -34,6 +39,9 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
         if (!wanted->pin && !oh_is_one_of(oh_trim(argument), "none"))
             argp_error(state, "--bind-to is \"%s\"; it must be core or none", argument);
         return 0;
+    case NCCL:
+        wanted->nccl = true;
+        return 0;
     case ARGP_KEY_ARG:
         wanted->command = &state->argv[state->next - 1];
         state->next = state->argc;
@@ -41,7 +49,7 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
     case ARGP_KEY_END:
         if (!wanted->command)
             argp_error(state, "no program was given");
-        if (!wanted->ranks)
+        if (!wanted->ranks && (!wanted->nccl || wanted->pin))
             argp_error(state, "the number of ranks is missing: give -n");
         return 0;
     default:
@@ -54,6 +62,10 @@ int main(int argc, char **argv)
     static const struct argp_option options[] = {
         {"ranks", 'n', "N", 0, "How many ranks to start (also -np N)", 0},
         {"bind-to", BIND_TO, "core|none", 0, "Pin each rank to a core (default: none)", 0},
+        {"nccl", NCCL, NULL, 0,
+         "Run PROGRAM's small NCCL collectives on onehop. Without -n, PROGRAM is started once, "
+         "with no rank",
+         0},
         {0},
     };
     static const struct argp parser = {
@@ -70,5 +82,11 @@ int main(int argc, char **argv)
     request wanted = {0};
 
     argp_parse(&parser, argc, argv, ARGP_IN_ORDER, NULL, &wanted);
+    if (wanted.nccl)
+        oh_preload_drop_in();
+    if (!wanted.ranks) {
+        execvp(wanted.command[0], wanted.command);
+        err(errno == ENOENT ? 127 : 126, "cannot run %s", wanted.command[0]);
+    }
     return oh_spawn_ranks((int)wanted.ranks, wanted.pin, wanted.command);
 }

@@ -1,24 +1,44 @@
 #include "driver/nvml.h"
 
 #include <dlfcn.h>
-#include <stddef.h>
+#include <pthread.h>
+#include <stdio.h>
 
-bool oh_nvml_fabric_info(const char *gpu_name, oh_nvml_fabric *fabric)
+oh_nvml_table oh_nvml;
+
+static char absence[256];
+
+static void load(void)
 {
-    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    if (!library)
-        return false;
-    int (*init)(void) = dlsym(library, "nvmlInit_v2");
-    int (*shut_down)(void) = dlsym(library, "nvmlShutdown");
-    int (*find)(const char *, void **) = dlsym(library, "nvmlDeviceGetHandleByUUID");
-    int (*ask)(void *, oh_nvml_fabric *) = dlsym(library, "nvmlDeviceGetGpuFabricInfo");
-    bool answered = false;
+    static const struct {
+        const char *name;
+        void *slot;
+    } functions[] = {
+#define ENTRY(result, name, ...) {"nvml" #name, &oh_nvml.name},
+        OH_NVML_FUNCTIONS(ENTRY)
+#undef ENTRY
+    };
 
-    if (init && shut_down && find && ask && init() == 0) {
-        void *device = NULL;
-        answered = find(gpu_name, &device) == 0 && ask(device, fabric) == 0;
-        shut_down();
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        snprintf(absence, sizeof absence, "%s", dlerror());
+        return;
     }
-    dlclose(library);
-    return answered;
+    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
+        *(void **)functions[i].slot = dlsym(library, functions[i].name);
+    if (!oh_nvml.Init_v2 || !oh_nvml.ErrorString) {
+        snprintf(absence, sizeof absence, "libnvidia-ml.so.1 is not NVML");
+        return;
+    }
+    int result = oh_nvml.Init_v2();
+    if (result)
+        snprintf(absence, sizeof absence, "nvmlInit failed: %s", oh_nvml.ErrorString(result));
+}
+
+const char *oh_nvml_open(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load);
+    return *absence ? absence : NULL;
 }

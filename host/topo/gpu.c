@@ -1,9 +1,8 @@
 #include "topo/gpu.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "driver/nvml.h"
 
 /* An attribute that the driver does not know reads as false. */
 static onehop_status offers(CUdevice device, CUdevice_attribute which, bool *answer)
@@ -14,6 +13,19 @@ static onehop_status offers(CUdevice device, CUdevice_attribute which, bool *ans
     *answer = result == CUDA_SUCCESS && value;
     return result == CUDA_ERROR_INVALID_VALUE ? ONEHOP_OK
                                               : oh_cuda_check("DeviceGetAttribute", result);
+}
+
+static onehop_status find_address(CUdevice device, oh_pci *pci)
+{
+    int domain = 0;
+    int bus = 0;
+    int slot = 0;
+
+    OH_TRY(OH_CU(DeviceGetAttribute, &domain, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device));
+    OH_TRY(OH_CU(DeviceGetAttribute, &bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device));
+    OH_TRY(OH_CU(DeviceGetAttribute, &slot, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device));
+    *pci = OH_PCI((unsigned)domain, bus, slot);
+    return ONEHOP_OK;
 }
 
 onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
@@ -32,28 +44,59 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
                   &gpu->descriptors));
     OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, &gpu->fabric_handles));
     OH_TRY(offers(device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, &gpu->multicast));
+    OH_TRY(OH_CU(DeviceGetName, gpu->model, sizeof gpu->model, device));
+    OH_TRY(find_address(device, &gpu->pci));
     return OH_CU(DeviceGetUuid, &gpu->uuid, device);
 }
 
-void oh_gpu_find_domain(oh_gpu *gpu)
+void oh_gpu_name(const oh_gpu *gpu, char name[OH_GPU_NAME_BYTES])
 {
-    static const unsigned char no_cluster[sizeof gpu->cluster];
-    char name[48] = "GPU";
-    size_t length = strlen(name);
-    oh_nvml_fabric fabric;
+    int length = snprintf(name, OH_GPU_NAME_BYTES, "GPU");
 
     for (int i = 0; i < 16; i++) {
         bool dash = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-        length += snprintf(name + length, sizeof name - length, "%s%02x", dash ? "-" : "",
+        length += snprintf(name + length, OH_GPU_NAME_BYTES - length, "%s%02x", dash ? "-" : "",
                            (unsigned char)gpu->uuid.bytes[i]);
     }
-    if (!oh_nvml_fabric_info(name, &fabric))
+}
+
+static void ask(oh_gpu *gpu)
+{
+    char name[OH_GPU_NAME_BYTES];
+    oh_nvml_device device = NULL;
+
+    oh_gpu_name(gpu, name);
+    if (oh_nvml_open() || OH_NVML(DeviceGetHandleByUUID, name, &device))
         return;
-    bool joined = fabric.state == OH_NVML_FABRIC_COMPLETED && fabric.status == 0 &&
-                  memcmp(fabric.cluster, no_cluster, sizeof no_cluster);
-    gpu->in_domain = joined ? OH_YES : OH_NO;
-    memcpy(gpu->cluster, fabric.cluster, sizeof gpu->cluster);
-    gpu->clique = fabric.clique;
+    oh_nvlinks_ask(device, gpu->architecture, &gpu->nvlinks);
+    oh_domain_ask(device, &gpu->domain);
+}
+
+void oh_gpu_ask_nvml(oh_gpu *gpu)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static oh_gpu asked[ONEHOP_MAX_RANKS];
+    static int count;
+    int at = 0;
+
+    pthread_mutex_lock(&lock);
+    while (at < count && !oh_gpu_same(gpu, &asked[at]))
+        at++;
+    if (at < count) {
+        gpu->nvlinks = asked[at].nvlinks;
+        gpu->domain = asked[at].domain;
+    } else {
+        ask(gpu);
+        if (count < ONEHOP_MAX_RANKS && !gpu->domain.pending)
+            asked[count++] = *gpu;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+oh_link_kind oh_gpu_link(const oh_gpu *a, const oh_gpu *b)
+{
+    return oh_gpu_same(a, b) ? OH_LINK_SAME_GPU
+                             : oh_nvlinks_between(&a->nvlinks, a->pci, &b->nvlinks, b->pci);
 }
 
 bool oh_gpu_same(const oh_gpu *a, const oh_gpu *b)
@@ -63,12 +106,7 @@ bool oh_gpu_same(const oh_gpu *a, const oh_gpu *b)
 
 oh_fact oh_gpu_same_domain(const oh_gpu *a, const oh_gpu *b)
 {
-    if (a->in_domain == OH_NO || b->in_domain == OH_NO)
-        return OH_NO;
-    if (a->in_domain == OH_UNKNOWN || b->in_domain == OH_UNKNOWN)
-        return OH_UNKNOWN;
-    return a->clique == b->clique && !memcmp(a->cluster, b->cluster, sizeof a->cluster) ? OH_YES
-                                                                                        : OH_NO;
+    return oh_domain_same(&a->domain, &b->domain);
 }
 
 bool oh_gpu_find(const oh_gpu *gpu, CUdevice *device)

@@ -5,25 +5,35 @@
 #include <stdbool.h>
 
 #include "driver/cuda.h"
+#include "topo/links.h"
 
-typedef enum { OH_UNKNOWN, OH_NO, OH_YES } oh_fact;
+/* "GPU-" and the UUID, as nvidia-smi prints it. */
+#define OH_GPU_NAME_BYTES 41
 
 typedef struct {
-    CUuuid uuid;      /* its identity; an ordinal means something else in each process */
+    CUuuid uuid; /* its identity; an ordinal means something else in each process */
+    char model[OH_MODEL_BYTES];
+    oh_pci pci;
     int architecture; /* 90 for sm_90 */
     int multiprocessors;
     bool vmm, descriptors, fabric_handles, multicast;
-    /* Whether it has joined an NVLink domain that spans hosts, and which. */
-    oh_fact in_domain;
-    unsigned char cluster[16];
-    unsigned clique;
+    /* From NVML. */
+    oh_nvlinks nvlinks;
+    oh_domain domain;
 } oh_gpu;
 
-/* Leaves the domain unknown. */
+/* Leaves unknown what comes from NVML. */
 onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu);
 
-/* Asks NVML for the domain, which stays unknown without it. Slow. */
-void oh_gpu_find_domain(oh_gpu *gpu);
+/* Fills in the rest, which stays unknown without NVML. Any thread may call it. It is slow only the
+ * first time that a process asks about a GPU. */
+void oh_gpu_ask_nvml(oh_gpu *gpu);
+#define oh_gpu_find_domain oh_gpu_ask_nvml
+
+void oh_gpu_name(const oh_gpu *gpu, char name[OH_GPU_NAME_BYTES]);
+
+/* For two GPUs of one host that have peer access: SAME_GPU, NVSWITCH, NVLINK, PCIE or UNKNOWN. */
+oh_link_kind oh_gpu_link(const oh_gpu *a, const oh_gpu *b);
 
 bool oh_gpu_same(const oh_gpu *a, const oh_gpu *b);
 oh_fact oh_gpu_same_domain(const oh_gpu *a, const oh_gpu *b);

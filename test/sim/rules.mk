@@ -1,6 +1,6 @@
 # The stand-in CUDA driver and NVML.
 
-include test/sim/ptx/rules.mk
+include test/sim/ptx/rules.mk test/sim/nvml/rules.mk
 
 .PHONY: sim test-sim
 TESTS += test-sim
@@ -15,7 +15,7 @@ SIM_TEST  := $(BUILD)/test/sim-driver
 TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
 
 $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
-$(SIM_NVML): $(call objects,test/sim/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
+$(SIM_NVML): $(call objects,test/sim/nvml/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
 $(SIM_CUDA): SIM_LIBS = $(SIM_PTX_LIBS)
 
 # nodelete: the driver's thread outlives a dlclose.

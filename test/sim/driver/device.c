@@ -6,8 +6,6 @@
 #include <limits.h>
 #include <stdio.h>
 
-enum { FIRST_BUS = 0x18 };
-
 #define ENTER_WITH_DEVICE(result, device)                                                          \
     ENTER(NEEDS_INIT);                                                                             \
     REQUIRE(result, INVALID_VALUE, "a null pointer");                                              \
@@ -31,7 +29,7 @@ struct sm_limits sm_limits(void)
 
 static int bus_of(CUdevice device)
 {
-    return FIRST_BUS + machine.gpu_of[device] % machine.gpus_per_host;
+    return FIRST_GPU_BUS + machine.gpu_of[device] % machine.gpus_per_host;
 }
 
 /* Returns -1 for an attribute that is not simulated. */

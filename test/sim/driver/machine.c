@@ -61,13 +61,21 @@ static bool read_number(const char *variable, uint64_t low, uint64_t high, uint6
     return false;
 }
 
-/* The position of `word` among three choices, or -1 with a message. */
-static int choose(const char *what, const char *word, const char *const choices[3])
+/* The position of `word` among choices that end with NULL, or -1 with a message. */
+static int choose(const char *what, const char *word, const char *const *choices)
 {
-    for (int i = 0; i < 3; i++)
+    char list[128] = "";
+    for (int i = 0; choices[i]; i++) {
         if (!strcasecmp(word, choices[i]))
             return i;
-    say("%s is \"%s\", not %s, %s or %s", what, word, choices[0], choices[1], choices[2]);
+        size_t length = strlen(list);
+        snprintf(list + length, sizeof list - length, "%s%s",
+                 !i               ? ""
+                 : choices[i + 1] ? ", "
+                                  : " or ",
+                 choices[i]);
+    }
+    say("%s is \"%s\", not %s", what, word, list);
     return -1;
 }
 
@@ -85,6 +93,34 @@ static void find_file(char *name, char path[PATH_MAX])
              library.dli_fname, *name ? name : "h100x8");
 }
 
+/* Takes its keys out of `root`. Multicast needs switches, so it brings their links by default. */
+static bool unpack_links(json_t *root, json_error_t *error)
+{
+    const struct {
+        const char *key;
+        int *value, fallback, least, most;
+    } keys[] = {
+        {"nvlinks", &machine.nvlinks, json_is_true(json_object_get(root, "multicast")) ? 18 : 0, 0,
+         MAX_NVLINKS},
+        {"nvlink_group", &machine.nvlink_group, 0, 2, MAX_GPUS},
+        {"gpus_per_pcie_switch", &machine.gpus_per_pcie_switch, 1, 1, MAX_GPUS},
+        {"gpus_per_host_bridge", &machine.gpus_per_host_bridge, MAX_GPUS, 1, MAX_GPUS},
+        {"gpus_per_socket", &machine.gpus_per_socket, MAX_GPUS, 1, MAX_GPUS},
+    };
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
+        json_t *given = json_object_get(root, keys[i].key);
+        json_int_t value = json_integer_value(given);
+        if (given && (!json_is_integer(given) || value < keys[i].least || value > keys[i].most)) {
+            snprintf(error->text, sizeof error->text, "%s is not a number from %d to %d",
+                     keys[i].key, keys[i].least, keys[i].most);
+            return false;
+        }
+        *keys[i].value = given ? (int)value : keys[i].fallback;
+        json_object_del(root, keys[i].key);
+    }
+    return true;
+}
+
 static bool unpack(json_t *root, json_error_t *error)
 {
     const char *name = "";
@@ -93,21 +129,24 @@ static bool unpack(json_t *root, json_error_t *error)
     int peer_access = 0;
     int multicast = 0;
     int virtual_memory = 1;
+    int mig = 0;
     machine.hosts = 1;
     machine.hosts_per_clique = MAX_GPUS;
-    if (json_unpack_ex(root, error, JSON_STRICT, "{s:s s:i s:i s:i s:i s?i s?i s?b s?b s?b s?s}",
-                       "name", &name, "architecture", &machine.architecture, "sms", &machine.sms,
-                       "memory_mib", &mebibytes, "gpus_per_host", &machine.gpus_per_host, "hosts",
-                       &machine.hosts, "hosts_per_clique", &machine.hosts_per_clique, "peer_access",
-                       &peer_access, "multicast", &multicast, "virtual_memory", &virtual_memory,
-                       "fabric", &fabric))
+    if (json_unpack_ex(
+            root, error, JSON_STRICT, "{s:s s:i s:i s:i s:i s?i s?i s?b s?b s?b s?s s?b}", "name",
+            &name, "architecture", &machine.architecture, "sms", &machine.sms, "memory_mib",
+            &mebibytes, "gpus_per_host", &machine.gpus_per_host, "hosts", &machine.hosts,
+            "hosts_per_clique", &machine.hosts_per_clique, "peer_access", &peer_access, "multicast",
+            &multicast, "virtual_memory", &virtual_memory, "fabric", &fabric, "mig", &mig))
         return false;
     snprintf(machine.name, sizeof machine.name, "NVIDIA %s (simulated)", name);
     machine.memory_bytes = (uint64_t)mebibytes << 20;
     machine.peer_access = peer_access;
     machine.multicast = multicast;
+    machine.mig = mig;
     machine.virtual_memory = virtual_memory;
-    int choice = choose("fabric", fabric, (const char *[]){"none", "advertised", "imex"});
+    int choice =
+        choose("fabric", fabric, (const char *[]){"none", "advertised", "imex", "no-imex", NULL});
     machine.fabric = (enum fabric)choice;
     snprintf(error->text, sizeof error->text,
              "a value is out of range (counts start at 1, architectures at 75; at most %d GPUs)",
@@ -123,7 +162,7 @@ static bool read_file(void)
     find_file(setting("CUDASIM_MACHINE"), path);
     json_error_t error;
     json_t *root = json_load_file(path, JSON_REJECT_DUPLICATES, &error);
-    bool good = root && unpack(root, &error);
+    bool good = root && unpack_links(root, &error) && unpack(root, &error);
     if (!good)
         say("CUDASIM_MACHINE: %s: %s", path, error.text);
     json_decref(root);
@@ -146,6 +185,18 @@ static bool take_broken_link(char *item)
         return false;
     }
     machine.broken[ends[0]][ends[1]] = machine.broken[ends[1]][ends[0]] = true;
+    return true;
+}
+
+static bool take_nvlink_down(char *item)
+{
+    uint64_t last = (uint64_t)machine.hosts * machine.gpus_per_host - 1;
+    uint64_t gpu;
+    if (!parse_number(item, 0, last, &gpu)) {
+        say("CUDASIM_NVLINKS_DOWN takes GPUs from 0 to %ju", last);
+        return false;
+    }
+    machine.nvlinks_down[gpu]++;
     return true;
 }
 
@@ -190,18 +241,22 @@ bool machine_load(void)
     uint64_t host = 0;
     uint64_t sms = machine.sms;
     uint64_t log = 0;
+    uint64_t nvml = 1;
     if (!read_number("CUDASIM_HOST", 0, machine.hosts - 1, &host) ||
         !read_number("CUDASIM_SMS", 1, sms, &sms) || !read_number("CUDASIM_LOG", 0, 1, &log) ||
         !read_number("CUDASIM_SEED", 0, UINT64_MAX, &machine.seed) ||
+        !read_number("CUDASIM_NVML", 0, 1, &nvml) ||
+        !for_each_item("CUDASIM_NVLINKS_DOWN", take_nvlink_down) ||
         !for_each_item("CUDASIM_BROKEN_LINK", take_broken_link))
         return false;
     machine.host = (int)host;
     machine.sms = (int)sms;
     machine.log = log;
+    machine.nvml = nvml;
 
     const char *word = setting("CUDASIM_LEAKS");
     int leaks =
-        *word ? choose("CUDASIM_LEAKS", word, (const char *[]){"off", "report", "fail"}) : 0;
+        *word ? choose("CUDASIM_LEAKS", word, (const char *[]){"off", "report", "fail", NULL}) : 0;
     if (leaks < 0)
         return false;
     machine.leaks = (enum leaks)leaks;

@@ -7,8 +7,9 @@
 #include <stdint.h>
 
 enum { MAX_DEVICES = 128, MAX_GPUS = 128, UUID_BYTES = 16, UUID_TEXT_BYTES = 41 };
+enum { FIRST_GPU_BUS = 0x18, MAX_NVLINKS = 36 };
 
-enum fabric { FABRIC_NONE, FABRIC_ADVERTISED, FABRIC_IMEX };
+enum fabric { FABRIC_NONE, FABRIC_ADVERTISED, FABRIC_IMEX, FABRIC_NO_IMEX };
 enum leaks { LEAKS_IGNORE, LEAKS_REPORT, LEAKS_FAIL };
 
 struct machine {
@@ -18,13 +19,18 @@ struct machine {
     int hosts, gpus_per_host, hosts_per_clique;
     bool peer_access, multicast, virtual_memory;
     enum fabric fabric;
+    /* NVLinks lead to switches, or with a group size to the other GPUs of the group in turn. */
+    int nvlinks, nvlink_group;
+    int gpus_per_pcie_switch, gpus_per_host_bridge, gpus_per_socket;
+    bool mig;
 
     int host;
     int device_count, gpu_of[MAX_DEVICES];
     uint64_t seed;
     bool broken[MAX_GPUS][MAX_GPUS], broken_multicast;
+    int nvlinks_down[MAX_GPUS];
     enum leaks leaks;
-    bool log;
+    bool log, nvml;
 };
 
 extern struct machine machine;

@@ -1,7 +1,6 @@
 #include "support.h"
 
-#include "test/sim/nvml.h"
-
+#include <nvml.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -159,21 +158,21 @@ TEST(entry_points_follow_the_version_asked_for)
     assert_true(printed("legacy"));
 }
 
-static nvml_fabric_info fabric_of(const char *uuid)
+static nvmlGpuFabricInfoV_t fabric_of(const char *uuid)
 {
-    void *device;
-    nvml_fabric_info info;
+    nvmlDevice_t device;
+    nvmlGpuFabricInfoV_t info = {.version = nvmlGpuFabricInfo_v2};
     assert_int_equal(nvmlDeviceGetHandleByUUID(uuid, &device), NVML_ERROR_UNINITIALIZED);
     assert_int_equal(nvmlInit_v2(), NVML_SUCCESS);
     assert_int_equal(nvmlDeviceGetHandleByUUID(uuid, &device), NVML_SUCCESS);
-    assert_int_equal(nvmlDeviceGetGpuFabricInfo(device, &info), NVML_SUCCESS);
+    assert_int_equal(nvmlDeviceGetGpuFabricInfoV(device, &info), NVML_SUCCESS);
     assert_int_equal(info.state, NVML_GPU_FABRIC_STATE_COMPLETED);
     return info;
 }
 
 TEST(nvml_shows_no_cluster_on_a_single_host)
 {
-    assert_memory_equal(fabric_of("GPU-51d00002-0000-4000-8000-000000000002").cluster_uuid,
+    assert_memory_equal(fabric_of("GPU-51d00002-0000-4000-8000-000000000002").clusterUuid,
                         (char[16]){0}, 16);
 }
 
@@ -183,10 +182,10 @@ TEST(nvml_shows_the_cluster_and_clique_of_this_hosts_gpus)
                      "\"gpus_per_host\": 2, \"hosts\": 4, \"hosts_per_clique\": 2,"
                      "\"fabric\": \"imex\"}");
     set("CUDASIM_HOST", "2");
-    nvml_fabric_info info = fabric_of("GPU-51d00005-0000-4000-8000-000000000005");
-    assert_memory_not_equal(info.cluster_uuid, (char[16]){0}, 16);
-    assert_int_equal(info.clique_id, 2);
-    void *device;
+    nvmlGpuFabricInfoV_t info = fabric_of("GPU-51d00005-0000-4000-8000-000000000005");
+    assert_memory_not_equal(info.clusterUuid, (char[16]){0}, 16);
+    assert_int_equal(info.cliqueId, 2);
+    nvmlDevice_t device;
     assert_int_equal(nvmlDeviceGetHandleByUUID("GPU-51d00000-0000-4000-8000-000000000000", &device),
                      NVML_ERROR_NOT_FOUND);
 }

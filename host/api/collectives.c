@@ -52,9 +52,11 @@ INLINE onehop_status count_bytes(const oh_shape *shape, size_t each, size_t *byt
 
 INLINE onehop_status submit(onehop_comm *comm, const oh_call *call)
 {
-    if (comm->world.device != ONEHOP_DEVICE_CPU && oh_group_depth)
-        return oh_group_hold(comm, call);
-    return oh_comm_run(comm, call);
+    onehop_path path = oh_route(&comm->world.routes, &call->shape);
+
+    if (comm->world.device != ONEHOP_DEVICE_CPU && oh_group_depth && path != ONEHOP_PATH_DECLINED)
+        return oh_group_hold(comm, call, path);
+    return oh_comm_run(comm, call, path, false);
 }
 
 INLINE onehop_status plain(oh_collective collective, const void *send, void *recv, size_t count,
@@ -69,7 +71,7 @@ INLINE onehop_status plain(oh_collective collective, const void *send, void *rec
     size_t whole_bytes;
 
     OH_TRY(check_call(comm, &call));
-    bool sharded = collective != OH_ALL_REDUCE;
+    bool sharded = oh_is_sharded(collective);
     OH_TRY(count_bytes(&call.shape, sharded ? comm->world.world_size : 1, &whole_bytes));
     size_t part_bytes = count * oh_dtype_bytes(dtype);
 
@@ -105,6 +107,30 @@ onehop_status onehop_reduce_scatter(const void *send, void *recv, size_t count_p
                                     void *stream)
 {
     return plain(OH_REDUCE_SCATTER, send, recv, count_per_rank, dtype, op, comm, stream);
+}
+
+onehop_status onehop_explain(onehop_comm *comm, onehop_collective collective, size_t count,
+                             onehop_dtype dtype, onehop_op op, onehop_plan *plan)
+{
+    const oh_call call = {.shape = {count, (oh_collective)collective, dtype,
+                                    collective == ONEHOP_ALL_GATHER ? ONEHOP_SUM : op, 0}};
+    const oh_shape *shape = &call.shape;
+    size_t bytes;
+
+    if ((unsigned)collective > ONEHOP_REDUCE_SCATTER)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "unknown collective %d", (int)collective);
+    if (!plan || plan->size < sizeof *plan)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the onehop_plan is null or too small: start from ONEHOP_PLAN_INIT");
+    OH_TRY(check_call(comm, &call));
+    OH_TRY(
+        count_bytes(shape, oh_is_sharded(shape->collective) ? comm->world.world_size : 1, &bytes));
+
+    onehop_path path = oh_route(&comm->world.routes, shape);
+    *plan = (onehop_plan){plan->size, path, 0, 0, oh_reason(&comm->world.routes, shape, path)};
+    if (path <= ONEHOP_PATH_TWO_SHOT && comm->backend->grid)
+        comm->backend->grid(comm->state, shape, plan);
+    return ONEHOP_OK;
 }
 
 static onehop_status check_rmsnorm_values(const onehop_rmsnorm *norm)

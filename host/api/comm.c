@@ -74,22 +74,33 @@ static onehop_status choose_backend(int device, const oh_backend **backend)
 #endif
 }
 
+static void disconnect(onehop_comm *comm)
+{
+    if (comm->fallback)
+        comm->fallback->destroy(comm->fallback_state);
+    if (comm->backend)
+        comm->backend->destroy(comm->state);
+    else
+        oh_bootstrap_close(comm->world.bootstrap);
+}
+
 static onehop_status open_comm(const onehop_config *config, onehop_comm *comm)
 {
     oh_world *world = &comm->world;
+    const oh_backend *backend = NULL;
 
-    OH_TRY(choose_backend(config->device, &comm->backend));
+    OH_TRY(choose_backend(config->device, &backend));
     OH_TRY(resolve_rank(config, world));
     OH_TRY(resolve_settings(config, &world->settings));
     world->device = config->device;
 
     const oh_join join = {world->rank, world->world_size, config->address, &world->settings,
-                          comm->backend->name};
+                          backend->name};
     OH_TRY(oh_bootstrap_join(&join, &world->bootstrap));
     comm->health = oh_bootstrap_health(world->bootstrap);
-    onehop_status status = comm->backend->create(world, &comm->state);
+    onehop_status status = oh_comm_connect(comm, backend);
     if (status)
-        oh_bootstrap_close(world->bootstrap);
+        disconnect(comm);
     return status;
 }
 
@@ -118,7 +129,12 @@ onehop_status onehop_comm_destroy(onehop_comm *comm)
     if (oh_group_holds(comm))
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the communicator has calls in a group that has not ended");
-    comm->backend->destroy(comm->state);
+    if (comm->fallback)
+        comm->fallback->drain(comm->fallback_state);
+    if (comm->backend && comm->backend->drain)
+        comm->backend->drain(comm->state);
+    oh_log_counts(comm);
+    disconnect(comm);
     free(comm);
     return ONEHOP_OK;
 }
@@ -129,7 +145,7 @@ static onehop_status refresh(onehop_comm *comm)
 {
     if (!comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
-    if (comm->backend->poll)
+    if (comm->backend && comm->backend->poll)
         comm->backend->poll(comm->state);
     return ONEHOP_OK;
 }
@@ -159,11 +175,15 @@ onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info)
         .rank = comm->world.rank,
         .world_size = comm->world.world_size,
         .device = comm->world.device,
-        .calls = atomic_load_explicit(&comm->calls, memory_order_relaxed),
+        .sharing = ONEHOP_SHARING_NONE,
     };
     if (oh_bootstrap_status(comm->world.bootstrap, &info->failed_rank) == ONEHOP_OK)
         info->failed_rank = -1;
-    comm->backend->info(comm->state, info);
+    oh_count_calls(comm, info);
+    if (comm->backend)
+        comm->backend->info(comm->state, info);
+    if (comm->fallback)
+        comm->fallback->info(comm->fallback_state, info);
     return ONEHOP_OK;
 }
 

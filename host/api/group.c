@@ -9,6 +9,7 @@ typedef struct {
     onehop_comm *comm;
     size_t turn, order; /* its place among its communicator's entries, and among all */
     bool barrier;
+    onehop_path path;
     oh_call call;
     onehop_rmsnorm rmsnorm;
 } entry;
@@ -55,7 +56,7 @@ bool oh_group_holds(const onehop_comm *comm)
     return latest_of(comm) != NULL;
 }
 
-onehop_status oh_group_hold(onehop_comm *comm, const oh_call *call)
+onehop_status oh_group_hold(onehop_comm *comm, const oh_call *call, onehop_path path)
 {
     OH_TRY(make_room());
     const entry *previous = latest_of(comm);
@@ -65,6 +66,7 @@ onehop_status oh_group_hold(onehop_comm *comm, const oh_call *call)
     held->turn = previous ? previous->turn + 1 : 0;
     held->order = group.count++;
     held->barrier = !call;
+    held->path = path;
     if (call)
         held->call = *call;
     if (call && call->rmsnorm)
@@ -88,36 +90,46 @@ static onehop_status start(entry *held)
         return oh_bootstrap_arrive(held->comm->world.bootstrap);
     if (held->call.rmsnorm)
         held->call.rmsnorm = &held->rmsnorm;
-    return oh_comm_run(held->comm, &held->call);
+    return oh_comm_run(held->comm, &held->call, held->path, true);
 }
 
-static onehop_status finish(entry *held)
+typedef struct {
+    onehop_status status;
+    char message[OH_MESSAGE_BYTES];
+} first_failure;
+
+static void note(first_failure *first, onehop_status status)
 {
-    return held->barrier ? oh_bootstrap_wait(held->comm->world.bootstrap) : ONEHOP_OK;
+    if (status && !first->status) {
+        first->status = status;
+        snprintf(first->message, sizeof first->message, "%s", onehop_last_error());
+    }
 }
 
 /* Ranks go in turn because a stream's queue is finite: a rank's launches would block behind kernels
  * that wait for a rank whose launches come later. A failure does not stop the others' calls. */
 static onehop_status release(void)
 {
-    onehop_status (*const passes[])(entry *) = {start, finish};
-    onehop_status first = ONEHOP_OK;
-    char message[OH_MESSAGE_BYTES];
+    entry *const end = entries() + group.count;
+    const oh_backend *fallback = NULL;
+    first_failure first;
 
+    first.status = ONEHOP_OK;
     qsort(entries(), group.count, sizeof(entry), by_turn);
-    for (size_t pass = 0; pass < 2; pass++) {
-        for (size_t i = 0; i < group.count; i++) {
-            onehop_status status = passes[pass](&entries()[i]);
-            if (status && !first) {
-                first = status;
-                snprintf(message, sizeof message, "%s", onehop_last_error());
-            }
-        }
+    for (entry *held = entries(); held < end; held++) {
+        note(&first, start(held));
+        if (held->path == ONEHOP_PATH_NCCL)
+            fallback = held->comm->fallback;
+        if (fallback && (held + 1 == end || held[1].turn != held->turn))
+            note(&first, fallback->release());
     }
+    for (entry *held = entries(); held < end; held++)
+        if (held->barrier)
+            note(&first, oh_bootstrap_wait(held->comm->world.bootstrap));
     free(group.heap);
     group.heap = NULL;
     group.count = 0;
-    return first ? oh_fail(first, "%s", message) : ONEHOP_OK;
+    return first.status ? oh_fail(first.status, "%s", first.message) : ONEHOP_OK;
 }
 
 onehop_status onehop_group_start(void)
@@ -138,7 +150,7 @@ onehop_status onehop_barrier(onehop_comm *comm)
     if (!comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
     if (oh_group_depth)
-        return oh_group_hold(comm, NULL);
+        return oh_group_hold(comm, NULL, 0);
     OH_TRY(oh_bootstrap_arrive(comm->world.bootstrap));
     return oh_bootstrap_wait(comm->world.bootstrap);
 }

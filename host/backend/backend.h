@@ -4,7 +4,7 @@
 
 #include "base/call.h"
 #include "bootstrap/bootstrap.h"
-#include "topo/machine.h"
+#include "plan/routes.h"
 
 /* Outlives the back end's state, but for `bootstrap`, which `destroy` takes over. */
 typedef struct {
@@ -13,6 +13,7 @@ typedef struct {
     oh_settings settings; /* after the config has overridden them */
     oh_bootstrap *bootstrap;
     oh_machine machine; /* from the CUDA back end's `create` */
+    oh_routes routes;
 } oh_world;
 
 /* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */
@@ -24,26 +25,48 @@ static inline onehop_status oh_agree(const oh_world *world, onehop_status mine)
     return status ? status : agreed ? agreed : mine;
 }
 
+/* The lowest rank that has left, or -1. */
+static inline int oh_first_departure(const oh_world *world)
+{
+    const oh_health *health = oh_bootstrap_health(world->bootstrap);
+
+    for (int rank = 0; rank < world->world_size; rank++)
+        if (atomic_load(&health->left[rank]))
+            return rank;
+    return -1;
+}
+
 #define OH_PATH_BYTES 64
 
 typedef struct {
     const char *name; /* "the CPU back end" */
     /* Collective. Fails on all ranks or none, leaving nothing behind. Turns a device of
-     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal. After a failure it may keep the bootstrap until
-     * the peers have left, and then sets it to NULL. */
+     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal, and sets the routes' limits and basis. After a
+     * failure it may keep the bootstrap until the peers have left, and then sets it to NULL. If the
+     * failure is only that the GPUs cannot share memory, the machine's link is OH_LINK_NONE. */
     onehop_status (*create)(oh_world *world, void **state);
-    /* Needs no peer. Closes the bootstrap, now or once the peers have left. */
+    /* Optional: waits for the calls that are enqueued. Comes before `destroy`. */
+    void (*drain)(void *state);
+    /* Needs no peer. Unless it is the fallback, closes the bootstrap, now or once the peers have
+     * left. */
     void (*destroy)(void *state);
     /* The call is checked and the communicator had not failed. Takes no lock, allocates nothing. */
     onehop_status (*run)(void *state, const oh_call *call);
+    /* The fallback's, for a group: `hold` may keep one call, which must stay valid, until this
+     * thread's `release` runs all that are held. */
+    onehop_status (*hold)(void *state, const oh_call *call);
+    onehop_status (*release)(void);
     /* Optional: hands a failure that the device has recorded to oh_bootstrap_fail. Any thread. */
     void (*poll)(void *state);
-    /* Fills in sharing, multicast and buffer_bytes. */
-    void (*info)(const void *state, onehop_info *info);
+    /* Fills in sharing, multicast and buffer_bytes; and its paths' counts, if graphs replay them.
+     */
+    void (*info)(void *state, onehop_info *info);
     /* The path that a call of this shape takes, in a few words: "one-shot avx2". */
     void (*path)(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES]);
+    /* Optional: fills in the plan's grid. */
+    void (*grid)(const void *state, const oh_shape *shape, onehop_plan *plan);
 } oh_backend;
 
-extern const oh_backend oh_backend_shm, oh_backend_cuda;
+extern const oh_backend oh_backend_shm, oh_backend_cuda, oh_backend_nccl;
 
 #endif

@@ -25,6 +25,12 @@ const char *oh_collective_name(oh_collective collective)
     return NAME(names, collective);
 }
 
+const char *oh_path_name(onehop_path path)
+{
+    static const char *const names[] = {"one-shot", "two-shot", "NCCL", "declined"};
+    return NAME(names, path);
+}
+
 static void describe(char *text, size_t size, int rank, const oh_shape *shape)
 {
     char detail[32] = "";

@@ -9,6 +9,7 @@
 #define OH_DTYPE_COUNT (ONEHOP_F8E5M2 + 1)
 #define OH_OP_COUNT (ONEHOP_AVG + 1)
 
+/* The first three are onehop_collective's. */
 typedef enum { OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER, OH_RMSNORM } oh_collective;
 
 /* What all ranks must agree on. */
@@ -34,10 +35,24 @@ static inline size_t oh_dtype_bytes(onehop_dtype dtype)
     return bytes[dtype];
 }
 
-/* "bf16", "sum", "all-reduce"; "unknown" out of range. */
+/* Whether the count is per rank. */
+static inline bool oh_is_sharded(oh_collective collective)
+{
+    return collective == OH_ALL_GATHER || collective == OH_REDUCE_SCATTER;
+}
+
+/* The bytes in the call's count. */
+static inline size_t oh_shape_bytes(const oh_shape *shape)
+{
+    return shape->count * oh_dtype_bytes(shape->dtype) *
+           (shape->collective == OH_RMSNORM ? shape->hidden_size : 1);
+}
+
+/* "bf16", "sum", "all-reduce", "one-shot"; "unknown" out of range. */
 const char *oh_dtype_name(onehop_dtype dtype);
 const char *oh_op_name(onehop_op op);
 const char *oh_collective_name(oh_collective collective);
+const char *oh_path_name(onehop_path path);
 
 /* Writes the sentence for a mismatch, which shows both sides, the lower rank first. */
 void oh_describe_mismatch(char *text, size_t size, int rank, const oh_shape *ours, int peer,

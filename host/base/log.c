@@ -14,6 +14,11 @@ void oh_log_set_level(oh_log_level level)
     threshold = level;
 }
 
+bool oh_logs(oh_log_level level)
+{
+    return level != OH_LOG_OFF && level <= threshold;
+}
+
 /* A closed pipe on stderr must not end the application. */
 static void write_without_sigpipe(const char *line, size_t bytes)
 {
@@ -38,7 +43,7 @@ void oh_log(oh_log_level level, int rank, const char *format, ...)
     int saved_errno = errno;
     va_list arguments;
 
-    if (level == OH_LOG_OFF || level > threshold)
+    if (!oh_logs(level))
         return;
     size_t used = rank < 0 ? snprintf(line, sizeof line, "onehop: ")
                            : snprintf(line, sizeof line, "onehop rank %d: ", rank);

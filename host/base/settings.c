@@ -13,8 +13,6 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* The spellings of each value, at its index; the first is the one that we print. */
-static const char *const booleans[] = {"off 0 no false n disable disabled",
-                                       "on 1 yes true y enable enabled", NULL};
 static const char *const fallbacks[] = {"default", "nccl", "decline", "never", NULL};
 static const char *const algorithms[] = {"auto", "one-shot", "two-shot", NULL};
 static const char *const sharings[] = {"cpu", "fabric", "vmm", "ipc cudaipc", "host", NULL};
@@ -43,6 +41,8 @@ static const setting table[] = {
     {"ONEHOP_HOST_ID", FIELD(host_id), .type = TEXT},
     {"ONEHOP_TIMEOUT", FIELD(timeout_ms), NULL,
      "a positive time such as 30, 30s, 500ms or 10min, or forever", DURATION, false},
+    {"ONEHOP_WARN_AFTER", FIELD(warn_ms), NULL,
+     "a positive time such as 30, 30s, 500ms or 10min, or forever", DURATION, false},
     {"ONEHOP_FALLBACK", FIELD(fallback), fallbacks, "nccl, decline or never", CHOICE, true},
     {"ONEHOP_TUNING", FIELD(tuning), .type = TEXT},
     {"ONEHOP_NCCL_LIBRARY", FIELD(nccl_library), .type = TEXT},
@@ -52,9 +52,9 @@ static const setting table[] = {
     {"ONEHOP_FIRST_EPOCH", FIELD(first_epoch), NULL, "a whole number below 2^32", WORD32, true},
     {"ONEHOP_SHARING", FIELD(sharing), sharings, "auto, or a list of fabric, vmm, ipc and host",
      CHOICES, false},
-    {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), booleans, "0 or 1", BOOLEAN, false},
-    {"ONEHOP_MULTICAST", FIELD(multicast), booleans, "on or off", BOOLEAN, false},
-    {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), booleans, "on or off", BOOLEAN, false},
+    {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), NULL, "0 or 1", BOOLEAN, false},
+    {"ONEHOP_MULTICAST", FIELD(multicast), NULL, "on or off", BOOLEAN, false},
+    {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, avx2 or avx512", CHOICE, false},
 };
 
@@ -62,6 +62,7 @@ static const setting table[] = {
 
 static const oh_settings defaults = {
     .timeout_ms = 10 * 60 * 1000,
+    .warn_ms = 60 * 1000,
     .fallback = ONEHOP_FALLBACK_NCCL,
     .sharing = EVERY_SHARING,
     .multicast = true,
@@ -120,21 +121,12 @@ static bool parse_duration(oh_span text, uint64_t *milliseconds)
            *milliseconds <= INT64_MAX;
 }
 
-static bool parse_bytes(oh_span text, uint64_t *bytes)
-{
-    static const oh_unit units[] = {
-        {"b byte bytes", 1},   {"k kb kib", 1 << 10},           {"m mb mib", 1 << 20},
-        {"g gb gib", 1 << 30}, {"t tb tib", UINT64_C(1) << 40}, {NULL, 0},
-    };
-    return oh_parse_quantity(text, 1, units, bytes);
-}
-
 onehop_status oh_parse_bytes(const char *what, const char *text, size_t *bytes)
 {
     oh_span span = oh_trim(text);
     uint64_t value;
 
-    if (!parse_bytes(span, &value))
+    if (!oh_parse_size(span, &value))
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "%s is \"%.*s\"; it must be a size such as 65536, 64K or 32MiB", what,
                        span.length < 100 ? span.length : 100, span.start);
@@ -144,11 +136,18 @@ onehop_status oh_parse_bytes(const char *what, const char *text, size_t *bytes)
 
 static bool parse(const setting *entry, oh_span text, uint64_t *value)
 {
+    bool on = false;
+
     switch (entry->type) {
+    case BOOLEAN:
+        if (!oh_parse_switch(text, &on))
+            return false;
+        *value = on;
+        return true;
     case DURATION:
         return parse_duration(text, value);
     case BYTES:
-        return parse_bytes(text, value);
+        return oh_parse_size(text, value);
     case WORD32:
         return oh_parse_whole(text, UINT32_MAX, value);
     case CHOICES:

@@ -19,6 +19,7 @@ typedef struct {
     char tuning[1024];                  /* ONEHOP_TUNING, or "" */
     char nccl_library[1024];            /* ONEHOP_NCCL_LIBRARY, or "" */
     int64_t timeout_ms;                 /* ONEHOP_TIMEOUT; positive, or ONEHOP_FOREVER */
+    int64_t warn_ms;                    /* ONEHOP_WARN_AFTER; likewise */
     onehop_fallback fallback;           /* ONEHOP_FALLBACK; never _DEFAULT; agreed */
     size_t max_buffer_bytes;            /* ONEHOP_MAX_BUFFER_BYTES, or 0; agreed */
     oh_algorithm algorithm;             /* ONEHOP_ALGORITHM, for all-reduce; agreed */

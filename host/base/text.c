@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define LONGEST_SPAN 65536
@@ -14,7 +15,7 @@ static int lower(char letter)
     return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
 }
 
-static oh_span trim(const char *start, const char *end)
+oh_span oh_trim_range(const char *start, const char *end)
 {
     while (start < end && is_space(*start))
         start++;
@@ -25,17 +26,23 @@ static oh_span trim(const char *start, const char *end)
 
 oh_span oh_trim(const char *text)
 {
-    return trim(text, text + strnlen(text, LONGEST_SPAN));
+    return oh_trim_range(text, text + strnlen(text, LONGEST_SPAN));
+}
+
+bool oh_split(oh_span text, char separator, oh_span *before, oh_span *after)
+{
+    const char *end = text.start + text.length;
+    const char *found = memchr(text.start, separator, text.length);
+
+    *before = oh_trim_range(text.start, found ?: end);
+    *after = oh_trim_range(found ? found + 1 : end, end);
+    return found;
 }
 
 bool oh_next_item(oh_span *list, oh_span *item)
 {
     while (list->length > 0) {
-        const char *end = list->start + list->length;
-        const char *comma = memchr(list->start, ',', list->length);
-
-        *item = trim(list->start, comma ? comma : end);
-        *list = trim(comma ? comma + 1 : end, end);
+        oh_split(*list, ',', item, list);
         if (item->length)
             return true;
     }
@@ -96,7 +103,7 @@ bool oh_parse_quantity(oh_span text, uint64_t bare_factor, const oh_unit *units,
             __builtin_mul_overflow(divisor, point ? 10 : 1, &divisor))
             return false;
     }
-    uint64_t factor = at == end ? bare_factor : factor_of(trim(at, end), units);
+    uint64_t factor = at == end ? bare_factor : factor_of(oh_trim_range(at, end), units);
     if (!any || !factor || (factor == 1 && digits % divisor))
         return false;
     unsigned __int128 product = ((unsigned __int128)digits * factor + divisor - 1) / divisor;
@@ -118,4 +125,31 @@ bool oh_parse_whole(oh_span text, uint64_t most, uint64_t *value)
         *value = *value << 4 | (uint64_t)(digit - hex);
     }
     return *value <= most;
+}
+
+bool oh_parse_size(oh_span text, uint64_t *bytes)
+{
+    static const oh_unit units[] = {
+        {"b byte bytes", 1},   {"k kb kib", 1 << 10},           {"m mb mib", 1 << 20},
+        {"g gb gib", 1 << 30}, {"t tb tib", UINT64_C(1) << 40}, {NULL, 0},
+    };
+    return oh_parse_quantity(text, 1, units, bytes);
+}
+
+bool oh_parse_switch(oh_span text, bool *on)
+{
+    *on = oh_is_one_of(text, "on 1 yes true y enable enabled");
+    return *on || oh_is_one_of(text, "off 0 no false n disable disabled");
+}
+
+oh_words oh_size_words(size_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
+    oh_words words;
+    int unit = 0;
+
+    for (; bytes && bytes % 1024 == 0 && unit < 3; unit++)
+        bytes /= 1024;
+    snprintf(words.text, sizeof words.text, "%zu %s", bytes, units[unit]);
+    return words;
 }

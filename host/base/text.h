@@ -14,6 +14,10 @@ typedef struct {
 
 /* Without the white space around it. */
 oh_span oh_trim(const char *text);
+oh_span oh_trim_range(const char *start, const char *end);
+
+/* Cuts at the first `separator` and trims both sides. Without one, `before` is all of it. */
+bool oh_split(oh_span text, char separator, oh_span *before, oh_span *after);
 
 /* Takes the next comma-separated item off the list, trimmed. False when none is left. */
 bool oh_next_item(oh_span *list, oh_span *item);
@@ -32,5 +36,17 @@ bool oh_parse_quantity(oh_span text, uint64_t bare_factor, const oh_unit *units,
 
 /* A whole number up to `most`, in decimal or after "0x". */
 bool oh_parse_whole(oh_span text, uint64_t most, uint64_t *value);
+
+/* "65536", "64K", "64 KiB", "1.5m". Units are powers of 1024. */
+bool oh_parse_size(oh_span text, uint64_t *bytes);
+
+bool oh_parse_switch(oh_span text, bool *on);
+
+typedef struct {
+    char text[32];
+} oh_words;
+
+/* Exact, in the largest unit that divides it: "14 KiB", "100 B". */
+oh_words oh_size_words(size_t bytes);
 
 #endif

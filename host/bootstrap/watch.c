@@ -1,8 +1,8 @@
 /* The thread that reads every link, and so notices a departure or an error at once. */
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/thread.h"
 #include "bootstrap/deadline.h"
 #include "bootstrap/descriptors.h"
 #include "bootstrap/state.h"
@@ -128,25 +128,15 @@ static void *watch(void *argument)
 
 onehop_status oh_watch_start(oh_bootstrap *self)
 {
-    sigset_t all;
-    sigset_t before;
-
     self->wake = oh_descriptor_lift(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (self->wake < 0)
         return oh_fail_system("make an event descriptor");
-    /* The thread inherits this mask, so the application's signals never land on it. */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&self->thread, NULL, watch, self);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error) {
+    onehop_status status = oh_thread_start(&self->thread, "onehop-watch", watch, self);
+    if (status) {
         close(self->wake);
         self->wake = -1;
-        errno = error;
-        return oh_fail_system("start the watch thread");
     }
-    pthread_setname_np(self->thread, "onehop-watch");
-    return ONEHOP_OK;
+    return status;
 }
 
 void oh_watch_stop(oh_bootstrap *self)

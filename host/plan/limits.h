@@ -21,6 +21,8 @@ oh_limits oh_fit_limits(const oh_machine *machine);
 /* What ONEHOP_ALGORITHM makes of them. */
 void oh_force_algorithm(oh_limits *limits, oh_algorithm algorithm);
 
+void oh_keep_every_call(oh_limits *limits);
+
 /* Whether the general kernel would run the call. It is slower, so it keeps calls only up to
  * 1 / OH_GENERAL_DIVISOR of the limit. */
 #define OH_GENERAL_DIVISOR 4
@@ -37,16 +39,18 @@ static inline size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *
     return oh_is_general(shape) && bytes != SIZE_MAX ? bytes / OH_GENERAL_DIVISOR : bytes;
 }
 
+static inline bool oh_takes_two_shots(size_t one_shot_bytes, const oh_shape *shape)
+{
+    return !oh_is_sharded(shape->collective) && oh_shape_bytes(shape) > one_shot_bytes;
+}
+
 /* For the three plain collectives. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
 static inline onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
 {
-    size_t bytes = shape->count * oh_dtype_bytes(shape->dtype);
-
-    if (bytes >= oh_fallback_bytes(limits, shape))
+    if (oh_shape_bytes(shape) >= oh_fallback_bytes(limits, shape))
         return ONEHOP_PATH_NCCL;
-    return shape->collective == OH_ALL_REDUCE && bytes > limits->one_shot_bytes
-               ? ONEHOP_PATH_TWO_SHOT
-               : ONEHOP_PATH_ONE_SHOT;
+    return oh_takes_two_shots(limits->one_shot_bytes, shape) ? ONEHOP_PATH_TWO_SHOT
+                                                             : ONEHOP_PATH_ONE_SHOT;
 }
 
 #endif

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 
-#define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
 /* Offsets into a buffer are 32 bits wide, and dividing by shard_factor is exact up to this. */
@@ -44,20 +43,6 @@ onehop_status oh_plan_geometry(int world_size, size_t buffer_bytes, uint32_t max
     *geometry =
         (oh_geometry){world_size, lanes, slot_vectors, stage_bytes, 2 * lanes * stage_bytes};
     return ONEHOP_OK;
-}
-
-/* Two-shot saves (n - 1)(n - 2) / n of the message in bytes received, and costs a second hop. The
- * bytes that a hop is worth are modelled: NVLink's puts the switch at 128 KiB for 8 ranks, where
- * other libraries have found it, and PCIe's scales that by bandwidth and latency. */
-size_t oh_plan_two_shot_bytes(int world_size, oh_algorithm algorithm, bool through_host)
-{
-    size_t hop_bytes = through_host ? 96 * KIB : 672 * KIB;
-
-    if (algorithm == OH_ALGORITHM_TWO_SHOT)
-        return 0;
-    if (algorithm == OH_ALGORITHM_ONE_SHOT || world_size <= 2)
-        return SIZE_MAX;
-    return hop_bytes * world_size / ((world_size - 1) * (world_size - 2));
 }
 
 static uint32_t threads_for(uint64_t vectors)
@@ -113,18 +98,15 @@ static void plan_rmsnorm(const oh_geometry *geometry, const oh_shape *shape, oh_
 void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *plan)
 {
     const oh_geometry *geometry = &facts->geometry;
-    bool is_rmsnorm = shape->collective == OH_RMSNORM;
-    size_t bytes =
-        shape->count * oh_dtype_bytes(shape->dtype) * (is_rmsnorm ? shape->hidden_size : 1);
 
     *plan = (oh_plan){.round_vectors = geometry->slot_vectors};
-    if ((is_rmsnorm || shape->collective == OH_ALL_REDUCE) && bytes > facts->two_shot_bytes) {
+    if (oh_takes_two_shots(facts->two_shot_bytes, shape)) {
         plan->two_shot = true;
         plan->shard_factor = howmany(UINT32_C(1) << 31, geometry->world_size);
         plan->round_vectors = geometry->slot_vectors / 2 * geometry->world_size;
     }
-    if (is_rmsnorm)
+    if (shape->collective == OH_RMSNORM)
         plan_rmsnorm(geometry, shape, plan);
     else
-        plan_plain(geometry, bytes, plan);
+        plan_plain(geometry, oh_shape_bytes(shape), plan);
 }

@@ -3,9 +3,8 @@
 #ifndef OH_PLAN_H
 #define OH_PLAN_H
 
-#include "base/call.h"
-#include "base/settings.h"
 #include "kernels/gpu/arguments.h"
+#include "plan/limits.h"
 
 /* Room for the lanes' states, on lines of their own, after the slots and side words. */
 #define OH_BUFFER_TAIL_BYTES (sizeof(oh_lane_states) + OH_LINE_BYTES)
@@ -40,8 +39,6 @@ size_t oh_plan_buffer_bytes(int world_size, size_t limit);
 /* Fails if `buffer_bytes` is too few for one lane. `max_lanes` is at least 1. */
 onehop_status oh_plan_geometry(int world_size, size_t buffer_bytes, uint32_t max_lanes,
                                oh_geometry *geometry);
-
-size_t oh_plan_two_shot_bytes(int world_size, oh_algorithm algorithm, bool through_host);
 
 void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *plan);
 

@@ -16,6 +16,9 @@ typedef struct {
 typedef struct {
     int count;
     oh_tuning_entry entries[OH_TUNING_ENTRIES];
+    struct {
+        size_t start, end;
+    } places[OH_TUNING_ENTRIES]; /* each entry's lines, in the text */
 } oh_tuning;
 
 /* A file that cannot be read or understood is ONEHOP_ERR_ARGUMENT, with the line and the cause. */
@@ -28,7 +31,7 @@ onehop_status oh_tuning_save(const char *path, const oh_tuning_entry *entry);
 /* The limits for `machine`: those of its entry in the file at `path`, or else, as with a path of
  * "", the fit's. `basis` says which, in words. If no entry fits, *refused is set and the last error
  * says why. */
-#define OH_BASIS_BYTES 192
+#define OH_BASIS_BYTES 224
 onehop_status oh_find_limits(const char *path, const oh_machine *machine, oh_limits *limits,
                              char basis[OH_BASIS_BYTES], bool *refused);
 

@@ -28,7 +28,6 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu);
 /* Fills in the rest, which stays unknown without NVML. Any thread may call it. It is slow only the
  * first time that a process asks about a GPU. */
 void oh_gpu_ask_nvml(oh_gpu *gpu);
-#define oh_gpu_find_domain oh_gpu_ask_nvml
 
 void oh_gpu_name(const oh_gpu *gpu, char name[OH_GPU_NAME_BYTES]);
 

@@ -80,10 +80,18 @@ typedef struct {
     /* From the first thread to fail. The headers, of a mismatch, are written first. */
     oh_header ours, theirs;
     uint32_t failure; /* oh_cause | peer << 8 */
+    uint32_t late;    /* 1 + a rank that a wait has needed for longer than warn_ns; or 0 */
     /* From the host. */
     uint32_t stop;
     uint32_t left[(ONEHOP_MAX_RANKS + 31) / 32]; /* a bit per rank */
 } oh_mailbox;
+
+/* In host memory that the device maps, for the kernels on either side of a call of NCCL's. */
+typedef struct {
+    uint32_t stop;   /* from the host */
+    uint32_t inside; /* a stream is between the two */
+    uint64_t calls;  /* how many have ended */
+} oh_marks;
 
 typedef struct {
     uint64_t residual_in, residual_out, weight, output_fp8, fp8_scale;
@@ -112,6 +120,7 @@ typedef struct {
     oh_header header;
     uint64_t mailbox; /* oh_mailbox */
     uint64_t timeout_ns;
+    uint64_t warn_ns;
     uint32_t dtype, op;
     uint64_t peers[ONEHOP_MAX_RANKS]; /* the buffers of rank + 1, rank + 2, and so on around */
     oh_rmsnorm_arguments rmsnorm;

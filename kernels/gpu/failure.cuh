@@ -84,6 +84,8 @@ class Patience
                            stopped ? 0 : first + __ffs(blamed & left ? blamed & left : blamed) - 1);
             return false;
         }
+        if (timeouts == 1 && waited_ns > args.warn_ns)
+            ptx::push(OH_MAILBOX(args, late), first + __ffs(missing));
         suspects = waited_ns / timeouts > args.timeout_ns ? missing : missing & left;
         return true;
     }

@@ -109,6 +109,11 @@ OH_DEVICE void push(uint64_t address, uint32_t word)
     asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }
 
+OH_DEVICE void push_count(uint64_t address, uint64_t count)
+{
+    asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(address), "l"(count) : "memory");
+}
+
 #if __CUDA_ARCH__ >= 900
 constexpr bool has_multicast = true;
 

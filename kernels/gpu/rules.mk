@@ -28,7 +28,7 @@ $(BUILD)/kernels/compute_%.ptx: $(GPU_SOURCES)
 $(BUILD)/kernels/kernels.fatbin: $(BUILD)/obj/kernels/gpu/kernels.fatbin
 	mkdir -p $(@D) && cp $< $@
 
-GPU_KERNEL_OBJECTS := $(BUILD)/obj/kernels/gpu/kernels.fatbin.o
+GPU_KERNEL_OBJECTS := $(BUILD)/obj/kernels/gpu/kernels.fatbin.o $(BUILD)/obj/kernels/gpu/marks.fatbin.o
 
 .PHONY: kernels
 kernels: $(BUILD)/kernels/kernels.fatbin $(PTX_VERSIONS:%=$(BUILD)/kernels/compute_%.ptx)

@@ -142,11 +142,8 @@ static void check_rows(const oh_geometry *geometry, const oh_shape *shape, const
 
 static void check_both_algorithms(const oh_geometry *geometry, oh_shape shape, plan_check *check)
 {
-    static const oh_algorithm algorithms[] = {OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT};
-
-    for (size_t i = 0; i < LENGTH(algorithms); i++) {
-        const oh_plan_facts facts = {
-            *geometry, oh_plan_two_shot_bytes((int)geometry->world_size, algorithms[i], false)};
+    for (int two_shot = 0; two_shot < 2; two_shot++) {
+        const oh_plan_facts facts = {*geometry, two_shot ? 0 : SIZE_MAX};
         oh_plan plan;
         oh_plan_call(&facts, &shape, &plan);
         check_block_and_round(geometry, &plan);

@@ -55,14 +55,9 @@ static onehop_status open_device(oh_world *world, oh_cuda *cuda)
 
 static onehop_status acquire(oh_cuda *cuda, offer *ours)
 {
-    const oh_world *world = cuda->world;
-    bool spans_hosts = false;
-
     OH_TRY(oh_gpu_describe(cuda->device, &ours->gpu));
-    for (int peer = 0; peer < world->world_size; peer++)
-        spans_hosts |= !oh_bootstrap_same_host(world->bootstrap, peer);
-    if (spans_hosts)
-        oh_gpu_find_domain(&ours->gpu);
+    if (cuda->world->world_size > 1)
+        oh_gpu_ask_nvml(&ours->gpu);
     OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
     OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
     OH_TRY(OH_CU(MemHostAlloc, (void **)&cuda->pinned, sizeof *cuda->pinned,
@@ -117,11 +112,28 @@ static onehop_status agree_on_geometry(oh_cuda *cuda, const offer *ours)
     return oh_plan_geometry(world->world_size, cuda->buffer_bytes, lanes, &cuda->facts.geometry);
 }
 
-static onehop_status set_up(oh_cuda *cuda)
+static onehop_status connect(oh_world *world, oh_cuda *cuda)
 {
-    const oh_world *world = cuda->world;
+    onehop_status status = oh_cuda_connect(cuda);
+
+    if (status == ONEHOP_ERR_UNSUPPORTED && !has_buffer(cuda))
+        OH_TRY(oh_cuda_agree_on_machine(cuda, ONEHOP_SHARING_NONE, &world->machine));
+    OH_TRY(status);
+    OH_TRY(oh_cuda_agree_on_machine(cuda, cuda->shared.mode, &world->machine));
+    OH_TRY(oh_cuda_agree_on_limits(world));
+    return oh_agree(world, oh_cuda_zero_counts(cuda));
+}
+
+static uint64_t nanoseconds(int64_t milliseconds)
+{
+    uint64_t product;
+
+    return __builtin_mul_overflow((uint64_t)milliseconds, 1000000, &product) ? UINT64_MAX : product;
+}
+
+static onehop_status set_up(oh_world *world, oh_cuda *cuda)
+{
     const oh_geometry *geometry = &cuda->facts.geometry;
-    const int64_t timeout_ms = world->settings.timeout_ms;
     offer ours = {0};
 
     OH_TRY(oh_agree(world, acquire(cuda, &ours)));
@@ -134,12 +146,13 @@ static onehop_status set_up(oh_cuda *cuda)
         .side_offset = geometry->side_offset,
         .half_slot = geometry->slot_vectors / 2,
         .mailbox = cuda->pinned_on_device + offsetof(oh_pinned, mailbox),
+        .warn_ns = UINT64_MAX,
     };
-    OH_TRY(oh_cuda_connect(cuda));
-    cuda->arguments.timeout_ns =
-        timeout_ms == ONEHOP_FOREVER ? UINT64_MAX : (uint64_t)timeout_ms * 1000000;
-    cuda->facts.two_shot_bytes = oh_plan_two_shot_bytes(
-        world->world_size, world->settings.algorithm, cuda->shared.mode == ONEHOP_SHARING_HOST);
+    OH_TRY(connect(world, cuda));
+    cuda->arguments.timeout_ns = nanoseconds(world->settings.timeout_ms);
+    if (nanoseconds(world->settings.warn_ms) < cuda->arguments.timeout_ns)
+        cuda->arguments.warn_ns = nanoseconds(world->settings.warn_ms);
+    cuda->facts.two_shot_bytes = world->routes.limits.one_shot_bytes;
     if (world->rank == 0)
         oh_log(OH_LOG_INFO, 0, "sharing by %s%s, %u lanes of %u vectors",
                oh_sharing_name(cuda->shared.mode), cuda->shared.multicast ? " with multicast" : "",
@@ -157,7 +170,7 @@ static onehop_status open_and_set_up(oh_world *world, oh_cuda *cuda)
     /* This answers the first agreement of the other ranks' set_up. */
     if (status)
         return oh_agree(world, status);
-    status = set_up(cuda);
+    status = set_up(world, cuda);
     if (status)
         release(cuda);
     oh_cuda_leave(mode);
@@ -184,6 +197,7 @@ static onehop_status create(oh_world *world, void **state)
         return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
 
     cuda->world = world;
+    cuda->counts_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     onehop_status status = open_and_set_up(world, cuda);
     if (status) {
         abandon(world, cuda);
@@ -195,27 +209,22 @@ static onehop_status create(oh_world *world, void **state)
     return ONEHOP_OK;
 }
 
-/* CUDA refuses to synchronise a context in which a stream is being captured. Unloading the kernels
- * is allowed then, and waits for them too. */
-static void drain(oh_cuda *cuda)
+/* The watch goes on meanwhile, since it is what ends the kernels' waits. */
+static void drain(void *state)
 {
-    if (oh_cu.CtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
-        oh_cu.ModuleUnload(cuda->module) == CUDA_SUCCESS)
-        cuda->module = NULL;
+    oh_cuda *cuda = state;
+
+    oh_cuda_drain(cuda->context, &cuda->module);
 }
 
-/* The watch goes on while the kernels drain, since it is what ends their waits. */
 static void destroy(void *state)
 {
     oh_cuda *cuda = state;
     oh_bootstrap *bootstrap = cuda->world->bootstrap;
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-    bool entered = oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK;
-    if (entered)
-        drain(cuda);
     oh_bootstrap_watch(bootstrap, NULL, NULL, 0);
-    if (entered) {
+    if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
         oh_cuda_poll(cuda);
         release(cuda);
         oh_cuda_leave(mode);
@@ -242,10 +251,11 @@ static onehop_status run(void *state, const oh_call *call)
     return status;
 }
 
-static void info(const void *state, onehop_info *out)
+static void info(void *state, onehop_info *out)
 {
-    const oh_cuda *cuda = state;
+    oh_cuda *cuda = state;
 
+    oh_cuda_read_counts(cuda, out->path_calls);
     out->sharing = cuda->shared.mode;
     out->multicast = cuda->shared.multicast != 0;
     out->buffer_bytes = cuda->shared.bytes;
@@ -262,5 +272,24 @@ static void path(const void *state, const oh_shape *shape, char text[OH_PATH_BYT
              oh_sharing_name(cuda->shared.mode), multicast ? " multicast" : "");
 }
 
-const oh_backend oh_backend_cuda = {"the CUDA back end", create, destroy, run,
-                                    oh_cuda_poll,        info,   path};
+static void grid(const void *state, const oh_shape *shape, onehop_plan *out)
+{
+    const oh_cuda *cuda = state;
+    oh_plan plan;
+
+    oh_plan_call(&cuda->facts, shape, &plan);
+    out->blocks = (int)plan.lanes;
+    out->threads = (int)plan.data_threads + OH_WARP_THREADS;
+}
+
+const oh_backend oh_backend_cuda = {
+    .name = "the CUDA back end",
+    .create = create,
+    .drain = drain,
+    .destroy = destroy,
+    .run = run,
+    .poll = oh_cuda_poll,
+    .info = info,
+    .path = path,
+    .grid = grid,
+};

@@ -86,24 +86,6 @@ static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_ar
     return first_of_three[plan->small][whole] + sum_variant(&call->shape);
 }
 
-static onehop_status launch_in_context(oh_cuda *cuda, const CUlaunchConfig *config,
-                                       oh_kernel kernel)
-{
-    void *parameters[] = {&cuda->arguments};
-    CUcontext current = NULL;
-
-    OH_TRY(OH_CU(CtxGetCurrent, &current));
-    bool foreign = current != cuda->context;
-    if (foreign)
-        OH_TRY(OH_CU(CtxPushCurrent, cuda->context));
-    CUresult result = oh_cu.LaunchKernelEx(config, cuda->kernels[kernel], parameters, NULL);
-    if (foreign)
-        oh_cu.CtxPopCurrent(&current);
-    onehop_status status = oh_cuda_check("LaunchKernelEx", result);
-    /* A spoiled capture is thrown away whole, so this call would never have run. */
-    return result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? ONEHOP_ERR_ARGUMENT : status;
-}
-
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
 {
     static CUlaunchAttribute dependent_launch = {
@@ -136,5 +118,6 @@ onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
         .attrs = &dependent_launch,
         .numAttrs = cuda->dependent_launch,
     };
-    return launch_in_context(cuda, &config, kernel);
+    void *parameters[] = {arguments};
+    return oh_cuda_launch_in(cuda->context, &config, cuda->kernels[kernel], parameters);
 }

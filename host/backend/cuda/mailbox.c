@@ -39,13 +39,24 @@ void oh_cuda_poll(void *state)
     }
 }
 
+static void warn_of_late_rank(oh_cuda *cuda)
+{
+    uint32_t late = __atomic_load_n(&cuda->pinned->mailbox.late, __ATOMIC_RELAXED);
+
+    if (late && !atomic_exchange(&cuda->warned, true))
+        oh_log(OH_LOG_WARN, cuda->world->rank,
+               "a call has waited over %g s for rank %u, and waits on",
+               (double)cuda->world->settings.warn_ms / 1000, late - 1);
+}
+
 void oh_cuda_relay(void *state)
 {
-    const oh_cuda *cuda = state;
+    oh_cuda *cuda = state;
     const oh_health *health = oh_bootstrap_health(cuda->world->bootstrap);
     oh_mailbox *mailbox = &cuda->pinned->mailbox;
 
     oh_cuda_poll(state);
+    warn_of_late_rank(cuda);
     if (atomic_load(&health->status))
         __atomic_store_n(&mailbox->stop, 1, __ATOMIC_RELEASE);
     for (int rank = 0; rank < cuda->world->world_size; rank++)

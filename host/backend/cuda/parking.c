@@ -8,8 +8,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes. */
-#define GRACE_MS 100
+/* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes.
+ * More ranks are further apart. */
+#define GRACE_MS(world_size) (100 + 25 * (world_size))
 
 typedef struct parked {
     struct parked *next;
@@ -86,7 +87,8 @@ void oh_cuda_park(const oh_cuda *cuda)
     }
     alive--;
     sweep();
-    for (int waited = 0; kept && lot && !alive && waited < GRACE_MS; waited++) {
+    for (int waited = 0; kept && lot && !alive && waited < GRACE_MS(entry.shared.world_size);
+         waited++) {
         usleep(1000);
         sweep();
     }

@@ -33,12 +33,8 @@ static onehop_status launch(oh_cuda *cuda)
 
 static bool is_hopeless(const oh_world *world)
 {
-    const oh_health *health = oh_bootstrap_health(world->bootstrap);
-
-    for (int peer = 0; peer < world->world_size; peer++)
-        if (atomic_load(&health->left[peer]))
-            return true;
-    return atomic_load(&health->status);
+    return oh_first_departure(world) >= 0 ||
+           atomic_load(&oh_bootstrap_health(world->bootstrap)->status);
 }
 
 static onehop_status wait_patiently(const oh_cuda *cuda)

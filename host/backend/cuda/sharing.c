@@ -12,6 +12,7 @@ static const struct {
     [ONEHOP_SHARING_VMM] = {"vmm", &oh_mode_vmm},
     [ONEHOP_SHARING_IPC] = {"ipc", &oh_mode_ipc},
     [ONEHOP_SHARING_HOST] = {"host", &oh_mode_host},
+    [ONEHOP_SHARING_NONE] = {"none", NULL},
 };
 
 const char *oh_sharing_name(onehop_sharing mode)

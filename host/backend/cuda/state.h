@@ -2,7 +2,10 @@
 #ifndef OH_BACKEND_CUDA_STATE_H
 #define OH_BACKEND_CUDA_STATE_H
 
+#include <pthread.h>
+
 #include "backend/cuda/sharing.h"
+#include "driver/context.h"
 #include "plan/plan.h"
 #include "topo/gpu.h"
 
@@ -13,6 +16,7 @@ typedef enum { OH_KERNELS(OH_KERNEL_ID) OH_KERNEL_COUNT } oh_kernel;
 typedef struct {
     oh_mailbox mailbox;
     _Alignas(OH_VECTOR_BYTES) uint32_t proof[ONEHOP_MAX_RANKS][4];
+    uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1];
 } oh_pinned;
 
 typedef struct {
@@ -32,6 +36,9 @@ typedef struct {
     size_t buffer_bytes;
     oh_gpu gpus[ONEHOP_MAX_RANKS];
     oh_shared shared;
+    pthread_mutex_t counts_lock;
+    uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
+    atomic_bool warned;
 } oh_cuda;
 
 /* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
@@ -42,8 +49,9 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
 oh_shape oh_cuda_read_header(const oh_header *header);
 
-/* ladder.c. Collective: shares the buffers in the best mode that proves to work. If the
- * communicator fails meanwhile, they may stay shared, since a peer's kernel may still push. */
+/* ladder.c. Collective: shares the buffers in the best mode that proves to work, or gives
+ * ONEHOP_ERR_UNSUPPORTED. If the communicator fails meanwhile, they may stay shared, since a peer's
+ * kernel may still push. */
 onehop_status oh_cuda_connect(oh_cuda *cuda);
 
 /* proof.c. Collective, on emptied buffers. Unless the communicator has failed, all ranks get the
@@ -61,9 +69,13 @@ void oh_cuda_park(const oh_cuda *cuda);
 /* Counts a rank that will be parked one day. Both also free what is parked and no longer needed. */
 void oh_cuda_arrive(void);
 
-/* context.c. Around anything but a launch: makes the context current, and keeps this thread's calls
- * from spoiling another thread's capture. */
-onehop_status oh_cuda_enter(CUcontext context, CUstreamCaptureMode *mode);
-void oh_cuda_leave(CUstreamCaptureMode mode);
+/* facts.c. Both are collective. */
+onehop_status oh_cuda_agree_on_machine(const oh_cuda *cuda, onehop_sharing sharing,
+                                       oh_machine *machine);
+onehop_status oh_cuda_agree_on_limits(oh_world *world);
+
+/* counts.c. Reading is for any thread, and gives the last counts if the device does not answer. */
+onehop_status oh_cuda_zero_counts(oh_cuda *cuda);
+void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls);
 
 #endif

@@ -52,11 +52,15 @@ static onehop_status create(oh_world *world, void **state)
 
     if (!status)
         status = oh_shm_map(shm);
-    if (status)
+    if (status) {
         release(shm);
-    else
-        *state = shm;
-    return status;
+        return status;
+    }
+    world->routes.limits.one_shot_bytes = shm->one_shot_bytes;
+    snprintf(world->routes.basis, sizeof world->routes.basis, "%s",
+             world->settings.algorithm ? "ONEHOP_ALGORITHM" : "the CPU back end's rule");
+    *state = shm;
+    return ONEHOP_OK;
 }
 
 /* The peers' mappings keep the memory, and with it whatever this rank has sent. */
@@ -68,7 +72,7 @@ static void destroy(void *state)
     release(shm);
 }
 
-static void info(const void *state, onehop_info *facts)
+static void info(void *state, onehop_info *facts)
 {
     const oh_shm *shm = state;
 

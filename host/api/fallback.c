@@ -1,0 +1,85 @@
+/* Who takes which calls: the back end, NCCL or the caller. */
+#include <stdio.h>
+
+#include "api/comm.h"
+
+static void keep_every_call(oh_routes *routes, const char *obstacle)
+{
+    oh_keep_every_call(&routes->limits);
+    snprintf(routes->obstacle, sizeof routes->obstacle, "%s", obstacle);
+}
+
+static bool keeps_every_call(const oh_limits *limits)
+{
+    for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
+        if (limits->fallback_bytes[collective] != SIZE_MAX)
+            return false;
+    return true;
+}
+
+static onehop_status connect_nccl(onehop_comm *comm)
+{
+    static atomic_bool warned;
+    oh_world *world = &comm->world;
+    oh_routes *routes = &world->routes;
+
+#ifdef OH_WITH_CUDA
+    onehop_status status = oh_backend_nccl.create(world, &comm->fallback_state);
+    if (!status) {
+        comm->fallback = &oh_backend_nccl;
+        routes->fallback = ONEHOP_PATH_NCCL;
+        return ONEHOP_OK;
+    }
+    OH_TRY(oh_bootstrap_status(world->bootstrap, NULL));
+#endif
+    if (!routes->has_kernels)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "NCCL cannot take the calls (%s), and %s",
+                       onehop_last_error(), routes->obstacle);
+    keep_every_call(routes, onehop_last_error());
+    if (world->rank == 0)
+        oh_log(atomic_exchange(&warned, true) ? OH_LOG_INFO : OH_LOG_WARN, 0,
+               "NCCL cannot take the large calls, so all run on onehop's kernels: %s",
+               routes->obstacle);
+    return ONEHOP_OK;
+}
+
+static onehop_status connect_fallback(onehop_comm *comm)
+{
+    oh_world *world = &comm->world;
+    oh_routes *routes = &world->routes;
+    bool declines = world->settings.fallback == ONEHOP_FALLBACK_DECLINE;
+
+    routes->fallback = ONEHOP_PATH_DECLINED;
+    if (world->device == ONEHOP_DEVICE_CPU)
+        keep_every_call(routes, "NCCL is for GPUs");
+    else if (world->machine.link == OH_LINK_SAME_GPU)
+        keep_every_call(routes, world->world_size > 1 ? "ranks share a GPU" : "there is one rank");
+    else if (world->settings.fallback == ONEHOP_FALLBACK_NEVER)
+        keep_every_call(routes, "the fallback is set to never");
+    else if (!declines && !keeps_every_call(&routes->limits))
+        OH_TRY(connect_nccl(comm));
+
+    if (!routes->has_kernels && world->rank == 0)
+        oh_log(declines ? OH_LOG_INFO : OH_LOG_WARN, 0, "every call %s: %s",
+               declines ? "is declined" : "goes to NCCL", routes->obstacle);
+    oh_routes_explain(routes);
+    return ONEHOP_OK;
+}
+
+onehop_status oh_comm_connect(onehop_comm *comm, const oh_backend *backend)
+{
+    oh_world *world = &comm->world;
+    onehop_status status = backend->create(world, &comm->state);
+
+    world->routes.has_kernels = !status;
+    if (!status) {
+        comm->backend = backend;
+    } else {
+        if (world->machine.link != OH_LINK_NONE ||
+            world->settings.fallback == ONEHOP_FALLBACK_NEVER)
+            return status;
+        world->routes.limits = oh_fit_limits(&world->machine);
+        snprintf(world->routes.obstacle, sizeof world->routes.obstacle, "%s", onehop_last_error());
+    }
+    return connect_fallback(comm);
+}

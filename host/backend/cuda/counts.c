@@ -1,0 +1,52 @@
+/* The kernels count themselves, so that a graph's replays count too. The counts live in device
+ * memory, where they cost a call nothing, and are copied out on request. */
+#include "backend/cuda/state.h"
+
+#include <unistd.h>
+
+#include "base/clock.h"
+
+/* Streams share hardware queues, so a copy can be stuck behind a kernel that waits for a peer. */
+#define PATIENCE_NS 200000000
+#define POLL_PERIOD_US 20
+
+static CUdeviceptr counts_on_device(const oh_cuda *cuda)
+{
+    return cuda->arguments.states + offsetof(oh_lane_states, calls);
+}
+
+onehop_status oh_cuda_zero_counts(oh_cuda *cuda)
+{
+    OH_TRY(OH_CU(MemsetD32Async, counts_on_device(cuda), 0, sizeof cuda->pinned->calls / 4,
+                 cuda->stream));
+    return OH_CU(StreamSynchronize, cuda->stream);
+}
+
+static void refresh(oh_cuda *cuda)
+{
+    int64_t deadline = oh_now_ns() + PATIENCE_NS;
+    CUresult result = oh_cu.MemcpyDtoHAsync(cuda->pinned->calls, counts_on_device(cuda),
+                                            sizeof cuda->pinned->calls, cuda->stream);
+
+    if (result != CUDA_SUCCESS)
+        return;
+    while ((result = oh_cu.StreamQuery(cuda->stream)) == CUDA_ERROR_NOT_READY &&
+           oh_now_ns() < deadline)
+        usleep(POLL_PERIOD_US);
+    for (int path = 0; result == CUDA_SUCCESS && path <= ONEHOP_PATH_TWO_SHOT; path++)
+        cuda->calls[path] = cuda->pinned->calls[path];
+}
+
+void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls)
+{
+    CUstreamCaptureMode mode;
+
+    pthread_mutex_lock(&cuda->counts_lock);
+    if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
+        refresh(cuda);
+        oh_cuda_leave(mode);
+    }
+    for (int path = 0; path <= ONEHOP_PATH_TWO_SHOT; path++)
+        path_calls[path] = cuda->calls[path];
+    pthread_mutex_unlock(&cuda->counts_lock);
+}

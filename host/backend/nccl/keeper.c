@@ -1,0 +1,204 @@
+/* NCCL has no timeout, and making or ending its communicator can block for good: on a dead peer, or
+ * on a graph that holds its calls. So a thread of its own does both, and in between watches for a
+ * reason to abort it. */
+#include "backend/nccl/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/thread.h"
+#include "bootstrap/deadline.h"
+
+#define PERIOD_MS 25
+/* A peer can finish a call, and leave, a moment before our side of it ends. */
+#define DEPARTURE_GRACE_MS 500
+/* For a caller to come out of NCCL. One that is stuck there is released only by the abort. */
+#define CALLER_GRACE_MS 100
+#define ENDING_GRACE_MS 2000
+
+typedef struct {
+    uint64_t calls;
+    int64_t since, left_since; /* of the call that is running; 0 if none, or if no rank has left */
+} stall;
+
+static void wait_until(oh_nccl *self, int64_t deadline)
+{
+    struct timespec moment = oh_timespec(deadline);
+
+    pthread_cond_clockwait(&self->changed, &self->lock, CLOCK_MONOTONIC, &moment);
+}
+
+static bool has_passed(int64_t since, int64_t milliseconds)
+{
+    return milliseconds != ONEHOP_FOREVER && (oh_now_ns() - since) / 1000000 > milliseconds;
+}
+
+static void look_for_stall(const oh_nccl *self, stall *seen)
+{
+    const oh_world *world = self->world;
+    bool inside = __atomic_load_n(&self->marks->inside, __ATOMIC_RELAXED);
+    uint64_t calls = __atomic_load_n(&self->marks->calls, __ATOMIC_RELAXED);
+    int gone = oh_first_departure(world);
+
+    if (!inside || calls != seen->calls || !seen->since) {
+        *seen = (stall){calls, inside ? oh_now_ns() : 0, 0};
+        return;
+    }
+    if (gone >= 0 && !seen->left_since)
+        seen->left_since = oh_now_ns();
+    if (seen->left_since && has_passed(seen->left_since, DEPARTURE_GRACE_MS))
+        oh_bootstrap_fail_lost(world->bootstrap, gone);
+    else if (has_passed(seen->since, world->settings.timeout_ms))
+        oh_bootstrap_fail(world->bootstrap, ONEHOP_ERR_TIMEOUT, -1,
+                          "a call that rank %d handed to NCCL did not end within %g s; some rank "
+                          "has not made it",
+                          world->rank, (double)world->settings.timeout_ms / 1000);
+}
+
+static void look_for_error(const oh_nccl *self)
+{
+    int result = OH_NCCL_SUCCESS;
+
+    self->nccl.CommGetAsyncError(self->comm, &result);
+    if (result != OH_NCCL_IN_PROGRESS && oh_nccl_check(&self->nccl, "CommGetAsyncError", result))
+        oh_nccl_fail(self, ONEHOP_ERR_NCCL);
+}
+
+/* Under the lock. Returns whether the communicator has failed, or else once dismissed. */
+static bool watch(oh_nccl *self)
+{
+    stall seen = {0};
+
+    while (self->world) {
+        if (atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status)) {
+            __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+            return true;
+        }
+        look_for_stall(self, &seen);
+        look_for_error(self);
+        wait_until(self, oh_deadline(PERIOD_MS));
+    }
+    return self->failed;
+}
+
+static void abort_comm(oh_nccl *self)
+{
+    for (int waited = 0; atomic_load(&self->in_use) && waited < CALLER_GRACE_MS; waited++)
+        usleep(1000);
+    self->nccl.CommAbort(self->comm);
+}
+
+static void free_all(oh_nccl *self)
+{
+    oh_cu.DevicePrimaryCtxRelease(self->device);
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+}
+
+static void *keep(void *argument)
+{
+    oh_nccl *self = argument;
+    CUstreamCaptureMode mode;
+
+    onehop_status status = oh_cuda_enter(self->context, &mode);
+    bool entered = !status;
+    if (entered)
+        status =
+            OH_NCCL(&self->nccl, CommInitRank, &self->comm, self->world_size, self->id, self->rank);
+
+    pthread_mutex_lock(&self->lock);
+    snprintf(self->refusal, sizeof self->refusal, "%s", onehop_last_error());
+    self->keeper = status ? OH_KEEPER_REFUSED : OH_KEEPER_READY;
+    pthread_cond_broadcast(&self->changed);
+    if (!status) {
+        bool failed = watch(self);
+        pthread_mutex_unlock(&self->lock);
+        if (failed)
+            abort_comm(self);
+        else
+            self->nccl.CommDestroy(self->comm);
+        pthread_mutex_lock(&self->lock);
+        self->keeper = OH_KEEPER_DONE;
+        pthread_cond_broadcast(&self->changed);
+    }
+    bool orphaned = self->orphaned;
+    pthread_mutex_unlock(&self->lock);
+    if (entered)
+        oh_cuda_leave(mode);
+    if (orphaned)
+        free_all(self);
+    return NULL;
+}
+
+/* A rank whose peer was refused would wait in NCCL for good, so the ranks compare notes meanwhile.
+ * That exchange also notices a death. */
+static onehop_status await_join(oh_nccl *self, const oh_world *world)
+{
+    const int64_t deadline = oh_deadline(world->settings.timeout_ms);
+
+    for (;;) {
+        oh_keeper_state all[ONEHOP_MAX_RANKS];
+        onehop_status status = ONEHOP_OK;
+        bool ready = true;
+
+        pthread_mutex_lock(&self->lock);
+        if (self->keeper == OH_KEEPER_JOINING)
+            wait_until(self, oh_deadline(PERIOD_MS));
+        oh_keeper_state ours = self->keeper;
+        pthread_mutex_unlock(&self->lock);
+
+        if (ours == OH_KEEPER_REFUSED)
+            status = oh_fail(ONEHOP_ERR_NCCL, "%s", self->refusal);
+        else if (ours == OH_KEEPER_JOINING && oh_now_ns() > deadline)
+            status = oh_fail(ONEHOP_ERR_NCCL, "ncclCommInitRank did not end within the timeout");
+        OH_TRY(oh_agree(world, status));
+        OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &ours, all, sizeof ours));
+        for (int rank = 0; rank < world->world_size; rank++)
+            ready &= all[rank] == OH_KEEPER_READY;
+        if (ready)
+            return ONEHOP_OK;
+    }
+}
+
+onehop_status oh_keeper_start(oh_nccl *self, bool *started)
+{
+    const oh_world *world = self->world;
+
+    self->rank = world->rank;
+    self->world_size = world->world_size;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->changed, NULL);
+    onehop_status status = oh_thread_start(&self->thread, "onehop-nccl", keep, self);
+    *started = !status;
+    OH_TRY(oh_agree(world, status));
+    return await_join(self, world);
+}
+
+void oh_keeper_dismiss(oh_nccl *self, bool failed)
+{
+    pthread_mutex_lock(&self->lock);
+    self->world = NULL;
+    self->failed = failed;
+    pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+}
+
+void oh_keeper_release(oh_nccl *self)
+{
+    const int64_t deadline = oh_deadline(ENDING_GRACE_MS);
+    const pthread_t thread = self->thread;
+
+    pthread_mutex_lock(&self->lock);
+    while (self->keeper <= OH_KEEPER_READY && oh_now_ns() < deadline)
+        wait_until(self, deadline);
+    bool orphaned = self->orphaned = self->keeper <= OH_KEEPER_READY;
+    pthread_mutex_unlock(&self->lock);
+    if (orphaned) {
+        pthread_detach(thread);
+        return;
+    }
+    pthread_join(thread, NULL);
+    free_all(self);
+}

@@ -1,0 +1,59 @@
+/* Working in a communicator's context, whichever one the calling thread has. */
+#ifndef OH_DRIVER_CONTEXT_H
+#define OH_DRIVER_CONTEXT_H
+
+#include <stdbool.h>
+
+#include "driver/cuda.h"
+
+/* Around anything but a launch: makes the context current, and keeps this thread's calls from
+ * spoiling another thread's capture. */
+static inline onehop_status oh_cuda_enter(CUcontext context, CUstreamCaptureMode *mode)
+{
+    OH_TRY(OH_CU(CtxPushCurrent, context));
+    *mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    oh_cu.ThreadExchangeStreamCaptureMode(mode);
+    return ONEHOP_OK;
+}
+
+static inline void oh_cuda_leave(CUstreamCaptureMode mode)
+{
+    CUcontext ours;
+
+    oh_cu.ThreadExchangeStreamCaptureMode(&mode);
+    oh_cu.CtxPopCurrent(&ours);
+}
+
+/* A spoiled capture is ONEHOP_ERR_ARGUMENT: it is thrown away whole, so the kernel would never have
+ * run. */
+static inline onehop_status oh_cuda_launch_in(CUcontext context, const CUlaunchConfig *config,
+                                              CUfunction kernel, void **parameters)
+{
+    CUcontext current = NULL;
+
+    OH_TRY(OH_CU(CtxGetCurrent, &current));
+    bool foreign = current != context;
+    if (foreign)
+        OH_TRY(OH_CU(CtxPushCurrent, context));
+    CUresult result = oh_cu.LaunchKernelEx(config, kernel, parameters, NULL);
+    if (foreign)
+        oh_cu.CtxPopCurrent(&current);
+    onehop_status status = oh_cuda_check("LaunchKernelEx", result);
+    return result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? ONEHOP_ERR_ARGUMENT : status;
+}
+
+/* Waits for the module's kernels. CUDA refuses to synchronise a context in which a stream is being
+ * captured. Unloading is allowed then, and waits for them too; it sets *module to NULL. */
+static inline void oh_cuda_drain(CUcontext context, CUmodule *module)
+{
+    CUstreamCaptureMode mode;
+
+    if (oh_cuda_enter(context, &mode))
+        return;
+    if (oh_cu.CtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
+        oh_cu.ModuleUnload(*module) == CUDA_SUCCESS)
+        *module = NULL;
+    oh_cuda_leave(mode);
+}
+
+#endif

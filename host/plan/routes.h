@@ -1,0 +1,57 @@
+/* A communicator's paths and the reasons for them, fixed at creation. Pure. */
+#ifndef OH_PLAN_ROUTES_H
+#define OH_PLAN_ROUTES_H
+
+#include "base/error.h"
+#include "plan/tuning.h"
+
+#define OH_PATHS (ONEHOP_PATH_DECLINED + 1)
+#define OH_COLLECTIVES (OH_RMSNORM + 1)
+
+typedef struct {
+    /* From the back end. */
+    oh_limits limits;
+    char basis[OH_BASIS_BYTES]; /* where the limits come from */
+    /* From whoever sets up the fallback. */
+    onehop_path fallback; /* _NCCL or _DECLINED */
+    bool keeps_fp8;       /* the fallback cannot reduce fp8 */
+    bool has_kernels;
+    /* Why every call falls back or, with kernels, why none does; or "". */
+    char obstacle[OH_MESSAGE_BYTES];
+    /* By collective, oh_is_general and path. */
+    char reasons[OH_COLLECTIVES][2][OH_PATHS][OH_MESSAGE_BYTES + OH_BASIS_BYTES];
+} oh_routes;
+
+/* Fills in the reasons from the rest. */
+void oh_routes_explain(oh_routes *routes);
+
+static inline bool oh_reduces_fp8(const oh_shape *shape)
+{
+    return shape->dtype >= ONEHOP_F8E4M3 && shape->collective != OH_ALL_GATHER;
+}
+
+/* ONEHOP_PATH_DECLINED also stands for what neither the kernels nor the fallback can run. */
+static inline onehop_path oh_route(const oh_routes *routes, const oh_shape *shape)
+{
+    bool is_rmsnorm = shape->collective == OH_RMSNORM;
+
+    if (!is_rmsnorm) {
+        onehop_path path = oh_choose_path(&routes->limits, shape);
+        if (__builtin_expect(path != ONEHOP_PATH_NCCL, 1))
+            return path;
+        if (!routes->keeps_fp8 || !oh_reduces_fp8(shape))
+            return routes->fallback;
+    }
+    if (!routes->has_kernels)
+        return ONEHOP_PATH_DECLINED;
+    return oh_takes_two_shots(routes->limits.one_shot_bytes, shape) ? ONEHOP_PATH_TWO_SHOT
+                                                                    : ONEHOP_PATH_ONE_SHOT;
+}
+
+static inline const char *oh_reason(const oh_routes *routes, const oh_shape *shape,
+                                    onehop_path path)
+{
+    return routes->reasons[shape->collective][oh_is_general(shape)][path];
+}
+
+#endif

@@ -1,10 +1,11 @@
-#include "driver/cuda.h"
+#include "driver/context.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 
 oh_cuda_table oh_cu;
+_Thread_local bool oh_cuda_has_drained;
 
 static onehop_status open_status;
 static char open_error[OH_MESSAGE_BYTES];

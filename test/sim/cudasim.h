@@ -8,4 +8,18 @@
  * "graph executables", "modules" and "contexts". NULL gives their sum. */
 long cudasim_live(const char *kind);
 
+/* These are in the stand-in libnccl.so.2. */
+
+/* How often this process has called a function, such as "ncclAllReduce", or -1 for an unknown name.
+ * NCCL's calls to itself do not count. NULL gives the sum. */
+long cudasim_nccl_calls(const char *function);
+
+/* As cudasim_live, for "communicators", "allocations", "registrations" (windows included) and
+ * "operators". */
+long cudasim_nccl_live(const char *kind);
+
+/* Gives every live communicator of this process an asynchronous error (an ncclResult_t), as a
+ * broken network does: its kernels then wait until it is aborted. */
+void cudasim_nccl_raise(int error);
+
 #endif

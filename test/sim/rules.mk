@@ -14,6 +14,8 @@ SIM_FILES := $(SIM_CUDA) $(SIM_NVML) \
 SIM_TEST  := $(BUILD)/test/sim-driver
 TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
 
+include test/sim/nccl/rules.mk
+
 $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
 $(SIM_NVML): $(call objects,test/sim/nvml/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
 $(SIM_CUDA): SIM_LIBS = $(SIM_PTX_LIBS)
@@ -27,7 +29,7 @@ $(SIM_DIR)/machines/%.json: test/sim/machines/%.json
 	@mkdir -p $(@D)
 	cp $< $@
 
-$(SIM_TEST): $(call objects,$(wildcard test/sim/tests/*.c)) $(SIM_CUDA) $(SIM_NVML)
+$(SIM_TEST): $(call objects,$(wildcard test/sim/tests/*.c)) $(SIM_CUDA) $(SIM_NVML) $(SIM_NCCL)
 	$(LINK) $^ -lcmocka
 
 sim: $(SIM_FILES) ## a simulated CUDA driver; LD_LIBRARY_PATH=build/sim turns it on

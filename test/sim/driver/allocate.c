@@ -203,6 +203,8 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
         context = mapping->memory->charged;
     if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
         *(unsigned *)data = mapping->memory ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+    else if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
+        *(bool *)data = mapping->object.kind == ALLOCATION && !mapping->pooled;
     else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && context)
         *(int *)data = context->device;
     else

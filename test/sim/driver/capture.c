@@ -12,7 +12,7 @@ CUresult capture_add(struct stream *stream, struct work work, int joined)
 {
     struct graph *graph = stream->capture;
     if (graph->invalidated) {
-        free(work.payload);
+        work_free(&work);
         return REFUSE(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
     }
     work.context = stream->context;
@@ -82,11 +82,6 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
     return CUDA_SUCCESS;
 }
 
-static bool is_null_stream(CUstream handle)
-{
-    return !handle || handle == CU_STREAM_LEGACY;
-}
-
 CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
 {
     ENTER(NEEDS_CONTEXT);
@@ -151,21 +146,39 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     return result;
 }
 
-CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id)
 {
-    ENTER(NEEDS_CONTEXT);
-    REQUIRE(captureStatus, INVALID_VALUE, "a null pointer");
-    *captureStatus = CU_STREAM_CAPTURE_STATUS_NONE;
+    REQUIRE(status, INVALID_VALUE, "a null pointer");
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
     struct stream *stream;
-    if (is_null_stream(hStream)) { /* unlike a use of it, asking invalidates nothing */
+    if (is_null_stream(handle)) { /* unlike a use of it, asking invalidates nothing */
         for (stream = context_current()->streams; stream; stream = stream->next)
             REQUIRE(!stream->capture || !stream->blocking, STREAM_CAPTURE_IMPLICIT,
                     "a blocking stream is capturing");
         return CUDA_SUCCESS;
     }
-    TRY(stream_find(hStream, &stream));
+    TRY(stream_find(handle, &stream));
     if (stream->capture)
-        *captureStatus = stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                                      : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        *status = stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                               : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (id && *status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        *id = stream->capture->object.handle;
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    ENTER(NEEDS_CONTEXT);
+    return describe(hStream, captureStatus, NULL);
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream hStream, CUstreamCaptureStatus *captureStatus_out,
+                                cuuint64_t *id_out, CUgraph *graph_out,
+                                const CUgraphNode **dependencies_out,
+                                const CUgraphEdgeData **edgeData_out, size_t *numDependencies_out)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(!graph_out && !dependencies_out && !edgeData_out && !numDependencies_out, NOT_SUPPORTED,
+            "a capture's graph and nodes are not simulated");
+    return describe(hStream, captureStatus_out, id_out);
 }

@@ -37,6 +37,22 @@ static uint32_t own_news; /* counts turns that may have changed memory */
 static struct bell background_bell;
 static bool background_parked;
 
+struct work work_copy(struct work work)
+{
+    if (work.payload)
+        work.payload = duplicate(work.payload, work.payload_bytes);
+    if (work.native)
+        work.native->count_copy(work.payload, 1);
+    return work;
+}
+
+void work_free(const struct work *work)
+{
+    if (work->native)
+        work->native->count_copy(work->payload, -1);
+    free(work->payload);
+}
+
 struct operation *operation_create(struct work work)
 {
     struct operation *operation = allocate(sizeof *operation);
@@ -158,7 +174,7 @@ static void complete(struct operation *operation)
         operation_release(operation->before[--operation->before_count]);
     free(operation->before);
     free(operation->after);
-    free(operation->work.payload);
+    work_free(&operation->work);
     for (struct waiter *waiter = LIST_FIRST(&waiters); waiter; waiter = LIST_NEXT(waiter, link))
         if (waiter->operation == operation)
             bell_ring(&waiter->bell);

@@ -6,6 +6,7 @@
 #define SIM_ENGINE_H
 
 #include "context.h"
+#include "native.h"
 #include "test/sim/ptx/ptx.h"
 
 enum work_kind {
@@ -22,7 +23,8 @@ struct work {
     enum work_kind kind;
     struct context *context;
     void (*run)(const struct work *);
-    void *handle;  /* a function's, an event's or an allocation's */
+    const struct native_kernel *native; /* in place of a function */
+    void *handle;                       /* a function's, an event's or an allocation's */
     void *payload; /* owned: a kernel's parameters, or the staged source of a copy */
     size_t payload_bytes;
     struct {
@@ -35,6 +37,9 @@ struct work {
         bool programmatic;
     } launch;
 };
+
+struct work work_copy(struct work work); /* with a payload of its own */
+void work_free(const struct work *work);
 
 struct edge {
     struct operation *to;

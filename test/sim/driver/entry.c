@@ -59,6 +59,8 @@ void log_refusal(CUresult code, const char *reason)
 
 static bool take_failure(char *item)
 {
+    if (!strncasecmp(item, "nccl", 4))
+        return true; /* the stand-in NCCL reads it */
     struct planned_failure failure = {.code = CUDA_ERROR_UNKNOWN};
     char *nth = item;
     strsep(&nth, "@");

@@ -10,18 +10,11 @@ void graph_destroy(void *pointer)
 {
     struct graph *graph = pointer;
     for (int i = 0; i < graph->node_count; i++)
-        free(graph->nodes[i].work.payload);
+        work_free(&graph->nodes[i].work);
     free(graph->nodes);
     operation_release(graph->last_launch);
     object_remove(&graph->object);
     free(graph);
-}
-
-static struct work copy_of(struct work work)
-{
-    if (work.payload)
-        work.payload = duplicate(work.payload, work.payload_bytes);
-    return work;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
@@ -38,7 +31,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
     executable->node_count = graph->node_count;
     for (int i = 0; i < graph->node_count; i++) {
         executable->nodes[i] = graph->nodes[i];
-        executable->nodes[i].work = copy_of(graph->nodes[i].work);
+        executable->nodes[i].work = work_copy(graph->nodes[i].work);
     }
     *phGraphExec =
         object_add(&executable->object, GRAPH_EXECUTABLE, context_current(), graph_destroy);
@@ -48,7 +41,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
 /* `earlier` holds the operations of the nodes before this one, and at NO_NODE the graph's start. */
 static struct operation *submit_node(const struct node *node, struct operation *const *earlier)
 {
-    struct operation *operation = operation_create(copy_of(node->work));
+    struct operation *operation = operation_create(work_copy(node->work));
     operation_follow_in_stream(operation, earlier[node->in_stream]);
     if (node->joined != NO_NODE)
         operation_follow(operation, earlier[node->joined]);

@@ -76,8 +76,20 @@ static void finish(struct operation *operation)
     operation->triggered = operation->exited = true;
 }
 
+static bool advance_native(struct operation *operation)
+{
+    const struct work *work = &operation->work;
+    enum native_state state =
+        work->context->fault ? NATIVE_DONE : work->native->advance(work->payload, work->context);
+    if (state == NATIVE_DONE)
+        finish(operation);
+    return state != NATIVE_WAITING;
+}
+
 bool launch_advance(struct operation *operation, uint64_t budget, uint64_t seed)
 {
+    if (operation->work.native)
+        return advance_native(operation);
     const struct context *context = operation->work.context;
     if (!operation->grid && !context->fault)
         start(operation, seed);

@@ -17,6 +17,17 @@ static CUresult legacy_call(void)
     return CUDA_ERROR_INVALID_CONTEXT;
 }
 
+static CUresult capture_info_v1(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id)
+{
+    return cuStreamGetCaptureInfo(stream, status, id, NULL, NULL, NULL, NULL);
+}
+
+static CUresult capture_info_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                CUgraph *graph, const CUgraphNode **nodes, size_t *node_count)
+{
+    return cuStreamGetCaptureInfo(stream, status, id, graph, nodes, NULL, node_count);
+}
+
 /* The selection fails to compile unless the function has the signature of that version. */
 // clang-format off
 #define CALL_AS(name, version, function) \
@@ -151,8 +162,12 @@ static const struct entry_point entry_points[] = {
     LEGACY(StreamDestroy, 2000),
     CALL(StreamDestroy, 4000),
     CALL(StreamEndCapture, 10000),
+    CALL_AS(StreamGetCaptureInfo, 10010, capture_info_v1),
+    CALL_AS(StreamGetCaptureInfo, 11030, capture_info_v2),
+    CALL(StreamGetCaptureInfo, 12030),
     CALL(StreamGetCtx, 9020),
     ABSENT(StreamGetCtx, 12050),
+    CALL(StreamGetId, 12000),
     CALL(StreamIsCapturing, 10000),
     CALL(StreamQuery, 2000),
     CALL(StreamSynchronize, 2000),

@@ -23,9 +23,11 @@ static void forget_destroyed(struct context *context)
 
 static struct stream *create(struct context *context, bool blocking)
 {
+    static uint64_t last_id;
     forget_destroyed(context);
     struct stream *stream = allocate(sizeof *stream);
-    *stream = (struct stream){.context = context, .next = context->streams, .blocking = blocking};
+    *stream = (struct stream){
+        .context = context, .next = context->streams, .id = ++last_id, .blocking = blocking};
     return context->streams = stream;
 }
 
@@ -68,7 +70,7 @@ static struct stream *per_thread_stream(struct context *context)
 CUresult stream_find(CUstream handle, struct stream **stream)
 {
     struct context *context = context_current();
-    if (!handle || handle == CU_STREAM_LEGACY) {
+    if (is_null_stream(handle)) {
         REQUIRE(!capture_invalidate_streams(context, true), STREAM_CAPTURE_IMPLICIT,
                 "the NULL stream was used while a blocking stream captures");
         *stream = context->null_stream;
@@ -204,6 +206,17 @@ CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
     struct stream *stream;
     TRY(stream_find(hStream, &stream));
     *pctx = (CUcontext)stream->context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(streamId, INVALID_VALUE, "a null pointer");
+    struct stream *stream = context_current()->null_stream;
+    if (!is_null_stream(hStream))
+        TRY(stream_find(hStream, &stream));
+    *streamId = stream->id;
     return CUDA_SUCCESS;
 }
 

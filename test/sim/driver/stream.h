@@ -11,6 +11,7 @@ struct stream {
     struct object object; /* registered from cuStreamCreate to cuStreamDestroy */
     struct context *context;
     struct stream *next; /* in the context, where it stays until its work is done */
+    uint64_t id;
     bool blocking, destroyed;
     pid_t thread; /* whose CU_STREAM_PER_THREAD it is, or 0 */
     struct operation *last, *last_kernel;
@@ -20,6 +21,11 @@ struct stream {
 
 void streams_open(struct context *context);
 void streams_close(struct context *context);
+
+static inline bool is_null_stream(CUstream handle)
+{
+    return !handle || handle == CU_STREAM_LEGACY;
+}
 
 /* Also refuses the NULL stream while a blocking stream captures. */
 CUresult stream_find(CUstream handle, struct stream **stream);

@@ -214,7 +214,7 @@ static int run_as_processes(const job *self, char **argv)
 
     if (realpath("/proc/self/exe", program))
         argv[0] = program;
-    return oh_spawn_ranks(ranks, !self->gpus && ranks <= bench_count_cores(), argv);
+    return oh_spawn_ranks(ranks, self->gpus ? OH_BIND_NONE : OH_BIND_CORE, false, argv);
 }
 
 int main(int argc, char **argv)

@@ -1,7 +1,7 @@
 BENCH_CUDA_SOURCES := bench/count_gpus.c bench/device_cuda.c bench/gpu.c
 BENCH_OBJECTS      := $(call objects,$(filter-out $(BENCH_CUDA_SOURCES),$(wildcard bench/*.c))) \
                       $(SPAWN_OBJECTS)
-BENCH_LIBS         := -ljansson -lm
+BENCH_LIBS         := $(SPAWN_LIBS) -ljansson -lm
 
 ifneq ($(NVCC),)
 # All that a program needs, beside the static library, to launch the baselines.

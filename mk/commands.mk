@@ -1,10 +1,12 @@
 # The commands for a fresh machine. Each installs what it needs and then starts make anew, so that
 # the new packages are seen and the build can use every core while the tests run one by one.
 
-BUILD_PACKAGES := build-essential libjansson-dev
+BUILD_PACKAGES := build-essential libjansson-dev libhwloc-dev
 MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
+ARM_PACKAGES   := $(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu \
+                  libc6-dev-arm64-cross qemu-user)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(MPI_PACKAGES) libcmocka-dev libzstd-dev spin pkg-config \
-                  iproute2 python3-venv
+                  $(ARM_PACKAGES) iproute2 python3-venv
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 AGAIN    := --no-print-directory

@@ -1,7 +1,8 @@
-# A program that starts ranks links SPAWN_OBJECTS before the static library.
+# A program that starts ranks links SPAWN_OBJECTS before the static library, and SPAWN_LIBS.
 
-SPAWN_OBJECTS := $(call objects,tools/spawn.c)
+SPAWN_OBJECTS := $(call objects,tools/spawn.c tools/binding.c)
+SPAWN_LIBS    := -lhwloc
 PROGRAMS      += $(BUILD)/bin/onehop-run
 
 $(BUILD)/bin/onehop-run: $(call objects,tools/run.c tools/preload.c) $(SPAWN_OBJECTS) $(STATIC_LIB)
-	$(LINK) $^
+	$(LINK) $^ $(SPAWN_LIBS)

@@ -6,7 +6,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,7 +28,7 @@
 
 typedef struct {
     int count;
-    bool pin;
+    const oh_places *places; /* NULL: no rank is bound */
     char *const *argv;
     pid_t caller;
     sigset_t awaited, original_mask;
@@ -40,35 +39,6 @@ typedef struct {
     bool ending;                    /* from here on, a rank's death is our own doing */
 } job;
 
-static bool is_first_thread_of_core(int cpu)
-{
-    char path[96];
-    char line[32] = "";
-
-    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return true;
-    bool first = !fgets(line, sizeof line, file) || strtol(line, NULL, 10) == cpu;
-    fclose(file);
-    return first;
-}
-
-/* The CPUs that we may use, one of each core first. Returns how many. */
-static int order_cpus(int cpus[CPU_SETSIZE])
-{
-    cpu_set_t allowed;
-    int count = 0;
-
-    if (sched_getaffinity(0, sizeof allowed, &allowed))
-        return 0;
-    for (int pass = 0; pass < 2; pass++)
-        for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-            if (CPU_ISSET(cpu, &allowed) && is_first_thread_of_core(cpu) == !pass)
-                cpus[count++] = cpu;
-    return count;
-}
-
 static void set_number(const char *name, int value)
 {
     char text[16];
@@ -77,22 +47,12 @@ static void set_number(const char *name, int value)
     setenv(name, text, 1);
 }
 
-static void pin_to(int cpu)
-{
-    cpu_set_t one;
-
-    CPU_ZERO(&one);
-    CPU_SET(cpu, &one);
-    if (sched_setaffinity(0, sizeof one, &one))
-        COMPLAIN("cannot bind to CPU %d: %s", cpu, strerror(errno));
-}
-
 /* Returns only if the program could not be run. */
-static void become_rank(const job *self, int rank, int cpu)
+static void become_rank(const job *self, int rank)
 {
     set_number("ONEHOP_RANK", rank);
-    if (cpu >= 0)
-        pin_to(cpu);
+    if (self->places && !oh_places_enter(self->places, rank))
+        COMPLAIN("rank %d runs unbound: %s", rank, strerror(errno));
     if (rank > 0) {
         close(STDIN_FILENO);
         open("/dev/null", O_RDONLY);
@@ -102,7 +62,7 @@ static void become_rank(const job *self, int rank, int cpu)
 }
 
 /* Returns 0, or the job's exit status. The pipe closes on exec, or else carries the reason. */
-static int start_rank(job *self, int rank, int cpu)
+static int start_rank(job *self, int rank)
 {
     pid_t keeper = getpid();
     int report[2];
@@ -116,7 +76,7 @@ static int start_rank(job *self, int rank, int cpu)
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (getppid() == keeper)
-            become_rank(self, rank, cpu);
+            become_rank(self, rank);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0 ? CANNOT_START : 0);
     }
@@ -134,8 +94,6 @@ static int start_rank(job *self, int rank, int cpu)
 
 static int start_ranks(job *self)
 {
-    int cpus[CPU_SETSIZE];
-    int cpu_count = self->pin ? order_cpus(cpus) : 0;
     oh_digest identity;
     char hex[OH_HEX_BYTES];
     int status = 0;
@@ -148,7 +106,7 @@ static int start_ranks(job *self)
     setenv("ONEHOP_JOB", hex, 1);
     set_number("ONEHOP_WORLD_SIZE", self->count);
     for (int rank = 0; !status && rank < self->count; rank++)
-        status = start_rank(self, rank, cpu_count ? cpus[rank % cpu_count] : -1);
+        status = start_rank(self, rank);
     return status;
 }
 
@@ -285,15 +243,30 @@ static int relay_until_end(const job *self, pid_t keeper)
     return exit_status(status);
 }
 
-int oh_spawn_ranks(int count, bool pin, char *const argv[])
+static oh_places *place_ranks(int count, oh_binding binding, bool report)
+{
+    if (binding == OH_BIND_NONE && !report)
+        return NULL;
+    oh_places *places = oh_places_choose(binding, count);
+    if (!places)
+        COMPLAIN("the ranks run unbound, because hwloc cannot read this machine: %s",
+                 strerror(errno));
+    else if (report)
+        oh_places_report(places);
+    return places;
+}
+
+int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[])
 {
     static const int signals[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-    job self = {.count = count, .pin = pin, .argv = argv, .caller = getpid()};
+    job self = {.count = count, .argv = argv, .caller = getpid()};
 
     if (count < 1 || count > ONEHOP_MAX_RANKS) {
         COMPLAIN("the number of ranks is %d; it must be 1 to %d", count, ONEHOP_MAX_RANKS);
         return CANNOT_START;
     }
+    oh_places *places = place_ranks(count, binding, report);
+    self.places = binding == OH_BIND_NONE ? NULL : places;
     sigemptyset(&self.awaited);
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
         sigaddset(&self.awaited, signals[i]);
@@ -310,5 +283,6 @@ int oh_spawn_ranks(int count, bool pin, char *const argv[])
     int status = keeper < 0 ? CANNOT_START : relay_until_end(&self, keeper);
     prctl(PR_SET_CHILD_SUBREAPER, 0);
     sigprocmask(SIG_SETMASK, &self.original_mask, NULL);
+    oh_places_free(places);
     return status;
 }

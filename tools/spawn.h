@@ -2,15 +2,16 @@
 #ifndef OH_TOOLS_SPAWN_H
 #define OH_TOOLS_SPAWN_H
 
-#include <stdbool.h>
+#include "tools/binding.h"
 
 /* Runs `count` copies of argv (searched for in PATH) with ONEHOP_RANK, ONEHOP_WORLD_SIZE and
- * ONEHOP_JOB set, each on its own core if `pin`, and waits. Signals are passed on. When a rank
- * fails the rest are ended, and nothing that the job started outlives it, or the caller.
+ * ONEHOP_JOB set, and waits. With `report`, it first says where each is bound. Signals are passed
+ * on. When a rank fails the rest are ended, and nothing that the job started outlives it, or the
+ * caller.
  *
  * Lists on stderr the ranks that failed before that. Returns 0; or 128 + the signal if one of them
  * was killed, else the exit status of the first seen to fail; or 127 or 126 if the program could
  * not be run. Call it before starting any thread. */
-int oh_spawn_ranks(int count, bool pin, char *const argv[]);
+int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[]);
 
 #endif

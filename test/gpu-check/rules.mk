@@ -3,11 +3,11 @@ GPU_CHECK_PROGRAMS := $(BUILD)/test/conformance/conformance $(BUILD)/bin/onehop-
                       $(BUILD)/test/unit/test_cpu_kernels
 
 # The programs are the ones that the other tests run, less their debugging information, with the
-# two libraries that a bare machine lacks.
+# libraries that a bare machine lacks.
 $(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS)
 	rm -rf $(@D) && mkdir -p $(@D)/lib
 	install -s $(GPU_CHECK_PROGRAMS) $(@D)
-	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson)/ { print $$3 }' | sort -u | \
+	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson|hwloc|udev)/ { print $$3 }' | sort -u | \
 	    xargs cp -L -t $(@D)/lib
 	install $< $@
 

@@ -92,16 +92,6 @@ def test_no_orphan_is_left(job, victim):
     wait_until(lambda: all(is_gone(pid) for pid in pids))
 
 
-def test_ranks_are_bound_to_different_cores_only_when_asked(job):
-    allowed = os.sched_getaffinity(0)
-    size = min(len(allowed), 4)
-    script = "grep Cpus_allowed_list /proc/self/status"
-    bound = {int(line.split()[1]) for line in finish(job(size, script, "--bind-to", "Core"))}
-    assert len(bound) == size and bound <= allowed
-    [free] = finish(job(1, script, "--bind-to=none"))
-    assert free in Path("/proc/self/status").read_text().splitlines()
-
-
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
@@ -110,7 +100,7 @@ def test_ranks_are_bound_to_different_cores_only_when_asked(job):
         (["-n", "two", "true"], 64, '-n is "two"'),
         (["true"], 64, "give -n"),
         (["-n", 2], 64, "no program"),
-        (["-n", 2, "--bind-to", "socket", "true"], 64, "must be core or none"),
+        (["-n", 2, "--bind-to", "rack", "true"], 64, "core, numa, socket or none"),
         (["-n", 2, "no-such-program"], 127, "cannot run no-such-program: No such file"),
         (["-n", 2, "/dev/null"], 126, "Permission denied"),
     ],

@@ -1,0 +1,28 @@
+/* Which CPUs each rank of a job may run on. Its memory follows, since Linux puts a page on the NUMA
+ * node that first touches it. */
+#ifndef OH_TOOLS_BINDING_H
+#define OH_TOOLS_BINDING_H
+
+#include <stdbool.h>
+
+typedef enum {
+    OH_BIND_NONE,
+    OH_BIND_SHARE, /* an even share of the cores; a NUMA node, if ranks outnumber the CPUs */
+    OH_BIND_CORE,  /* one CPU, taking every core before a second thread of any */
+    OH_BIND_NUMA,
+    OH_BIND_SOCKET
+} oh_binding;
+
+typedef struct oh_places oh_places;
+
+/* Shares out the CPUs that this process may use. NULL, with errno set, if hwloc fails. */
+oh_places *oh_places_choose(oh_binding binding, int ranks);
+void oh_places_free(oh_places *places);
+
+/* Binds the calling process. False, with errno set, if the system refuses. */
+bool oh_places_enter(const oh_places *places, int rank);
+
+/* A line for each rank, on stderr. */
+void oh_places_report(const oh_places *places);
+
+#endif

@@ -1,196 +1,110 @@
-/* Times onehop beside the MPI that this is built with, in batches that alternate, so that both meet
- * the machine in the same state. For each collective named and each size, rank 0 prints
- *
- *     collective ranks bytes onehop_us mpi_us ratio
- *
- * Times are medians over the rounds, and the ratio is the median of the rounds' own ratios. */
+/* One job of `make compare`: compare PEER SETTING WORD..., where a word is a collective or a size
+ * in bytes. It times onehop beside the MPI that it is built with and the machine's limit. With
+ * "types" or "scaling" for PEER, it times onehop beside itself. Rank 0 prints a JSON object a row.
+ */
 #include <error.h>
+#include <jansson.h>
 #include <mpi.h>
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/call.h"
-#include "base/clock.h"
+#include "base/text.h"
+#include "bench/compare/limit.h"
+#include "bench/compare/rounds.h"
 
-#define ROUNDS 9
-#define BATCH_NS 1e6
 #define CORES 2
+#define MOST_SIZES 64
 
-typedef enum { ONEHOP, MPI, REWRITE_ONLY, CONTENDERS } contender;
-
-/* An fp32 sum or gather. `whole` counts the elements of the larger buffer. */
 typedef struct {
-    oh_collective collective;
-    int whole, send_count, recv_count;
-    float *send, *recv;
-} row;
+    const char *peer, *setting;
+    bool collectives[OH_RMSNORM];
+    uint64_t sizes[MOST_SIZES];
+    int size_count;
+} request;
 
-static int rank, world_size;
-static onehop_comm *comm;
-static unsigned calls_made;
-
-static void must(onehop_status status)
+/* Takes `figures`. */
+static void print_row(const char *table, const work *job, json_t *figures)
 {
-    if (status)
-        error(1, 0, "%s", onehop_last_error());
-}
+    json_t *row = json_pack("{s:s, s:s, s:i, s:I}", "table", table, "collective",
+                            oh_collective_name(job->collective), "ranks", world_size, "bytes",
+                            (json_int_t)job->bytes);
 
-/* Whole numbers, so that a sum is exact in any order. */
-static float input_value(int of_rank, int index)
-{
-    return (float)((index & 0xffff) + (of_rank + 1) * (int)(1 + calls_made % 1021));
-}
-
-static __attribute__((noinline)) void rewrite_input(const row *work)
-{
-    calls_made++;
-    for (int i = 0; i < work->send_count; i++)
-        work->send[i] = input_value(rank, i);
-}
-
-static void check_element(const row *work, contender who, int index)
-{
-    const int first = work->collective == OH_REDUCE_SCATTER ? rank * work->recv_count : 0;
-    float expected = 0;
-
-    if (work->collective == OH_ALL_GATHER)
-        expected = input_value(index / work->send_count, index % work->send_count);
-    for (int peer = 0; peer < world_size && work->collective != OH_ALL_GATHER; peer++)
-        expected += input_value(peer, first + index);
-    if (work->recv[index] != expected)
-        error(1, 0, "%s's %s of %d elements gave %g, not %g, at index %d on rank %d",
-              who == MPI ? "MPI" : "onehop", oh_collective_name(work->collective), work->whole,
-              work->recv[index], expected, index, rank);
-}
-
-static void call_onehop(const row *work)
-{
-    if (work->collective == OH_ALL_REDUCE)
-        must(onehop_all_reduce(work->send, work->recv, work->whole, ONEHOP_F32, ONEHOP_SUM, comm,
-                               NULL));
-    else if (work->collective == OH_ALL_GATHER)
-        must(onehop_all_gather(work->send, work->recv, work->send_count, ONEHOP_F32, comm, NULL));
-    else
-        must(onehop_reduce_scatter(work->send, work->recv, work->recv_count, ONEHOP_F32, ONEHOP_SUM,
-                                   comm, NULL));
-}
-
-static void call_mpi(const row *work)
-{
-    if (work->collective == OH_ALL_REDUCE)
-        MPI_Allreduce(work->send, work->recv, work->whole, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    else if (work->collective == OH_ALL_GATHER)
-        MPI_Allgather(work->send, work->send_count, MPI_FLOAT, work->recv, work->send_count,
-                      MPI_FLOAT, MPI_COMM_WORLD);
-    else
-        MPI_Reduce_scatter_block(work->send, work->recv, work->recv_count, MPI_FLOAT, MPI_SUM,
-                                 MPI_COMM_WORLD);
-}
-
-static void make_calls(const row *work, contender who, int calls)
-{
-    for (int call = 0; call < calls; call++) {
-        rewrite_input(work);
-        if (who == ONEHOP)
-            call_onehop(work);
-        else if (who == MPI)
-            call_mpi(work);
+    if (json_object_update_new(row, figures))
+        error(1, 0, "a batch of %zu bytes took no time beside its rewriting", job->bytes);
+    if (rank == 0) {
+        json_dumpf(row, stdout, JSON_REAL_PRECISION(4));
+        putchar('\n');
     }
+    json_decref(row);
 }
 
-/* Also the barrier. It is onehop's because a spinning MPI would hold up ranks that share a core. */
-static void keep_greatest(int64_t *values, size_t count)
+static void compare_with_mpi(const request *wanted, work job, bool rewrite)
 {
-    must(onehop_all_reduce(values, values, count, ONEHOP_I64, ONEHOP_MAX, comm, NULL));
+    contender all[] = {{.name = "onehop", .call = call_onehop, .job = job},
+                       {.name = wanted->peer, .call = call_mpi, .job = job},
+                       {.name = "the limit", .job = job}};
+    const bool limited = world_size == 2 && job.bytes <= LIMIT_MOST_BYTES;
+
+    run_rounds(all, limited ? 3 : 2, rewrite);
+    print_row("rows", &job,
+              json_pack("{s:s, s:s, s:s, s:f, s:f, s:f, s:o?, s:o?}", "input",
+                        rewrite ? "rewritten" : "untouched", "peer", wanted->peer, "setting",
+                        wanted->setting, "onehop_us", median_us(&all[0]), "us", median_us(&all[1]),
+                        "ratio", median_ratio(&all[1], &all[0]), "limit_us",
+                        limited ? json_real(median_us(&all[2])) : NULL, "over_limit",
+                        limited ? json_real(median_ratio(&all[0], &all[2])) : NULL));
 }
 
-/* Nanoseconds a call, from the first rank's start to the last one's end. Untimed calls come first,
- * to warm the caches, and the whole of the last result is checked. */
-static double time_batch(const row *work, contender who, int calls)
+static void compare_types(oh_collective collective, size_t bytes)
 {
-    int64_t span[2];
+    const onehop_dtype dtypes[] = {ONEHOP_F32, ONEHOP_BF16, ONEHOP_F16};
+    contender all[3];
 
-    make_calls(work, who, (calls + 3) / 4);
-    keep_greatest(NULL, 0);
-    span[0] = -oh_now_ns();
-    make_calls(work, who, calls);
-    span[1] = oh_now_ns();
-    keep_greatest(span, 2);
-    for (int i = 0; i < work->recv_count && who != REWRITE_ONLY; i++)
-        check_element(work, who, i);
-    return (double)(span[1] + span[0]) / calls;
+    for (int i = 0; i < 3; i++)
+        all[i] = (contender){
+            .name = "onehop", .call = call_onehop, .job = plan_work(collective, dtypes[i], bytes)};
+    run_rounds(all, 3, true);
+    print_row("types", &all[0].job,
+              json_pack("{s:f, s:f, s:f}", "fp32_us", median_us(&all[0]), "bf16",
+                        median_ratio(&all[1], &all[0]), "fp16", median_ratio(&all[2], &all[0])));
 }
 
-static int calls_in_batch(const row *work, contender who)
+/* Each size's time a byte, over the first size's. */
+static void compare_sizes(const request *wanted, oh_collective collective)
 {
-    int calls = 1;
+    contender all[MOST_CONTENDERS];
 
-    /* Two long batches in a row, since one may only have been interrupted. */
-    for (int long_batches = 0; long_batches < 2;) {
-        if (time_batch(work, who, calls) * calls >= BATCH_NS) {
-            long_batches++;
-        } else {
-            long_batches = 0;
-            calls *= 2;
+    if (wanted->size_count > MOST_CONTENDERS)
+        error(2, 0, "scaling takes at most %d sizes", MOST_CONTENDERS);
+    make_room(wanted->sizes[wanted->size_count - 1]);
+    for (int i = 0; i < wanted->size_count; i++)
+        all[i] = (contender){.name = "onehop",
+                             .call = call_onehop,
+                             .job = plan_work(collective, ONEHOP_F32, wanted->sizes[i])};
+    run_rounds(all, wanted->size_count, false);
+    for (int i = 0; i < wanted->size_count; i++)
+        print_row("scaling", &all[i].job,
+                  json_pack("{s:f, s:f}", "onehop_us", median_us(&all[i]), "per_byte",
+                            median_ratio(&all[i], &all[0]) * (double)all[0].job.bytes /
+                                (double)all[i].job.bytes));
+}
+
+static void compare(const request *wanted, oh_collective collective)
+{
+    if (!strcmp(wanted->peer, "scaling")) {
+        compare_sizes(wanted, collective);
+        return;
+    }
+    for (int i = 0; i < wanted->size_count; i++) {
+        make_room(wanted->sizes[i]);
+        const work job = plan_work(collective, ONEHOP_F32, wanted->sizes[i]);
+        if (strcmp(wanted->peer, "types") != 0) {
+            compare_with_mpi(wanted, job, true);
+            compare_with_mpi(wanted, job, false);
+        } else if (collective != OH_ALL_GATHER) {
+            compare_types(collective, job.bytes);
         }
     }
-    return calls;
-}
-
-static int by_value(const void *left, const void *right)
-{
-    const double *a = left;
-    const double *b = right;
-
-    return (*a > *b) - (*a < *b);
-}
-
-static double median(double *values)
-{
-    qsort(values, ROUNDS, sizeof *values, by_value);
-    return values[ROUNDS / 2];
-}
-
-static void time_row(const row *work)
-{
-    int calls[CONTENDERS];
-    double times[CONTENDERS][ROUNDS];
-    double ratios[ROUNDS];
-
-    for (contender who = 0; who < CONTENDERS; who++)
-        calls[who] = calls_in_batch(work, who);
-    for (int round = 0; round < ROUNDS; round++) {
-        for (int turn = 0; turn < CONTENDERS; turn++) {
-            contender who = round % 2 ? turn : CONTENDERS - 1 - turn;
-            times[who][round] = time_batch(work, who, calls[who]);
-        }
-    }
-    const double rewrite = median(times[REWRITE_ONLY]);
-    for (int round = 0; round < ROUNDS; round++)
-        ratios[round] = (times[MPI][round] - rewrite) / (times[ONEHOP][round] - rewrite);
-    if (rank == 0)
-        printf("%s %d %zu %.3f %.3f %.3f\n", oh_collective_name(work->collective), world_size,
-               work->whole * sizeof(float), (median(times[ONEHOP]) - rewrite) / 1e3,
-               (median(times[MPI]) - rewrite) / 1e3, median(ratios));
-}
-
-static void compare(oh_collective collective, long bytes)
-{
-    const int part = (int)(bytes / sizeof(float) / world_size);
-    row work = {.collective = collective, .whole = part * world_size};
-
-    if (part < 1 || bytes > 1 << 30)
-        error(1, 0, "a size must be from 4 bytes a rank to 1 GiB, not %ld", bytes);
-    work.send_count = collective == OH_ALL_GATHER ? part : work.whole;
-    work.recv_count = collective == OH_REDUCE_SCATTER ? part : work.whole;
-    if (posix_memalign((void **)&work.send, 64, work.send_count * sizeof(float)) ||
-        posix_memalign((void **)&work.recv, 64, work.recv_count * sizeof(float)))
-        error(1, 0, "no memory for %ld bytes", bytes);
-    time_row(&work);
-    free(work.send);
-    free(work.recv);
 }
 
 /* With more ranks than CORES, they take the first CORES allowed CPUs in turn. */
@@ -208,31 +122,58 @@ static void crowd_together(void)
         error(1, 0, "the comparison needs %d CPUs", CORES);
 }
 
-static void join(void)
+static int by_size(const void *left, const void *right)
 {
-    onehop_config config = ONEHOP_CONFIG_INIT;
+    const uint64_t *a = left;
+    const uint64_t *b = right;
 
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-    if (world_size > CORES)
-        crowd_together();
-    config.device = ONEHOP_DEVICE_CPU;
-    must(onehop_comm_create(&config, &comm));
+    return (*a > *b) - (*a < *b);
+}
+
+static void read_word(request *wanted, const char *word)
+{
+    static const oh_unit units[] = {
+        {"b", 1}, {"k kb kib", 1 << 10}, {"m mb mib", 1 << 20}, {"g gb gib", 1 << 30}, {0}};
+    uint64_t bytes;
+
+    for (oh_collective collective = 0; collective < OH_RMSNORM; collective++) {
+        if (oh_is_one_of(oh_trim(word), oh_collective_name(collective))) {
+            wanted->collectives[collective] = true;
+            return;
+        }
+    }
+    if (!oh_parse_quantity(oh_trim(word), 1, units, &bytes) || bytes < sizeof(float) * world_size ||
+        bytes > 1 << 30)
+        error(2, 0, "\"%s\" is neither a collective nor a size from 4 bytes a rank to 1 GiB", word);
+    if (wanted->size_count == MOST_SIZES)
+        error(2, 0, "there are more than %d sizes", MOST_SIZES);
+    wanted->sizes[wanted->size_count++] = bytes;
 }
 
 int main(int argc, char **argv)
 {
-    oh_collective collective = OH_ALL_REDUCE;
+    const oh_collective order[] = {OH_ALL_REDUCE, OH_REDUCE_SCATTER, OH_ALL_GATHER};
+    request wanted = {0};
 
-    while (argc > 2 && collective < OH_RMSNORM && strcmp(argv[1], oh_collective_name(collective)))
-        collective++;
-    if (argc <= 2 || collective == OH_RMSNORM)
-        error(2, 0, "give all-reduce, all-gather or reduce-scatter, and then sizes in bytes");
     MPI_Init(&argc, &argv);
-    join();
-    for (int i = 2; i < argc; i++)
-        compare(collective, strtol(argv[i], NULL, 10));
-    must(onehop_comm_destroy(comm));
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+    for (int i = 3; i < argc; i++)
+        read_word(&wanted, argv[i]);
+    if (!wanted.size_count)
+        error(2, 0, "give a peer, its setting, and then collectives and sizes");
+    wanted.peer = argv[1];
+    wanted.setting = argv[2];
+    qsort(wanted.sizes, wanted.size_count, sizeof *wanted.sizes, by_size);
+    if (world_size > CORES)
+        crowd_together();
+    join_onehop();
+    if (world_size == 2)
+        prepare_limit();
+    for (int i = 0; i < OH_RMSNORM; i++)
+        if (wanted.collectives[order[i]])
+            compare(&wanted, order[i]);
+    leave_onehop();
     MPI_Finalize();
     return 0;
 }

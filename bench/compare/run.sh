@@ -1,6 +1,7 @@
 #!/bin/bash
-# run.sh FOLDER PEER...: runs FOLDER/PEER under each of that MPI's settings, and prints the table.
-# COLLECTIVES and SIZES (in bytes) in the environment narrow it. Raw rows stay in FOLDER/rows.txt.
+# run.sh FOLDER PEER...: runs FOLDER/PEER once under each of that MPI's settings, prints the tables,
+# and writes FOLDER/results.json. Every job's own rows stay in FOLDER/rows.jsonl.
+# COLLECTIVES, SIZES and PARTS in the environment narrow it.
 set -euo pipefail
 
 folder=$1
@@ -9,8 +10,10 @@ if [ $# -eq 0 ]; then
     echo "compare: no MPI was found; install libopenmpi-dev and libmpich-dev" >&2
     exit 1
 fi
+peers=("$@")
 collectives=${COLLECTIVES:-all-reduce reduce-scatter all-gather}
-sizes=${SIZES:-8 1024 14336 32768 131072 1048576 8388608 67108864}
+sizes=${SIZES:-8 1K 14K 32K 128K 1M 8M 64M}
+parts=${PARTS:-pairs crowded types scaling}
 
 # Otherwise an MPI pays for page faults in its temporary buffers on every large call.
 export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
@@ -18,42 +21,52 @@ export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 openmpi="mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca btl self,vader
          --mca oob_tcp_if_include lo"
 mpich="mpirun.mpich -iface lo -genv UCX_TLS self,sm"
+declare -A pair=([openmpi]="$openmpi -n 2 --bind-to core" [mpich]="$mpich -n 2 -bind-to core")
 eager="--mca btl_vader_single_copy_mechanism none --mca btl_vader_eager_limit 32768"
 ring="--mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm 4
       --mca coll_tuned_reduce_scatter_block_algorithm 3"
-crowded="-n 8 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+crowd="-n 8 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
 
-# measure PEER SETTING LAUNCHER COLLECTIVES SIZES
-measure() {
-    echo "compare: $1, $2" >&2
-    for collective in $4; do
-        [[ $collectives == *$collective* ]] || continue
-        # shellcheck disable=SC2086 # the launcher and the sizes are lists of words
-        $3 "$folder/$1" "$collective" $5 </dev/null | sed "s/^/$1 $2 /"
-    done
+# job PROGRAM NAME SETTING LAUNCHER SIZES
+job() {
+    echo "compare: $2, $3" >&2
+    # shellcheck disable=SC2086 # the launcher, the collectives and the sizes are lists of words
+    $4 "$folder/$1" "$2" "$3" ${collectives//,/ } ${5//,/ } </dev/null
 }
 
-measure_openmpi() {
-    local pair="$openmpi -n 2 --bind-to core"
-    measure openmpi default "$pair" "$collectives" "$sizes"
-    measure openmpi eager "$pair $eager" "$collectives" "$sizes"
-    measure openmpi ring "$pair $ring" "all-reduce reduce-scatter" "$sizes"
-    measure openmpi eager+ring "$pair $eager $ring" "all-reduce reduce-scatter" "$sizes"
-    measure openmpi yield "$openmpi $crowded" all-reduce 14336
-    measure openmpi eager+yield "$openmpi $crowded $eager" all-reduce 14336
+pairs_openmpi() {
+    job openmpi openmpi default "${pair[openmpi]}" "$sizes"
+    job openmpi openmpi eager "${pair[openmpi]} $eager" "$sizes"
+    job openmpi openmpi ring "${pair[openmpi]} $ring" "$sizes"
+    job openmpi openmpi eager+ring "${pair[openmpi]} $eager $ring" "$sizes"
 }
 
-measure_mpich() {
-    local pair="$mpich -n 2 -bind-to core"
-    measure mpich default "$pair" "$collectives" "$sizes"
-    measure mpich release-gather \
-        "$pair -genv MPIR_CVAR_ALLREDUCE_POSIX_INTRA_ALGORITHM release_gather" all-reduce "$sizes"
-    measure mpich default "$mpich -n 8" all-reduce 14336
+pairs_mpich() {
+    job mpich mpich default "${pair[mpich]}" "$sizes"
+    job mpich mpich release-gather \
+        "${pair[mpich]} -genv MPIR_CVAR_ALLREDUCE_POSIX_INTRA_ALGORITHM release_gather" "$sizes"
 }
 
-for peer in "$@"; do
-    "measure_$peer"
-done >"$folder/rows.txt"
+crowded_openmpi() {
+    job openmpi openmpi yield "$openmpi $crowd" 14K
+    job openmpi openmpi eager+yield "$openmpi $crowd $eager" 14K
+}
 
-echo "Measured on $(sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo), 2 cores, fp32."
-awk -f "$(dirname "$0")/table.awk" "$folder/rows.txt"
+crowded_mpich() {
+    job mpich mpich default "$mpich -n 8" 14K
+}
+
+for part in ${parts//,/ }; do
+    case ${part,,} in
+    pairs | crowded) for peer in "${peers[@]}"; do "${part,,}_$peer"; done ;;
+    types) job "$1" types "onehop alone" "${pair[$1]}" "$sizes" ;;
+    scaling) job "$1" scaling "onehop alone" "${pair[$1]}" "64M 256M 640M" ;;
+    *)
+        echo "compare: PARTS has \"$part\"; it takes pairs, crowded, types and scaling" >&2
+        exit 2
+        ;;
+    esac
+done >"$folder/rows.jsonl"
+
+machine=$(LC_ALL=C lscpu | sed -n '/^Model name/{s/.*: *//p;q}')
+"$folder/report" "$folder/results.json" "$machine" <"$folder/rows.jsonl"

@@ -1,0 +1,109 @@
+#include "bench/compare/limit.h"
+
+#include <errno.h>
+#include <error.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "bench/compare/work.h"
+
+#define EXCHANGES 1000
+#define READ_BYTES (2 << 20) /* in a batch, within these bounds: */
+#define FEWEST_READS 4
+#define MOST_READS 200
+
+typedef uint64_t line __attribute__((vector_size(64)));
+
+static struct {
+    struct {
+        _Alignas(4096) _Atomic uint64_t turn;
+    } flags[2];
+    line data[2][LIMIT_MOST_BYTES / sizeof(line)];
+} * shared;
+
+static uint64_t turn;
+
+/* Rank 1 opens rank 0's memory through /proc. */
+void prepare_limit(void)
+{
+    int file = rank ? -1 : memfd_create("limit", 0);
+    int64_t owner[] = {rank ? -1 : getpid(), file};
+    char path[64];
+
+    keep_greatest(owner, 2);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)owner[0], (int)owner[1]);
+    if (rank)
+        file = open(path, O_RDWR);
+    if (file < 0 || ftruncate(file, sizeof *shared))
+        error(1, errno, "cannot share memory through %s", path);
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+    if (shared == MAP_FAILED)
+        error(1, errno, "cannot map %s", path);
+    keep_greatest(NULL, 0);
+    close(file);
+}
+
+/* With `swap`, each rank writes the line that it has just read. Which way is faster depends on the
+ * CPU. */
+static void exchange(bool swap)
+{
+    const int ours = (int)((rank + (swap ? turn : 0)) % 2);
+
+    atomic_store_explicit(&shared->flags[ours].turn, ++turn, memory_order_release);
+    while (atomic_load_explicit(&shared->flags[!ours].turn, memory_order_acquire) < turn)
+        continue;
+}
+
+static int64_t time_exchanges(bool swap)
+{
+    keep_greatest(NULL, 0);
+    const int64_t start = oh_now_ns();
+    for (int i = 0; i < EXCHANGES; i++)
+        exchange(swap);
+    return oh_now_ns() - start;
+}
+
+/* The reading alone: neither the writing, the flags nor the clock. */
+static int64_t time_read(size_t lines)
+{
+    line *const ours = shared->data[rank];
+    const line *const theirs = shared->data[!rank];
+    const uint64_t fresh = turn;
+    line wrong = {0};
+
+    for (size_t i = 0; i < lines; i++)
+        ours[i] = (line){0} + fresh;
+    exchange(false);
+    const int64_t before = oh_now_ns();
+    const int64_t start = oh_now_ns();
+    for (size_t i = 0; i < lines; i++)
+        wrong |= theirs[i] ^ fresh;
+    __asm__ volatile("" : "+m"(wrong));
+    const int64_t end = oh_now_ns();
+    exchange(false);
+    if (wrong[0])
+        error(1, 0, "the limit's reader saw stale data");
+    return (end - start) - (start - before);
+}
+
+double time_limit(size_t bytes)
+{
+    const size_t wanted = READ_BYTES / bytes;
+    const int reads = wanted < FEWEST_READS ? FEWEST_READS
+                      : wanted > MOST_READS ? MOST_READS
+                                            : (int)wanted;
+    int64_t times[] = {time_exchanges(false), time_exchanges(true), 0};
+
+    keep_greatest(NULL, 0);
+    time_read(bytes / sizeof(line));
+    for (int i = 0; i < reads; i++)
+        times[2] += time_read(bytes / sizeof(line));
+    keep_greatest(times, 3);
+    const double hop = (double)(times[0] < times[1] ? times[0] : times[1]) / EXCHANGES;
+    const double read = (double)times[2] / reads;
+    return hop > read ? hop : read;
+}

@@ -1,0 +1,26 @@
+/* Times contenders in batches that alternate, so that all meet the machine in the same state. */
+#ifndef COMPARE_ROUNDS_H
+#define COMPARE_ROUNDS_H
+
+#include "bench/compare/work.h"
+
+#define MOST_CONTENDERS 8
+#define MOST_ROUNDS 21
+
+typedef struct {
+    const char *name;
+    void (*call)(const work *); /* NULL: the machine's limit for this work */
+    work job;
+    /* Results: nanoseconds a call, less the rewriting. */
+    int rounds;
+    double times[MOST_ROUNDS];
+} contender;
+
+/* Collective. Checks the whole of each batch's last result. */
+void run_rounds(contender *contenders, int count, bool rewrite);
+
+double median_us(const contender *one);
+/* The median of the rounds' own ratios. */
+double median_ratio(const contender *over, const contender *under);
+
+#endif

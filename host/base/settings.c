@@ -16,7 +16,7 @@
 static const char *const fallbacks[] = {"default", "nccl", "decline", "never", NULL};
 static const char *const algorithms[] = {"auto", "one-shot", "two-shot", NULL};
 static const char *const sharings[] = {"cpu", "fabric", "vmm", "ipc cudaipc", "host", NULL};
-static const char *const isas[] = {"auto", "scalar", "avx2", "avx512", NULL};
+static const char *const isas[] = {"auto", "scalar", "neon", "avx2", "avx512", NULL};
 static const char *const levels[] = {"off none 0", "error errors", "warn warning warnings",
                                      "info debug", NULL};
 
@@ -55,7 +55,7 @@ static const setting table[] = {
     {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), NULL, "0 or 1", BOOLEAN, false},
     {"ONEHOP_MULTICAST", FIELD(multicast), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), NULL, "on or off", BOOLEAN, false},
-    {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, avx2 or avx512", CHOICE, false},
+    {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, neon, avx2 or avx512", CHOICE, false},
 };
 
 #define EVERY_SHARING ((2U << ONEHOP_SHARING_HOST) - 1)

@@ -8,7 +8,7 @@
 #include "onehop.h"
 
 typedef enum { OH_ALGORITHM_AUTO, OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT } oh_algorithm;
-typedef enum { OH_ISA_AUTO, OH_ISA_SCALAR, OH_ISA_AVX2, OH_ISA_AVX512 } oh_isa;
+typedef enum { OH_ISA_AUTO, OH_ISA_SCALAR, OH_ISA_NEON, OH_ISA_AVX2, OH_ISA_AVX512 } oh_isa;
 
 /* "agreed" marks what must be the same on every rank. */
 typedef struct {

@@ -7,20 +7,24 @@
 #define VECTOR_BYTES 32
 #include "kernels/cpu/loops.h"
 
-INLINE __m128i half_of(vector packed, int half)
+INLINE vector widen_u16(halves packed)
 {
-    return half ? _mm256_extracti128_si256((__m256i)packed, 1)
-                : _mm256_castsi256_si128((__m256i)packed);
+    return (vector)_mm256_cvtepu16_epi32((__m128i)packed);
 }
 
-INLINE vector widen_u16(vector packed, int half)
+INLINE floats widen_f16(halves packed)
 {
-    return (vector)_mm256_cvtepu16_epi32(half_of(packed, half));
+    return _mm256_cvtph_ps((__m128i)packed);
 }
 
-INLINE floats widen_f16(vector packed, int half)
+/* An element goes up if its dropped half is at least 0x8000 when it is odd, or above when even. */
+INLINE vector narrow_bf16(vector even, vector odd)
 {
-    return _mm256_cvtph_ps(half_of(packed, half));
+    const __m256i kept = _mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xaa);
+    const __m256i dropped = _mm256_blend_epi16((__m256i)even, (__m256i)(odd << 16), 0xaa);
+    const __m256i biased = _mm256_subs_epu16(dropped, ~kept & _mm256_set1_epi16(1));
+
+    return (vector)_mm256_add_epi16(kept, _mm256_srli_epi16(biased, 15));
 }
 
 INLINE vector narrow_f16(floats low, floats high)
@@ -31,7 +35,8 @@ INLINE vector narrow_f16(floats low, floats high)
 
 INLINE void store_u8(char *to, vector lanes)
 {
-    __m128i words = _mm_packus_epi32(half_of(lanes, 0), half_of(lanes, 1));
+    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)lanes),
+                                     _mm256_extracti128_si256((__m256i)lanes, 1));
 
     _mm_storeu_si64(to, _mm_packus_epi16(words, words));
 }

@@ -7,20 +7,30 @@
 #define VECTOR_BYTES 64
 #include "kernels/cpu/loops.h"
 
-INLINE __m256i half_of(vector packed, int half)
+INLINE vector widen_u16(halves packed)
 {
-    return half ? _mm512_extracti64x4_epi64((__m512i)packed, 1)
-                : _mm512_castsi512_si256((__m512i)packed);
+    return (vector)_mm512_cvtepu16_epi32((__m256i)packed);
 }
 
-INLINE vector widen_u16(vector packed, int half)
+INLINE floats widen_f16(halves packed)
 {
-    return (vector)_mm512_cvtepu16_epi32(half_of(packed, half));
+    return _mm512_cvtph_ps((__m256i)packed);
 }
 
-INLINE floats widen_f16(vector packed, int half)
+/* By hand, because AVX512-BF16's conversion flushes subnormals. An odd element's last bit joins its
+ * dropped half, and so breaks a tie upward. */
+INLINE vector narrow_bf16(vector even, vector odd)
 {
-    return _mm512_cvtph_ps(half_of(packed, half));
+    const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+    const __mmask64 low_halves = 0x3333333333333333;
+    const __m512i one = _mm512_set1_epi16(1);
+    const __m512i kept = _mm512_mask_shuffle_epi8((__m512i)odd, low_halves, (__m512i)even, swap);
+    const __m512i dropped =
+        _mm512_mask_shuffle_epi8((__m512i)even, ~low_halves, (__m512i)odd, swap);
+    const __mmask32 up =
+        _mm512_cmpgt_epu16_mask(dropped | (kept & one), _mm512_set1_epi16(INT16_MIN));
+
+    return (vector)_mm512_mask_add_epi16(kept, up, kept, one);
 }
 
 INLINE vector narrow_f16(floats low, floats high)

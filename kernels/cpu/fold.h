@@ -86,12 +86,12 @@ INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, s
 
     UNROLLED
     for (int i = 0; i < vectors * parts; i++)
-        totals[i] = unpack(dtype, load_piece(from + i / parts * piece, piece), i % parts);
+        totals[i] = load_part(dtype, from + i / parts * piece, piece, i % parts);
     for (int source = 1; source < fold->count; source++) {
         from = fold->sources[source] + offset;
         UNROLLED
         for (int i = 0; i < vectors * parts; i++) {
-            vector next = unpack(dtype, load_piece(from + i / parts * piece, piece), i % parts);
+            vector next = load_part(dtype, from + i / parts * piece, piece, i % parts);
             totals[i] = combine(dtype, op, totals[i], next);
         }
     }

@@ -66,13 +66,6 @@ INLINE vector encode(small_float format, floats values)
     return code | (vector)values >> 31 << width;
 }
 
-/* Leaves the rounded value in each lane's high half. A NaN needs no care: arithmetic on bf16 values
- * only makes NaNs whose low half is zero, so nothing carries. */
-INLINE vector round_bf16(vector values)
-{
-    return values + 0x7fff + (values >> 16 & 1);
-}
-
 /* How many vectors of accumulators one vector of `dtype` fills. */
 INLINE int parts_of(onehop_dtype dtype)
 {
@@ -82,12 +75,17 @@ INLINE int parts_of(onehop_dtype dtype)
 }
 
 /* Elements go to whichever part and lane is cheapest, and `pack` puts them back. */
-INLINE vector unpack(onehop_dtype dtype, vector packed, int part)
+INLINE vector load_part(onehop_dtype dtype, const char *from, size_t piece, int part)
 {
+    /* Straight from memory, which saves splitting a vector. */
+    if (dtype == ONEHOP_F16 && piece == VECTOR_BYTES)
+        return (vector)widen_f16(load_halves(from + part * sizeof(halves)));
+
+    const vector packed = load_piece(from, piece);
+    if (dtype == ONEHOP_F16)
+        return part ? (vector){0} : (vector)widen_f16(load_halves(&packed));
     if (dtype == ONEHOP_BF16)
         return part ? packed & 0xffff0000 : packed << 16;
-    if (dtype == ONEHOP_F16)
-        return (vector)widen_f16(packed, part);
     return parts_of(dtype) == 4 ? (vector)decode(fp8_format(dtype), packed >> 8 * part) : packed;
 }
 
@@ -98,7 +96,7 @@ INLINE vector pack(onehop_dtype dtype, const vector *parts)
     if (parts_of(dtype) == 1)
         return parts[0];
     if (dtype == ONEHOP_BF16)
-        return round_bf16(parts[0]) >> 16 | (round_bf16(parts[1]) & 0xffff0000);
+        return narrow_bf16(parts[0], parts[1]);
     if (dtype == ONEHOP_F16)
         return narrow_f16((floats)parts[0], (floats)parts[1]);
     UNROLLED

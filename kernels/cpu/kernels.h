@@ -42,7 +42,7 @@ typedef struct {
 /* OH_ISA_AUTO gives the widest set that runs here. One that cannot is ONEHOP_ERR_UNSUPPORTED. */
 onehop_status oh_cpu_select(oh_isa isa, const oh_cpu_kernels **kernels);
 
-/* For oh_cpu_select. The last two exist on x86-64 only. */
-extern const oh_cpu_kernels oh_cpu_scalar, oh_cpu_avx2, oh_cpu_avx512;
+/* For oh_cpu_select. Only those of the build's own architecture exist. */
+extern const oh_cpu_kernels oh_cpu_scalar, oh_cpu_neon, oh_cpu_avx2, oh_cpu_avx512;
 
 #endif

@@ -28,9 +28,8 @@ INLINE floats load_floats(onehop_dtype dtype, const char *block, int index)
 {
     if (dtype == ONEHOP_F32)
         return (floats)load(block + index * VECTOR_BYTES);
-    vector packed = load(block + index / 2 * VECTOR_BYTES);
-    return dtype == ONEHOP_F16 ? widen_f16(packed, index % 2)
-                               : (floats)(widen_u16(packed, index % 2) << 16);
+    const halves packed = load_halves(block + index * sizeof(halves));
+    return dtype == ONEHOP_F16 ? widen_f16(packed) : (floats)(widen_u16(packed) << 16);
 }
 
 INLINE float sum_squares(onehop_dtype dtype, const char *row, size_t bytes)
@@ -59,14 +58,12 @@ INLINE float sum_squares(onehop_dtype dtype, const char *row, size_t bytes)
 INLINE void scale_piece(onehop_dtype dtype, char *to, const char *row, const char *weights,
                         size_t piece, float factor, float bias)
 {
-    vector z = load_piece(row, piece);
-    vector weight = load_piece(weights, piece);
     vector y[MOST_PARTS];
 
     UNROLLED
     for (int part = 0; part < parts_of(dtype); part++)
-        y[part] = (vector)(((floats)unpack(dtype, z, part) * factor) *
-                           ((floats)unpack(dtype, weight, part) + bias));
+        y[part] = (vector)(((floats)load_part(dtype, row, piece, part) * factor) *
+                           ((floats)load_part(dtype, weights, piece, part) + bias));
     store_piece(to, pack(dtype, y), piece);
 }
 

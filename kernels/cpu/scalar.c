@@ -5,17 +5,24 @@
 
 typedef VECTOR_OF(uint16_t) u16s;
 
-INLINE vector widen_u16(vector packed, int half)
+INLINE vector widen_u16(halves packed)
 {
-    const u16s elements = (u16s)packed;
-    const int first = half * LANES;
-
-    return (vector){elements[first], elements[first + 1], elements[first + 2], elements[first + 3]};
+    return __builtin_convertvector(packed, vector);
 }
 
-INLINE floats widen_f16(vector packed, int half)
+INLINE floats widen_f16(halves packed)
 {
-    return decode(FORMAT_F16, widen_u16(packed, half));
+    return decode(FORMAT_F16, widen_u16(packed));
+}
+
+INLINE vector round_bf16(vector values)
+{
+    return values + 0x7fff + (values >> 16 & 1);
+}
+
+INLINE vector narrow_bf16(vector even, vector odd)
+{
+    return round_bf16(even) >> 16 | (round_bf16(odd) & 0xffff0000);
 }
 
 INLINE vector narrow_f16(floats low, floats high)

@@ -22,6 +22,9 @@ static const oh_cpu_kernels *runnable(oh_isa isa)
         return &oh_cpu_avx512;
     if (isa == OH_ISA_AVX2 && __builtin_cpu_supports("avx2") && has_f16c())
         return &oh_cpu_avx2;
+#elif defined(__aarch64__)
+    if (isa == OH_ISA_NEON)
+        return &oh_cpu_neon;
 #endif
     return isa == OH_ISA_SCALAR ? &oh_cpu_scalar : NULL;
 }
@@ -33,6 +36,8 @@ onehop_status oh_cpu_select(oh_isa isa, const oh_cpu_kernels **kernels)
         *kernels = runnable(widest);
     if (!*kernels)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "ONEHOP_CPU_ISA is %s, which this CPU lacks",
-                       isa == OH_ISA_AVX2 ? "avx2" : "avx512");
+                       isa == OH_ISA_NEON   ? "neon"
+                       : isa == OH_ISA_AVX2 ? "avx2"
+                                            : "avx512");
     return ONEHOP_OK;
 }

@@ -22,11 +22,15 @@ typedef VECTOR_OF(uint64_t) u64s;
 typedef VECTOR_OF(float) floats;
 typedef VECTOR_OF(double) doubles;
 
-/* The low (0) or high (1) half of the 16-bit elements, in order, one to a lane. */
-INLINE vector widen_u16(vector packed, int half);
-INLINE floats widen_f16(vector packed, int half);
-/* Rounds to nearest even. */
+/* LANES 16-bit elements. */
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE vector widen_u16(halves packed);
+INLINE floats widen_f16(halves packed);
+/* These two round to nearest even. No NaN that narrow_bf16 gets has a bit set in its low half,
+ * since arithmetic on bf16 values makes no other kind. */
 INLINE vector narrow_f16(floats low, floats high);
+INLINE vector narrow_bf16(vector even, vector odd);
 /* Stores LANES bytes, from lanes that are all below 256. */
 INLINE void store_u8(char *to, vector lanes);
 /* A store past the caches, to an aligned address, and what must follow the last one. */
@@ -36,6 +40,14 @@ INLINE void end_streaming(void);
 INLINE vector load(const char *from)
 {
     vector value;
+
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE halves load_halves(const void *from)
+{
+    halves value;
 
     memcpy(&value, from, sizeof value);
     return value;

@@ -22,8 +22,10 @@
 
 #ifdef __x86_64__
 #define FLUSH_TO_ZERO 0x8040u
+#define FOREIGN_SET "neon"
 #else
-#define FLUSH_TO_ZERO 0x1000000u
+#define FLUSH_TO_ZERO 0x7080000u /* FZ and FZ16, with default NaNs and Arm's other fp16 */
+#define FOREIGN_SET "avx512"
 #endif
 
 typedef struct member {
@@ -194,15 +196,11 @@ static void ranks_may_use_different_instruction_sets(void **state)
 
 static void an_instruction_set_that_the_cpu_lacks_is_named(void **state)
 {
-    const oh_cpu_kernels *kernels;
-
     (void)state;
-    if (oh_cpu_select(OH_ISA_AVX512, &kernels) == ONEHOP_OK)
-        skip();
-    setenv("ONEHOP_CPU_ISA", "avx512", 1);
+    setenv("ONEHOP_CPU_ISA", FOREIGN_SET, 1);
     create(0, ONEHOP_ERR_UNSUPPORTED);
     for (int rank = 0; rank < RANKS; rank++)
-        assert_non_null(strstr(world[rank].error, "ONEHOP_CPU_ISA is avx512"));
+        assert_non_null(strstr(world[rank].error, "ONEHOP_CPU_ISA is " FOREIGN_SET));
 }
 
 static void too_small_a_buffer_limit_is_refused_with_the_least_that_works(void **state)
@@ -247,7 +245,8 @@ static void large_outputs_are_exact(void **state)
 
 #define TEST(name) cmocka_unit_test_teardown(name, destroy)
 
-int main(void)
+/* An argument is a glob of the tests to run. */
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         TEST(the_callers_float_mode_changes_no_bit_and_is_kept),
@@ -258,5 +257,7 @@ int main(void)
         TEST(both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps),
     };
 
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

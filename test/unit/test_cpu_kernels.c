@@ -227,9 +227,11 @@ static void rmsnorm_gives_the_reference_bits(void **state)
             OH_ISA_##set                                                                           \
         }                                                                                          \
     }
-#define IN_EACH_SET(test) IN_SET(test, SCALAR), IN_SET(test, AVX2), IN_SET(test, AVX512)
+#define IN_EACH_SET(test)                                                                          \
+    IN_SET(test, SCALAR), IN_SET(test, NEON), IN_SET(test, AVX2), IN_SET(test, AVX512)
 
-int main(void)
+/* An argument is a glob of the tests to run. */
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         IN_EACH_SET(folds_give_the_reference_bits),
@@ -237,5 +239,7 @@ int main(void)
         IN_EACH_SET(rmsnorm_gives_the_reference_bits),
     };
 
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -57,14 +57,16 @@ static costs pcie_costs(const oh_machine *machine)
 
 static size_t whole_kib(double bytes)
 {
-    return bytes > 0 ? (size_t)(bytes / 1024) * 1024 : 0;
+    return (size_t)(bytes / 1024) * 1024;
 }
 
 /* The size at which NCCL catches up with an algorithm, given what each receives per byte of it. */
 static size_t break_even(const costs *cost, double fixed_us, double ours, double theirs)
 {
-    return whole_kib((cost->nccl_us - DOUBT * fixed_us) /
-                     (DOUBT * ours / cost->bytes_per_us - theirs / cost->nccl_bytes_per_us));
+    double bytes = (cost->nccl_us - DOUBT * fixed_us) /
+                   (DOUBT * ours / cost->bytes_per_us - theirs / cost->nccl_bytes_per_us);
+
+    return bytes > 0 ? whole_kib(bytes) + 1024 : 0;
 }
 
 oh_limits oh_fit_limits(const oh_machine *machine)

@@ -9,8 +9,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "test/sim/cudasim.h"
-
 #define DEADLINE_S 200
 #define SMALL_BUFFER_BYTES ((size_t)128 << 10)
 
@@ -49,6 +47,11 @@ long driver_holds(const char *kind)
     __typeof__(cudasim_live) *live = driver ? dlsym(driver, "cudasim_live") : NULL;
 
     return live ? live(kind) : -1;
+}
+
+void *find_in_nccl(const char *name)
+{
+    return dlsym(dlopen("libnccl.so.2", RTLD_NOW), name);
 }
 
 static int open_descriptors(const rank *self)
@@ -98,6 +101,8 @@ static void check_nothing_is_left(const rank *self, int descriptors)
     }
     if (driver_holds(NULL))
         rank_fail(self, "%ld of the driver's objects have leaked", driver_holds(NULL));
+    if (IN_NCCL(cudasim_nccl_live)("communicators"))
+        rank_fail(self, "a communicator of NCCL's has leaked");
     if (open_descriptors(self) != descriptors)
         rank_fail(self, "%d descriptors have leaked", open_descriptors(self) - descriptors);
 }
@@ -154,6 +159,14 @@ void connect_as_expected(rank *self, const scenario *given, const onehop_config 
     for (int i = 0; i < LENGTH(expected->says); i++)
         if (expected->says[i] && !log_says(expected->says[i]))
             rank_fail(self, "the log does not say \"%s\"", expected->says[i]);
+}
+
+void connect_with_fallback(rank *self, const scenario *given)
+{
+    onehop_config config = rank_config(self);
+
+    config.fallback = ONEHOP_FALLBACK_DEFAULT;
+    connect_as_expected(self, given, &config);
 }
 
 /* Reserved words go through the side words, which a failed mode may have left dirty. */

@@ -3,6 +3,7 @@
 #ifndef TEST_FAULTS_SCENARIO_H
 #define TEST_FAULTS_SCENARIO_H
 
+#include "test/sim/cudasim.h"
 #include "test/support/call.h"
 #include "test/support/device.h"
 #include "test/support/team.h"
@@ -38,7 +39,8 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const scenario link_scenarios[], refusal_scenarios[], sweep_scenarios[], death_scenarios[],
-    identity_scenarios[], ordering_scenarios[], stream_scenarios[], lifetime_scenarios[];
+    identity_scenarios[], ordering_scenarios[], stream_scenarios[], lifetime_scenarios[],
+    fallback_scenarios[], nccl_scenarios[];
 
 /* In the test's process: runs the body on every rank. Afterwards no rank that lives may hold
  * anything of the driver's, or a descriptor, that it did not hold before. */
@@ -54,6 +56,13 @@ onehop_config bare_config(const rank *self, int device);
 /* Collective: creates self->comm from `config`, with the expected outcome. */
 void connect_as_expected(rank *self, const scenario *given, const onehop_config *config);
 
+/* For the settings: NCCL gets calls of 4 KiB and more, on 2 or 3 ranks of the default machine. */
+#define SMALL_LIMITS "ONEHOP_TUNING=test/faults/small-limits.txt "
+#define TWO_SERVERS "CUDASIM_MACHINE=test/faults/two-servers.json "
+
+/* Collective: connect_as_expected, with the fallback that the settings give. */
+void connect_with_fallback(rank *self, const scenario *given);
+
 /* Collective: each collective gives the right result through self->comm. */
 void check_calls(rank *self);
 
@@ -62,5 +71,9 @@ void connect_and_call(rank *self, const scenario *given);
 
 /* cudasim_live(kind) */
 long driver_holds(const char *kind);
+
+/* A function of cudasim.h from the stand-in NCCL. */
+void *find_in_nccl(const char *name);
+#define IN_NCCL(function) ((__typeof__(function) *)find_in_nccl(#function))
 
 #endif

@@ -1,4 +1,5 @@
-/* The harness's only look behind the public header, which has no way to ask for a path. */
+/* The harness's only look behind the public header, which does not name RMSNorm's path or the
+ * means. */
 #include "api/comm.h"
 #include "test/support/call.h"
 
@@ -11,7 +12,10 @@ const char *call_path(const rank *self, const call *one)
     const oh_shape shape = {one->count, collectives[one->kind], one->dtype,
                             has_op ? one->op : ONEHOP_SUM,
                             one->kind == RMSNORM ? one->norm.hidden_size : 0};
+    onehop_path path = oh_route(&self->comm->world.routes, &shape);
 
+    if (path > ONEHOP_PATH_TWO_SHOT)
+        return oh_path_name(path);
     self->comm->backend->path(self->comm->state, &shape, text);
     return text;
 }

@@ -106,6 +106,8 @@ static uint64_t unmasked(const value_source *source, int rank_number, size_t ind
     uint64_t common = draw(source, -1, index);
 
     switch (source->kind) {
+    case VALUES_SMALL:
+        return number_round(source->dtype, (double)(own % 8) - 3);
     case VALUES_ANY_BITS:
         return own;
     case VALUES_SPECIAL:

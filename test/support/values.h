@@ -17,6 +17,7 @@ typedef enum {
     VALUES_RESERVED,     /* 32-bit words that onehop or another library reserves */
     VALUES_RESERVED_SUM, /* values whose sum over the ranks is such a word */
     VALUES_CANCELLING,   /* fp32 2^24, 1, -2^24, 1, 0...; bf16 256, 1, 1...: order and width show */
+    VALUES_SMALL,        /* floats that are -3 to 4, so that any order of adding gives the same */
     VALUES_RARE_NAN      /* ordinary, but for one NaN in each period */
 } value_kind;
 

@@ -1,0 +1,205 @@
+/* NCCL waits for good, so every failure around a call of its own must abort it. */
+#include <stdio.h>
+
+#include "test/faults/scenario.h"
+
+#define NCCL_SYSTEM_ERROR 2
+
+static void prepare(rank *self, const scenario *given, int64_t timeout_ms, call *large)
+{
+    onehop_config config = rank_config(self);
+
+    config.fallback = ONEHOP_FALLBACK_NCCL;
+    config.timeout_ms = timeout_ms;
+    connect_as_expected(self, given, &config);
+    *large = (call){ALL_REDUCE, 4096, ONEHOP_BF16, .values = VALUES_SMALL};
+    calls_run(self, large, 1);
+    calls_fill(self, large, 1);
+}
+
+static void check_failure(const rank *self, const call *one, onehop_status status, const char *says)
+{
+    device_wait(self);
+    CHECK_STATUS(self, onehop_comm_status(self->comm), status, says);
+    call_check_failed(self, one);
+    CHECK_STATUS(self, call_start(self, one), status, says);
+}
+
+static void lose_a_rank(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    if (self->number != 1)
+        CHECK_OK(self, call_start(self, &large));
+    rank_meet(self);
+    if (self->number == 1)
+        rank_kill(self, 1);
+    check_failure(self, &large, ONEHOP_ERR_PEER_LOST, "rank 1 died");
+    CHECK(self, rank_info(self).failed_rank == 1);
+    CHECK_OK(self, onehop_comm_destroy(self->comm));
+    CHECK(self, IN_NCCL(cudasim_nccl_live)("communicators") == 0);
+    /* Nothing collective can follow a death. */
+    rank_kill(self, self->number);
+}
+
+static void fail_a_replay(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    graph_begin(self);
+    calls_submit(self, &large, 1);
+    graph replayed = graph_end(self);
+    graph_instantiate(self, &replayed);
+    if (self->number != 1)
+        graph_launch(self, &replayed);
+    rank_meet(self);
+    if (self->number == 1)
+        CHECK_OK(self, onehop_comm_abort(self->comm));
+    else
+        check_failure(self, &large, ONEHOP_ERR_ABORTED, "rank 1 aborted");
+
+    calls_fill(self, &large, 1);
+    graph_launch(self, &replayed);
+    check_failure(self, &large, ONEHOP_ERR_ABORTED, "rank 1 aborted");
+    graph_destroy(self, &replayed);
+}
+
+static void skip_a_call(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, 3000, &large);
+    if (self->number == 0) {
+        CHECK_OK(self, call_start(self, &large));
+        check_failure(self, &large, ONEHOP_ERR_TIMEOUT, "did not end within 3 s");
+    }
+}
+
+static void leave_after_the_last_call(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    if (self->number == 1) {
+        CHECK_OK(self, onehop_comm_destroy(self->comm));
+        self->comm = NULL;
+        return;
+    }
+    sleep_ms(800);
+    CHECK_OK(self, onehop_comm_status(self->comm));
+    CHECK_OK(self, call_start(self, &large));
+    check_failure(self, &large, ONEHOP_ERR_PEER_LOST, "rank 1 destroyed");
+}
+
+static void break_the_network(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    if (self->number == 0)
+        CHECK_OK(self, call_start(self, &large));
+    rank_meet(self);
+    if (self->number == 1)
+        IN_NCCL(cudasim_nccl_raise)(NCCL_SYSTEM_ERROR);
+    else
+        check_failure(self, &large, ONEHOP_ERR_NCCL, "rank 1 handed to NCCL failed");
+}
+
+static void refuse_a_call(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    if (self->number == 0)
+        CHECK_OK(self, call_start(self, &large));
+    rank_meet(self);
+    if (self->number == 1)
+        CHECK_STATUS(self, call_start(self, &large), ONEHOP_ERR_NCCL, "ncclAllReduce failed");
+    check_failure(self, &large, ONEHOP_ERR_NCCL, "rank 1");
+}
+
+/* Rank 0 is then inside NCCL, which connects at the first call. */
+static void abort_the_first_call(rank *self, const scenario *given)
+{
+    call large = {ALL_REDUCE, 4096, ONEHOP_BF16};
+
+    connect_with_fallback(self, given);
+    calls_place(self, &large, 1);
+    calls_fill(self, &large, 1);
+    if (self->number == 1) {
+        sleep_ms(100);
+        CHECK_OK(self, onehop_comm_abort(self->comm));
+        return;
+    }
+    (void)call_start(self, &large);
+    device_wait(self);
+    CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_ABORTED, "rank 1 aborted");
+}
+
+static void outlive_the_communicator(rank *self, const scenario *given)
+{
+    call large;
+
+    prepare(self, given, ONEHOP_FOREVER, &large);
+    graph_begin(self);
+    calls_submit(self, &large, 1);
+    graph kept = graph_end(self);
+    rank_disconnect(self);
+    graph_destroy(self, &kept);
+    for (int tries = 0;
+         tries < 500 && driver_holds("contexts") && IN_NCCL(cudasim_nccl_live)("communicators");
+         tries++)
+        sleep_ms(10);
+}
+
+/* The others' threads stay inside NCCL, waiting for rank 1, so the leak check cannot follow. */
+static void refuse_to_join(rank *self, const scenario *given)
+{
+    connect_with_fallback(self, given);
+    check_calls(self);
+    rank_disconnect(self);
+    rank_kill(self, self->number);
+}
+
+static void warn_of_a_late_rank(rank *self, const scenario *given)
+{
+    call small = {ALL_REDUCE, 8, ONEHOP_F32};
+
+    connect_and_call(self, given);
+    calls_place(self, &small, 1);
+    calls_fill(self, &small, 1);
+    while (self->number == 1 && !log_says("rank 0: a call has waited over 0.2 s for rank 1"))
+        sleep_ms(10);
+    calls_submit(self, &small, 1);
+    calls_check(self, &small, 1);
+}
+
+#define ON_ONE_HOST SMALL_LIMITS, SHARES_BY(VMM)
+#define ON_TWO_HOSTS TWO_SERVERS, SHARES_BY(NONE), .hosts = 2
+
+const scenario nccl_scenarios[] = {
+    {"a death ends NCCL's call, and is named", lose_a_rank, 2, ON_ONE_HOST},
+    {"a death on another host ends NCCL's call, and is named", lose_a_rank, 4, ON_TWO_HOSTS},
+    {"an abort leaves NaN in this and every later replay of NCCL's call", fail_a_replay, 2,
+     ON_ONE_HOST},
+    {"NCCL's call times out", skip_a_call, 2, ON_TWO_HOSTS, .is_long = true},
+    {"a rank that has left fails only a call that needs it", leave_after_the_last_call, 2,
+     ON_TWO_HOSTS},
+    {"NCCL's asynchronous error reaches every rank", break_the_network, 2, ON_ONE_HOST},
+    {"a call that NCCL refuses on one rank fails all", refuse_a_call, 2, ON_ONE_HOST,
+     .own = {[1] = "CUDASIM_FAIL=ncclAllReduce@2"}},
+    {"an abort releases a host that is inside NCCL", abort_the_first_call, 2, ON_ONE_HOST},
+    {"a graph with NCCL's call may outlive the communicator", outlive_the_communicator, 2,
+     ON_ONE_HOST, .is_long = true},
+    {"NCCL refusing one rank leaves all on the kernels",
+     refuse_to_join,
+     2,
+     SMALL_LIMITS,
+     {[1] = "CUDASIM_FAIL=ncclCommInitRank"},
+     SHARES_BY(VMM, "rank 1: ncclCommInitRank failed")},
+    {"a long wait warns, naming the rank, and goes on", warn_of_a_late_rank, 2,
+     "ONEHOP_WARN_AFTER=200ms", SHARES_BY(VMM)},
+    {0},
+};

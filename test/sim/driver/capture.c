@@ -8,7 +8,7 @@
 static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 static int capture_count;
 
-CUresult capture_add(struct stream *stream, struct work work, int joined)
+CUresult capture_add(struct stream *stream, struct work work)
 {
     struct graph *graph = stream->capture;
     if (graph->invalidated) {
@@ -16,10 +16,22 @@ CUresult capture_add(struct stream *stream, struct work work, int joined)
         return REFUSE(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
     }
     work.context = stream->context;
-    graph->nodes = grow(graph->nodes, graph->node_count, sizeof *graph->nodes);
-    graph->nodes[graph->node_count] = (struct node){work, stream->last_node, joined};
-    stream->last_node = graph->node_count++;
+    int index = graph_add_node(graph, work);
+    struct node_set *frontier = &stream->frontier;
+    graph->nodes[index].captured = true;
+    for (int i = 0; i < frontier->count; i++)
+        node_depend(&graph->nodes[index], (struct dependency){.from = frontier->nodes[i],
+                                                              .in_stream = frontier->count == 1,
+                                                              .captured = true});
+    node_set_clear(frontier);
+    node_set_add(frontier, index);
     return CUDA_SUCCESS;
+}
+
+static void detach(struct stream *stream)
+{
+    stream->capture = NULL;
+    node_set_clear(&stream->frontier);
 }
 
 static void stop(struct graph *graph)
@@ -27,7 +39,7 @@ static void stop(struct graph *graph)
     for (int device = 0; device < machine.device_count; device++)
         for (struct stream *each = context_of_device(device)->streams; each; each = each->next)
             if (each->capture == graph)
-                each->capture = NULL;
+                detach(each);
     graph->origin = NULL;
     capture_count--;
 }
@@ -39,7 +51,7 @@ void capture_leave(struct stream *stream)
         stop(graph);
         graph_destroy(graph);
     }
-    stream->capture = NULL;
+    detach(stream);
 }
 
 bool capture_invalidate_streams(const struct context *context, bool only_blocking)
@@ -94,34 +106,33 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
     *graph = (struct graph){.origin = stream, .thread = pthread_self(), .mode = mode};
     object_add(&graph->object, GRAPH, NULL, NULL);
     stream->capture = graph;
-    stream->last_node = NO_NODE;
     capture_count++;
     return CUDA_SUCCESS;
 }
 
-/* Whether all the work comes before node `last`. */
-static bool is_joined(const struct graph *graph, int last)
+/* Whether all that was captured comes before the origin's end. Edits to the graph do not count. */
+static bool is_joined(const struct graph *graph)
 {
-    bool *storage = allocate(graph->node_count + 1);
-    bool *reached = storage - NO_NODE;
-    bool joined = reached[last] = true;
+    bool *reached = allocate(graph->node_count);
+    bool joined = true;
+    for (int i = 0; i < graph->origin->frontier.count; i++)
+        reached[graph->origin->frontier.nodes[i]] = true;
     for (int i = graph->node_count - 1; i >= 0; i--) {
         const struct node *node = &graph->nodes[i];
-        if (reached[i])
-            reached[node->in_stream] = reached[node->joined] = true;
-        else if (node->work.kind != WORK_MARK)
-            joined = false;
+        joined &= reached[i] || !node->captured;
+        for (int j = 0; j < node->dependency_count; j++)
+            reached[node->dependencies[j].from] |= node->dependencies[j].captured;
     }
-    free(storage);
+    free(reached);
     return joined;
 }
 
-static CUresult check_ending(const struct graph *graph, bool same_thread, int last)
+static CUresult check_ending(const struct graph *graph, bool same_thread)
 {
     REQUIRE(same_thread || graph->mode == CU_STREAM_CAPTURE_MODE_RELAXED,
             STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture");
     REQUIRE(!graph->invalidated, STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
-    REQUIRE(is_joined(graph, last), STREAM_CAPTURE_UNJOINED, "a fork was not joined");
+    REQUIRE(is_joined(graph), STREAM_CAPTURE_UNJOINED, "a fork was not joined");
     return CUDA_SUCCESS;
 }
 
@@ -136,8 +147,7 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     REQUIRE(graph, ILLEGAL_STATE, "the stream is not capturing");
     graph->invalidated |= graph->origin != stream;
     REQUIRE(graph->origin == stream, STREAM_CAPTURE_UNMATCHED, "another stream began the capture");
-    CUresult result =
-        check_ending(graph, pthread_equal(graph->thread, pthread_self()), stream->last_node);
+    CUresult result = check_ending(graph, pthread_equal(graph->thread, pthread_self()));
     stop(graph);
     if (result == CUDA_SUCCESS)
         *phGraph = (CUgraph)graph->object.handle;
@@ -146,7 +156,7 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     return result;
 }
 
-static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id)
+static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, struct stream **active)
 {
     REQUIRE(status, INVALID_VALUE, "a null pointer");
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -161,8 +171,8 @@ static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, cuuint6
     if (stream->capture)
         *status = stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
                                                : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    if (id && *status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
-        *id = stream->capture->object.handle;
+    if (active && *status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        *active = stream;
     return CUDA_SUCCESS;
 }
 
@@ -178,7 +188,26 @@ CUresult cuStreamGetCaptureInfo(CUstream hStream, CUstreamCaptureStatus *capture
                                 const CUgraphEdgeData **edgeData_out, size_t *numDependencies_out)
 {
     ENTER(NEEDS_CONTEXT);
-    REQUIRE(!graph_out && !dependencies_out && !edgeData_out && !numDependencies_out, NOT_SUPPORTED,
-            "a capture's graph and nodes are not simulated");
-    return describe(hStream, captureStatus_out, id_out);
+    REQUIRE(dependencies_out || !edgeData_out, INVALID_VALUE, "edge data comes only with nodes");
+    struct stream *stream = NULL;
+    TRY(describe(hStream, captureStatus_out, &stream));
+    if (!stream)
+        return CUDA_SUCCESS;
+    size_t count = stream->frontier.count;
+    free(stream->answer);
+    CUgraphNode *nodes = stream->answer =
+        allocate(count * (sizeof(void *) + sizeof(CUgraphEdgeData)));
+    for (size_t i = 0; i < count; i++)
+        nodes[i] = node_handle(stream->capture, stream->frontier.nodes[i]);
+    if (id_out)
+        *id_out = stream->capture->object.handle;
+    if (graph_out)
+        *graph_out = (CUgraph)stream->capture->object.handle;
+    if (dependencies_out)
+        *dependencies_out = nodes;
+    if (edgeData_out)
+        *edgeData_out = (const CUgraphEdgeData *)(nodes + count);
+    if (numDependencies_out)
+        *numDependencies_out = count;
+    return CUDA_SUCCESS;
 }

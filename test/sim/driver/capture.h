@@ -1,37 +1,11 @@
-/* Stream capture, and the graphs that it makes. */
+/* Stream capture. */
 #ifndef SIM_CAPTURE_H
 #define SIM_CAPTURE_H
 
 #include "stream.h"
 
-#include <pthread.h>
-
-enum { NO_NODE = -1 };
-
-/* It follows nodes that come before it in the array. */
-struct node {
-    struct work work;
-    int in_stream, joined;
-};
-
-/* A capture in progress, a CUgraph or a CUgraphExec. */
-struct graph {
-    struct object object;
-    struct node *nodes;
-    int node_count;
-
-    struct stream *origin; /* while it is being captured */
-    pthread_t thread;
-    CUstreamCaptureMode mode;
-    bool invalidated;
-
-    struct operation *last_launch;
-};
-
-void graph_destroy(void *graph);
-
-/* Appends a node to a capturing stream, also after `joined`. Takes the payload. */
-CUresult capture_add(struct stream *stream, struct work work, int joined);
+/* Appends a node to a capturing stream. Takes the payload. */
+CUresult capture_add(struct stream *stream, struct work work);
 
 /* For a stream that is going away. A capture that began in it is discarded. */
 void capture_leave(struct stream *stream);

@@ -10,6 +10,7 @@ static void destroy(void *pointer)
 {
     struct event *event = pointer;
     operation_release(event->record);
+    node_set_clear(&event->nodes);
     object_remove(&event->object);
     free(event);
 }
@@ -73,7 +74,8 @@ static CUresult record(CUevent event_handle, CUstream stream_handle, bool extern
     if (stream->capture) {
         REQUIRE(!stream->capture->invalidated, STREAM_CAPTURE_INVALIDATED, "the capture is broken");
         event->capture = (void *)stream->capture->object.handle;
-        event->node = stream->last_node;
+        node_set_clear(&event->nodes);
+        node_set_join(&event->nodes, &stream->frontier);
         return CUDA_SUCCESS;
     }
     TRY(stream_enqueue(stream, (struct work){.kind = WORK_MARK}));
@@ -103,16 +105,15 @@ static CUresult wait_in_capture(struct stream *stream, const struct event *event
         graph->invalidated = true;
         return REFUSE(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the NULL stream cannot join a capture");
     }
-    if (!stream->capture) {
-        stream->capture = graph;
-        stream->last_node = event->node;
-        return CUDA_SUCCESS;
-    }
-    if (stream->capture != graph) {
+    if (stream->capture && stream->capture != graph) {
         stream->capture->invalidated = graph->invalidated = true;
         return REFUSE(CUDA_ERROR_STREAM_CAPTURE_MERGE, "the event is of another capture");
     }
-    return capture_add(stream, (struct work){.kind = WORK_MARK}, event->node);
+    REQUIRE(!stream->capture || !graph->invalidated, STREAM_CAPTURE_INVALIDATED,
+            "the capture is broken");
+    stream->capture = graph;
+    node_set_join(&stream->frontier, &event->nodes);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int Flags)

@@ -1,14 +1,14 @@
 #ifndef SIM_EVENT_H
 #define SIM_EVENT_H
 
-#include "engine.h"
+#include "graph.h"
 
 struct event {
     struct object object;
     bool timed;
     struct operation *record; /* the latest, unless that was captured */
     void *capture;            /* the handle of the graph in which it was last recorded, or NULL */
-    int node;
+    struct node_set nodes;
 };
 
 #endif

@@ -17,6 +17,7 @@ static void forget_destroyed(struct context *context)
         *link = stream->next;
         operation_release(stream->last);
         operation_release(stream->last_kernel);
+        free(stream->answer);
         free(stream);
     }
 }
@@ -105,7 +106,7 @@ struct operation *stream_append(struct stream *stream, struct work work)
 CUresult stream_enqueue(struct stream *stream, struct work work)
 {
     if (stream->capture)
-        return capture_add(stream, work, NO_NODE);
+        return capture_add(stream, work);
     operation_submit(stream_append(stream, work));
     return CUDA_SUCCESS;
 }

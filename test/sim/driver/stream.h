@@ -1,11 +1,9 @@
 #ifndef SIM_STREAM_H
 #define SIM_STREAM_H
 
-#include "engine.h"
+#include "graph.h"
 
 #include <sys/types.h>
-
-struct graph;
 
 struct stream {
     struct object object; /* registered from cuStreamCreate to cuStreamDestroy */
@@ -16,7 +14,8 @@ struct stream {
     pid_t thread; /* whose CU_STREAM_PER_THREAD it is, or 0 */
     struct operation *last, *last_kernel;
     struct graph *capture;
-    int last_node; /* in the capture */
+    struct node_set frontier; /* what its next captured node will depend on */
+    void *answer;             /* the arrays that cuStreamGetCaptureInfo last gave out */
 };
 
 void streams_open(struct context *context);

@@ -224,3 +224,84 @@ TEST(external_event_nodes_order_a_graph_with_outside_work)
     *gate = 1;
     assert_int_equal(word_at(words), 123);
 }
+
+struct capture {
+    cuuint64_t id;
+    CUgraph graph;
+    const CUgraphNode *nodes;
+    size_t count;
+};
+
+static struct capture capture_of(CUstream capturing)
+{
+    struct capture capture;
+    CUstreamCaptureStatus status;
+    OK(cuStreamGetCaptureInfo(capturing, &status, &capture.id, &capture.graph, &capture.nodes, NULL,
+                              &capture.count));
+    assert_int_equal(status, CU_STREAM_CAPTURE_STATUS_ACTIVE);
+    return capture;
+}
+
+TEST(a_capture_tells_its_id_and_what_its_next_node_follows)
+{
+    begin(GLOBAL);
+    CUstream side = new_stream();
+    cuuint64_t id = capture_of(stream).id;
+    assert_int_equal(capture_of(stream).count, 0);
+    order(stream, side);
+    assert_int_equal(capture_of(side).id, id);
+    OK(LAUNCH(.kernel = "store", .to = words, .stream = stream));
+    OK(LAUNCH(.kernel = "store", .to = words, .stream = side));
+    order(side, stream);
+    assert_int_equal(capture_of(stream).count, 2);
+    assert_ptr_equal(capture_of(stream).nodes[1], capture_of(side).nodes[0]);
+    FAILS(ILLEGAL_STATE, cuGraphDestroy(capture_of(stream).graph));
+    OK(end());
+    begin(GLOBAL);
+    assert_int_not_equal(capture_of(stream).id, id);
+}
+
+TEST(a_record_node_can_be_added_and_moved_during_a_capture)
+{
+    begin(RELAXED);
+    CUevent event = new_event();
+    CUgraphNode record;
+    OK(LAUNCH(.kernel = "store", .to = words, .value = 7, .stream = stream));
+    CUgraph graph = capture_of(stream).graph;
+    CUgraphNode first = capture_of(stream).nodes[0];
+    OK(cuGraphAddEventRecordNode(&record, graph, &first, 1, event));
+    volatile uint32_t *gate = block_stream(stream);
+    CUgraphNode second = capture_of(stream).nodes[0];
+    FAILS(INVALID_VALUE, cuGraphAddDependencies(graph, &first, &record, NULL, 1));
+    FAILS(INVALID_VALUE, cuGraphRemoveDependencies(graph, &second, &record, NULL, 1));
+    OK(cuGraphRemoveDependencies(graph, &first, &record, NULL, 1));
+    OK(cuGraphAddDependencies(graph, &second, &record, NULL, 1));
+
+    CUgraphExec cyclic;
+    OK(cuGraphAddDependencies(graph, &record, &first, NULL, 1));
+    FAILS(INVALID_VALUE, cuGraphInstantiate(&cyclic, graph, 0));
+    OK(cuGraphRemoveDependencies(graph, &record, &first, NULL, 1));
+
+    CUgraphExec executable = instantiate();
+    for (int launch = 0; launch < 2; launch++) {
+        *gate = 0;
+        OK(cuGraphLaunch(executable, stream));
+        assert_true(stays_busy(stream));
+        FAILS(NOT_READY, cuEventQuery(event));
+        *gate = 1;
+        OK(cuEventSynchronize(event));
+    }
+}
+
+TEST(a_stream_s_id_is_never_used_again)
+{
+    use_device(0);
+    CUstream streams[] = {NULL, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, new_stream()};
+    unsigned long long ids[5];
+    for (int i = 0; i < 4; i++)
+        OK(cuStreamGetId(streams[i], &ids[i]));
+    OK(cuStreamDestroy(streams[3]));
+    FAILS(INVALID_HANDLE, cuStreamGetId(streams[3], &ids[4]));
+    OK(cuStreamGetId(new_stream(), &ids[4]));
+    assert_true(ids[0] == ids[1] && ids[1] != ids[2] && ids[2] != ids[3] && ids[3] != ids[4]);
+}

@@ -3,13 +3,19 @@
 #define BENCH_DEVICE_H
 
 #include "api/comm.h"
+#include "base/error.h"
 #include "bench/workload.h"
+#include "tools/origin.h"
 
-/* What is timed. All but the first are for --baselines. */
+/* What is timed, in the order in which they take turns. */
 typedef enum {
     BENCH_ONEHOP,
+    BENCH_TWO_SHOT, /* for --tune, under which the first is always one-shot */
     BENCH_PULL,
     BENCH_FLAGS,
+    BENCH_NCCL, /* at its defaults */
+    BENCH_NCCL_WINDOWS,
+    BENCH_NCCL_NOWIN,
     BENCH_EMPTY,
     BENCH_EMPTY_DEPENDENT,
     BENCH_CONTENDERS
@@ -20,16 +26,33 @@ static inline bool bench_has_result(bench_contender contender)
     return contender < BENCH_EMPTY;
 }
 
+static inline bool bench_is_nccl(bench_contender contender)
+{
+    return contender >= BENCH_NCCL && contender <= BENCH_NCCL_NOWIN;
+}
+
+typedef struct {
+    int version;  /* 0 if none was found */
+    bool checked; /* whether its results can be held to the bit */
+    /* Why a contender does not run, by its distance from BENCH_NCCL; "" if it does. */
+    char absent[BENCH_NCCL_NOWIN - BENCH_NCCL + 1][OH_MESSAGE_BYTES];
+} bench_nccl_facts;
+
 typedef struct {
     char name[128];
     char placement[160]; /* how the ranks are spread, in words */
     bool shared;         /* some ranks have no core or GPU of their own */
+    /* Of a GPU */
+    char uuid[OH_UUID_TEXT_BYTES];
+    int driver_version;
+    bench_nccl_facts nccl;
 } bench_machine;
 
 typedef struct {
     const bench_options *options;
     onehop_comm *comm;
-    void *state; /* the device's */
+    onehop_comm *two_shot; /* with --tune */
+    void *state;           /* the device's */
 } bench_rank;
 
 /* Ranks may be threads of one process that share a GPU, where setting up or freeing can wait for
@@ -47,17 +70,28 @@ typedef struct {
     onehop_status (*allocate)(bench_rank *self, const bench_patterns *patterns, size_t bytes,
                               unsigned char **memory);
     void (*release)(bench_rank *self, unsigned char *memory);
-    /* Sets a bit for each contender that runs this row. */
+    /* Collective, as `open` is. Sets a bit for each contender that runs this row. */
     onehop_status (*prepare)(bench_rank *self, const bench_workload *work, unsigned *contenders);
     /* Times one sample on fresh inputs. Sets *wrong to a bench_place if a result is wrong. */
     onehop_status (*sample)(bench_rank *self, bench_workload *work, bench_contender contender,
                             float *microseconds_per_call, uint64_t *wrong);
+    /* After NCCL's last sample: runs onehop on those same inputs, and checks for the same bits. */
+    onehop_status (*cross_check)(bench_rank *self, bench_workload *work, uint64_t *wrong);
 } bench_device;
 
 extern const bench_device bench_device_cpu, bench_device_cuda;
 
 /* The cores that this process may run on. */
 int bench_count_cores(void);
+
+/* Fails the communicator if `status` is an error. The peers may be waiting in a call, where only
+ * that reaches them. */
+static inline onehop_status bench_fail_all(const oh_world *world, onehop_status status)
+{
+    return status ? oh_bootstrap_fail(world->bootstrap, status, world->rank, "rank %d: %s",
+                                      world->rank, onehop_last_error())
+                  : ONEHOP_OK;
+}
 
 /* A call with no data ends on a rank only when all have started it. */
 static inline onehop_status bench_line_up(onehop_comm *comm, void *stream)

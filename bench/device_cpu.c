@@ -6,12 +6,18 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "bench/device.h"
+#include "bench/matrix.h"
 
 /* A batch stays within a core's own cache, as an input that was just computed would. */
 #define BATCH_BYTES (256 << 10)
 
 /* The first can find a rank asleep, which then leaves it late. */
 #define LINE_UPS 3
+
+typedef struct {
+    bench_matrix *matrix; /* with --compute */
+    int single_calls;     /* made in this row */
+} cpu;
 
 int bench_count_cores(void)
 {
@@ -33,6 +39,15 @@ static void read_name(char name[static 128])
         fclose(file);
 }
 
+static onehop_status set_up(bench_rank *rank)
+{
+    cpu *self = rank->state = calloc(1, sizeof *self);
+
+    if (!self || (rank->options->compute && !(self->matrix = bench_matrix_create())))
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left");
+    return ONEHOP_OK;
+}
+
 static onehop_status cpu_open(bench_rank *self, bench_machine *machine)
 {
     const oh_world *world = &self->comm->world;
@@ -42,6 +57,7 @@ static onehop_status cpu_open(bench_rank *self, bench_machine *machine)
     int claims = 0;
 
     read_name(machine->name);
+    snprintf(machine->nccl.absent[0], OH_MESSAGE_BYTES, "the ranks are on the CPU");
     sched_getaffinity(0, sizeof mine, &mine);
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
     for (int rank = 0; rank < world->world_size; rank++) {
@@ -55,18 +71,25 @@ static onehop_status cpu_open(bench_rank *self, bench_machine *machine)
              : claims == cores ? "pinned to"
                                : "not pinned, on",
              cores, cores == 1 ? "" : "s");
-    return ONEHOP_OK;
+    return oh_agree(world, set_up(self));
 }
 
-static void cpu_close(bench_rank *self)
+static void cpu_close(bench_rank *rank)
 {
-    (void)self;
+    cpu *self = rank->state;
+
+    if (self)
+        free(self->matrix);
+    free(self);
 }
 
 static int cpu_batch_calls(const bench_options *options, size_t call_bytes)
 {
     size_t fit = BATCH_BYTES / call_bytes;
 
+    /* A fresh copy lies elsewhere than the last, as a tensor that is cloned for each call does. */
+    if (options->single_calls)
+        return options->cache ? 1 : 2;
     return fit < 1 ? 1 : fit < (size_t)options->repeats ? (int)fit : options->repeats;
 }
 
@@ -91,7 +114,8 @@ static void cpu_release(bench_rank *self, unsigned char *memory)
 
 static onehop_status cpu_prepare(bench_rank *self, const bench_workload *work, unsigned *contenders)
 {
-    (void)self, (void)work;
+    (void)work;
+    ((cpu *)self->state)->single_calls = 0;
     *contenders = 1U << BENCH_ONEHOP;
     return ONEHOP_OK;
 }
@@ -128,39 +152,70 @@ static void check(const bench_tensor *tensor, int call, uint64_t *wrong)
     }
 }
 
-static onehop_status run_batch(bench_rank *self, bench_workload *work, int calls, int64_t *elapsed,
-                               uint64_t *wrong)
+static void refill(bench_workload *work, int first, int end)
 {
     bench_advance(work);
-    for (int call = 0; call < calls; call++)
+    for (int call = first; call < end; call++)
         for (int i = 0; i < work->tensors; i++)
             fill(&work->inputs[i], call);
+}
+
+static onehop_status run_calls(bench_rank *self, const bench_workload *work, int first, int end,
+                               int64_t *elapsed, uint64_t *wrong)
+{
     for (int i = 0; i < LINE_UPS; i++)
         OH_TRY(bench_line_up(self->comm, NULL));
 
     int64_t start = oh_now_ns();
-    for (int call = 0; call < calls; call++)
+    for (int call = first; call < end; call++)
         OH_TRY(bench_call(work, call, self->comm, NULL));
     *elapsed += oh_now_ns() - start;
 
     /* Where ranks share a core, one rank's checking would run on another's clock. */
     OH_TRY(bench_line_up(self->comm, NULL));
-    for (int call = 0; call < calls; call++)
+    for (int call = first; call < end; call++)
         for (int i = 0; i < work->tensors; i++)
             check(&work->outputs[i], call, wrong);
+    return ONEHOP_OK;
+}
+
+static onehop_status run_single_call(bench_rank *rank, bench_workload *work, int64_t *elapsed,
+                                     uint64_t *wrong)
+{
+    cpu *self = rank->state;
+    bool reuses = rank->options->cache && self->single_calls > 0;
+    int call = self->single_calls++ % work->calls;
+
+    if (!reuses)
+        refill(work, call, call + 1);
+    /* The last result is the right one again, so it must not be left standing. */
+    for (int i = 0; reuses && i < work->tensors; i++)
+        memset(bench_buffer(&work->outputs[i], call), 0x7f, work->outputs[i].bytes);
+    if (self->matrix)
+        bench_matrix_multiply(self->matrix);
+    return run_calls(rank, work, call, call + 1, elapsed, wrong);
+}
+
+static onehop_status run_batches(bench_rank *self, bench_workload *work, int64_t *elapsed,
+                                 uint64_t *wrong)
+{
+    for (int left = self->options->repeats; left > 0; left -= work->calls) {
+        int calls = left < work->calls ? left : work->calls;
+        refill(work, 0, calls);
+        OH_TRY(run_calls(self, work, 0, calls, elapsed, wrong));
+    }
     return ONEHOP_OK;
 }
 
 static onehop_status cpu_sample(bench_rank *self, bench_workload *work, bench_contender contender,
                                 float *microseconds_per_call, uint64_t *wrong)
 {
-    int repeats = self->options->repeats;
     int64_t elapsed = 0;
 
     (void)contender;
-    for (int left = repeats; left > 0; left -= work->calls)
-        OH_TRY(run_batch(self, work, left < work->calls ? left : work->calls, &elapsed, wrong));
-    *microseconds_per_call = (float)elapsed / 1e3F / (float)repeats;
+    OH_TRY(
+        (self->options->single_calls ? run_single_call : run_batches)(self, work, &elapsed, wrong));
+    *microseconds_per_call = (float)elapsed / 1e3F / (float)self->options->repeats;
     return ONEHOP_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "bench/gpu.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "backend/backend.h"
@@ -41,26 +42,37 @@ onehop_status bench_launch(CUfunction kernel, bench_grid grid, void **arguments,
     return OH_CU(LaunchKernelEx, &config, kernel, arguments, NULL);
 }
 
-static onehop_status identify(int ordinal, CUuuid *identity)
+typedef struct {
+    CUuuid gpu;
+    char nccl_host[256];
+} identity;
+
+static onehop_status identify(int ordinal, identity *mine)
 {
+    const char *nccl_host = oh_environment("NCCL_HOSTID");
     CUdevice device;
 
+    snprintf(mine->nccl_host, sizeof mine->nccl_host, "%s", nccl_host ? nccl_host : "");
     OH_TRY(OH_CU(DeviceGet, &device, ordinal));
-    return OH_CU(DeviceGetUuid, identity, device);
+    return OH_CU(DeviceGetUuid, &mine->gpu, device);
 }
 
 onehop_status bench_take_census(const oh_world *world, bench_census *census)
 {
-    CUuuid mine;
-    CUuuid all[ONEHOP_MAX_RANKS];
+    identity mine = {0};
+    identity all[ONEHOP_MAX_RANKS];
 
     OH_TRY(oh_agree(world, identify(world->device, &mine)));
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
-    *census = (bench_census){.most_sharing = 1, .one_process = true};
+    *census = (bench_census){.most_sharing = 1, .one_process = true, .uuid = mine.gpu};
     for (int rank = 0; rank < world->world_size; rank++) {
         int sharing = 1;
-        for (int earlier = 0; earlier < rank; earlier++)
-            sharing += memcmp(&all[earlier], &all[rank], sizeof mine) == 0;
+        for (int earlier = 0; earlier < rank; earlier++) {
+            if (memcmp(&all[earlier].gpu, &all[rank].gpu, sizeof mine.gpu))
+                continue;
+            sharing++;
+            census->nccl_sees_twins |= strcmp(all[earlier].nccl_host, all[rank].nccl_host) == 0;
+        }
         census->gpus += sharing == 1;
         if (sharing > census->most_sharing)
             census->most_sharing = sharing;

@@ -23,6 +23,8 @@ typedef struct {
     int gpus;         /* that the world uses */
     int most_sharing; /* ranks on the fullest of them */
     bool one_process;
+    bool nccl_sees_twins; /* two ranks on one GPU that NCCL would take for one host's */
+    CUuuid uuid;          /* of this rank's GPU */
 } bench_census;
 
 /* Collective, and fails on all ranks or none. */

@@ -9,8 +9,13 @@
 #include "bench/count_gpus.h"
 #include "bench/failure.h"
 #include "bench/measure.h"
+#include "bench/tune.h"
 #include "bootstrap/launcher.h"
 #include "tools/spawn.h"
+
+#ifdef OH_WITH_CUDA
+#include "bench/nccl.h"
+#endif
 
 #define MOST_DEFAULT_CPU_RANKS 8
 
@@ -100,8 +105,9 @@ static onehop_status check_host_memory(const bench_options *options)
     for (int i = 0; i < options->collective_count; i++) {
         int count = bench_make_rows(options, options->collectives[i], options->ranks, rows);
         for (const bench_row *row = rows; row < rows + count; row++) {
+            size_t call_bytes = bench_call_bytes(row, options->ranks, options->in_place);
             size_t needed =
-                options->ranks * bench_call_bytes(row, options->ranks, options->in_place);
+                options->ranks * call_bytes * bench_device_cpu.batch_calls(options, call_bytes);
             if (needed > present / 4 * 3)
                 return oh_fail(ONEHOP_ERR_ARGUMENT,
                                "%s of %zu bytes on %d ranks needs %zu MiB of memory, more than "
@@ -217,6 +223,25 @@ static int run_as_processes(const job *self, char **argv)
     return oh_spawn_ranks(ranks, self->gpus ? OH_BIND_NONE : OH_BIND_CORE, false, argv);
 }
 
+/* For a process that runs ranks itself, before it has threads. */
+static void prepare_process(job *self)
+{
+    bench_options *options = &self->options;
+
+    if (options->tuning_file)
+        bench_tune_set_environment();
+#ifdef OH_WITH_CUDA
+    if (!self->gpus || options->no_nccl)
+        return;
+    bench_nccl_set_environment();
+    /* With NCCL_DEBUG set, NCCL prints on the standard output. */
+    if (options->json) {
+        options->json_fd = dup(STDOUT_FILENO);
+        dup2(STDERR_FILENO, STDOUT_FILENO);
+    }
+#endif
+}
+
 int main(int argc, char **argv)
 {
     job self = {0};
@@ -230,9 +255,10 @@ int main(int argc, char **argv)
     if (settle(&self))
         return fail(own_rank(&self));
 
-    if (self.options.ranks == self.launcher.world_size)
-        return run_as_one_rank(&self);
-    if (self.gpus && (self.options.one_process || self.gpus < self.options.ranks))
-        return run_as_threads(&self);
-    return run_as_processes(&self, argv);
+    bool one_rank = self.options.ranks == self.launcher.world_size;
+    bool threads = self.gpus && (self.options.one_process || self.gpus < self.options.ranks);
+    if (!one_rank && !threads)
+        return run_as_processes(&self, argv);
+    prepare_process(&self);
+    return one_rank ? run_as_one_rank(&self) : run_as_threads(&self);
 }

@@ -1,122 +1,156 @@
 #include "bench/measure.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
-#include "backend/backend.h"
-#include "base/error.h"
-#include "bench/report.h"
+#include "bench/progress.h"
+#include "bench/result_file.h"
+#include "bench/tune.h"
 
-/* What a rank saw of one contender in one row. */
+/* As many as one exchange of the bootstrap carries. */
+#define TIMES_AT_ONCE 1024
+
+/* The first wrong result that a rank saw of one contender in one row. */
 typedef struct {
-    uint64_t wrong; /* a bench_place */
-    int wrong_replay;
-    float microseconds[BENCH_MAX_SAMPLES];
-} record;
+    uint64_t place; /* a bench_place */
+    int64_t replay;
+} fault;
 
 typedef struct {
     bench_rank rank;
     const oh_world *world;
     const bench_device *device;
+    const bench_format *format;
     bench_report report;
-    bool right;
-    record mine[BENCH_CONTENDERS];
-    record all[ONEHOP_MAX_RANKS];
+    bench_progress progress;
+    float *times; /* this rank's samples of a row, by contender */
+    fault faults[BENCH_CONTENDERS];
+    float gathered[ONEHOP_MAX_RANKS * TIMES_AT_ONCE];
 } run;
+
+static float *times_of(const run *self, bench_contender contender)
+{
+    return self->times + (size_t)contender * self->rank.options->samples;
+}
 
 /* Contenders take turns, so that a drift in the machine's speed falls on all alike. */
 static onehop_status take_samples(run *self, bench_workload *work, unsigned contenders)
 {
     const bench_options *options = self->rank.options;
+    int replays = options->warmups + options->samples;
 
-    for (int replay = 0; replay < options->warmups + options->samples; replay++) {
-        int sample = replay < options->warmups ? 0 : replay - options->warmups;
+    memset(self->faults, 0, sizeof self->faults);
+    for (int replay = 0; replay < replays; replay++) {
+        int sample = MAX(0, replay - options->warmups);
         for (bench_contender contender = 0; contender < BENCH_CONTENDERS; contender++) {
-            record *mine = &self->mine[contender];
             uint64_t wrong = 0;
             if (!(contenders >> contender & 1))
                 continue;
-            OH_TRY(self->device->sample(&self->rank, work, contender, &mine->microseconds[sample],
-                                        &wrong));
-            if (replay == 0 || !mine->wrong) {
-                mine->wrong = wrong;
-                mine->wrong_replay = replay;
-            }
+            OH_TRY(self->device->sample(&self->rank, work, contender,
+                                        &times_of(self, contender)[sample], &wrong));
+            bool counts = !bench_is_nccl(contender) || self->report.machine.nccl.checked;
+            if (counts && !self->faults[contender].place)
+                self->faults[contender] = (fault){wrong, replay};
         }
+        if (self->world->rank == 0)
+            bench_progress_show(&self->progress, work->row, replay + 1, replays);
     }
     return ONEHOP_OK;
 }
 
-static int ascending(const void *left, const void *right)
+/* Turns this rank's times into those of the slowest rank in each sample. */
+static onehop_status take_slowest(run *self, float *times)
 {
-    float a = *(const float *)left;
-    float b = *(const float *)right;
-
-    return (a > b) - (a < b);
+    for (int left = self->rank.options->samples; left > 0; left -= TIMES_AT_ONCE) {
+        int count = MIN(left, TIMES_AT_ONCE);
+        OH_TRY(oh_bootstrap_all_gather(self->world->bootstrap, times, self->gathered,
+                                       count * sizeof *times));
+        for (int i = 0; i < count * self->world->world_size; i++)
+            times[i % count] = fmaxf(times[i % count], self->gathered[i]);
+        times += count;
+    }
+    return ONEHOP_OK;
 }
 
-static void summarise_times(const run *self, bench_result *result)
-{
-    int samples = self->rank.options->samples;
-    float slowest[BENCH_MAX_SAMPLES] = {0};
-
-    for (int rank = 0; rank < self->world->world_size; rank++)
-        for (int sample = 0; sample < samples; sample++)
-            if (self->all[rank].microseconds[sample] > slowest[sample])
-                slowest[sample] = self->all[rank].microseconds[sample];
-    qsort(slowest, samples, sizeof *slowest, ascending);
-    result->median_us = (slowest[(samples - 1) / 2] + slowest[samples / 2]) / 2;
-    result->least_us = slowest[0];
-    result->most_us = slowest[samples - 1];
-}
-
-static void complain(const bench_row *row, bench_contender contender, int rank, const record *found)
+static void complain(const bench_row *row, const char *culprit, int rank, const fault *found)
 {
     fprintf(stderr,
             "onehop-bench: wrong result: %s of %zu elements by %s, on rank %d, at element %llu of "
             "call %d in replay %d\n",
-            oh_collective_name(row->shape.collective), row->elements,
-            bench_contender_name(contender), rank,
-            (unsigned long long)(found->wrong % (UINT64_C(1) << BENCH_PLACE_SHIFT)),
-            (int)(found->wrong >> BENCH_PLACE_SHIFT) - 1, found->wrong_replay);
+            oh_collective_name(row->shape.collective), row->elements, culprit, rank,
+            (unsigned long long)(found->place % (UINT64_C(1) << BENCH_PLACE_SHIFT)),
+            (int)(found->place >> BENCH_PLACE_SHIFT) - 1, (int)found->replay);
+}
+
+static onehop_status count_wrong_ranks(run *self, const bench_row *row, const char *culprit,
+                                       const fault *mine, int *wrong_ranks)
+{
+    fault all[ONEHOP_MAX_RANKS];
+
+    OH_TRY(oh_bootstrap_all_gather(self->world->bootstrap, mine, all, sizeof *mine));
+    for (int rank = 0; rank < self->world->world_size; rank++) {
+        if (!all[rank].place)
+            continue;
+        self->report.right = false;
+        if ((*wrong_ranks)++ == 0 && self->world->rank == 0)
+            complain(row, culprit, rank, &all[rank]);
+    }
+    return ONEHOP_OK;
 }
 
 static onehop_status collect(run *self, bench_contender contender, bench_outcome *outcome)
 {
     bench_result *result = &outcome->results[contender];
+    char culprit[64];
 
-    OH_TRY(oh_bootstrap_all_gather(self->world->bootstrap, &self->mine[contender], self->all,
-                                   sizeof(record)));
+    OH_TRY(take_slowest(self, times_of(self, contender)));
     result->ran = true;
-    summarise_times(self, result);
-    for (int rank = 0; rank < self->world->world_size; rank++) {
-        if (!self->all[rank].wrong)
-            continue;
-        self->right = false;
-        if (result->wrong_ranks++ == 0 && self->world->rank == 0)
-            complain(outcome->row, contender, rank, &self->all[rank]);
-    }
+    result->us = bench_summarise(times_of(self, contender), self->rank.options->samples);
+    snprintf(culprit, sizeof culprit, "%s%s", bench_is_nccl(contender) ? "NCCL with " : "",
+             bench_contender_name(contender));
+    return count_wrong_ranks(self, &outcome->row, culprit, &self->faults[contender],
+                             &result->wrong_ranks);
+}
+
+/* Each is held to the same expected bits, so the two agree if neither is wrong. */
+static onehop_status cross_check(run *self, bench_workload *work, bench_outcome *outcome)
+{
+    bench_result *ours = &outcome->results[BENCH_ONEHOP];
+    fault mine = {0};
+    int wrong_ranks = 0;
+
+    OH_TRY(bench_fail_all(self->world, self->device->cross_check(&self->rank, work, &mine.place)));
+    OH_TRY(count_wrong_ranks(self, &outcome->row, "onehop on NCCL's inputs", &mine, &wrong_ranks));
+    ours->wrong_ranks = MAX(ours->wrong_ranks, wrong_ranks);
+    outcome->cross_checked = true;
+    outcome->agrees = !wrong_ranks && bench_nccl_was_right(outcome);
     return ONEHOP_OK;
 }
 
 static onehop_status measure_workload(run *self, bench_workload *work)
 {
-    const oh_world *world = self->world;
     onehop_comm *comm = self->rank.comm;
-    bench_outcome outcome = {.row = work->row};
+    bench_outcome *outcome = &self->report.outcomes[self->report.count++];
     unsigned contenders = 0;
 
-    OH_TRY(oh_agree(world, self->device->prepare(&self->rank, work, &contenders)));
+    outcome->row = *work->row;
+    OH_TRY(self->device->prepare(&self->rank, work, &contenders));
     onehop_status status = take_samples(self, work, contenders);
-    if (status) /* The peers may be waiting in a call, where only this reaches them. */
-        return oh_bootstrap_fail(world->bootstrap, status, world->rank, "rank %d: %s", world->rank,
-                                 onehop_last_error());
+    bench_progress_end_row(&self->progress);
+    OH_TRY(bench_fail_all(self->world, status));
     for (bench_contender contender = 0; contender < BENCH_CONTENDERS; contender++)
         if (contenders >> contender & 1)
-            OH_TRY(collect(self, contender, &outcome));
-    comm->backend->path(comm->state, &work->row->shape, outcome.path);
-    if (world->rank == 0)
-        bench_report_row(&self->report, &outcome);
+            OH_TRY(collect(self, contender, outcome));
+    if (outcome->results[BENCH_NCCL].ran && self->report.machine.nccl.checked)
+        OH_TRY(cross_check(self, work, outcome));
+    comm->backend->path(comm->state, &work->row->shape, outcome->path);
+    if (self->world->rank == 0 && self->format->row) {
+        self->format->row(&self->report, outcome);
+        fflush(stdout);
+    }
     return ONEHOP_OK;
 }
 
@@ -156,33 +190,104 @@ static onehop_status measure_collective(run *self, oh_collective collective)
     return status;
 }
 
+static int count_rows(const bench_options *options, int world_size)
+{
+    bench_row rows[BENCH_MAX_SIZES];
+    int count = 0;
+
+    for (int i = 0; i < options->collective_count; i++)
+        count += bench_make_rows(options, options->collectives[i], world_size, rows);
+    return count;
+}
+
+/* What only rank 0 needs, and what would fail it at the end. */
+static onehop_status prepare_report(run *self)
+{
+    const bench_options *options = self->rank.options;
+    bench_report *report = &self->report;
+    bool refused;
+
+    report->has_limits = self->device != &bench_device_cpu && !options->tuning_file;
+    if (report->has_limits)
+        OH_TRY(oh_find_limits(self->world->settings.tuning, &self->world->machine, &report->limits,
+                              report->basis, &refused));
+    return options->csv_file ? bench_check_writable(options->csv_file) : ONEHOP_OK;
+}
+
+static onehop_status start(run *self)
+{
+    const bench_options *options = self->rank.options;
+    const oh_world *world = self->world;
+    bench_report *report = &self->report;
+    bench_seat seat = {0};
+
+    OH_TRY(oh_agree(world, world->rank == 0 ? prepare_report(self) : ONEHOP_OK));
+    OH_TRY(self->device->open(&self->rank, &report->machine));
+    if (options->tuning_file)
+        OH_TRY(bench_tune_start(&self->rank, &report->machine));
+    oh_host_name(seat.host);
+    memcpy(seat.uuid, report->machine.uuid, sizeof seat.uuid);
+    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &seat, report->seats, sizeof seat));
+    report->timed = !strcasestr(report->machine.name, "simulated");
+    if (world->rank == 0 && self->format->start) {
+        self->format->start(report);
+        fflush(stdout);
+    }
+    bench_progress_start(&self->progress, count_rows(options, world->world_size));
+    return ONEHOP_OK;
+}
+
+/* Files are written only after a run that was right. The figures are printed even if that fails. */
+static onehop_status finish(run *self)
+{
+    const bench_options *options = self->rank.options;
+    bench_report *report = &self->report;
+    onehop_status saved = ONEHOP_OK;
+
+    if (report->right && options->tuning_file)
+        saved = bench_tune_finish(report, &self->world->machine);
+    OH_TRY(self->format->finish(report));
+    if (fflush(stdout) || ferror(stdout))
+        return oh_fail(ONEHOP_ERR_SYSTEM, "the report could not be written: %m");
+    return report->right && options->csv_file ? bench_write_csv(report) : saved;
+}
+
 static onehop_status measure_all(run *self)
 {
     const bench_options *options = self->rank.options;
-    bool reports = self->world->rank == 0;
-    bench_machine machine = {0};
 
-    OH_TRY(self->device->open(&self->rank, &machine));
-    if (reports)
-        bench_report_start(&self->report, &self->rank, self->device, &machine);
+    OH_TRY(start(self));
     for (int i = 0; i < options->collective_count; i++)
         OH_TRY(measure_collective(self, options->collectives[i]));
     /* No rank exits before the report is out, since a launcher may then end the others. */
-    return oh_agree(self->world,
-                    reports ? bench_report_finish(&self->report, self->right) : ONEHOP_OK);
+    return oh_agree(self->world, self->world->rank == 0 ? finish(self) : ONEHOP_OK);
 }
 
 onehop_status bench_measure(const bench_options *options, const bench_device *device,
                             onehop_comm *comm, bool *right)
 {
     run self = {
-        .rank = {options, comm, NULL}, .world = &comm->world, .device = device, .right = true};
+        .rank = {.options = options, .comm = comm},
+        .world = &comm->world,
+        .device = device,
+        .format = options->json           ? &bench_format_json
+                  : options->single_calls ? &bench_format_single_calls
+                                          : &bench_format_table,
+        .report = {.options = options,
+                   .device = device,
+                   .world_size = comm->world.world_size,
+                   .right = true},
+        .times = calloc((size_t)BENCH_CONTENDERS * options->samples, sizeof(float)),
+    };
     char message[OH_MESSAGE_BYTES];
 
+    if (!self.times)
+        return bench_fail_all(self.world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for the samples"));
     onehop_status status = measure_all(&self);
     snprintf(message, sizeof message, "%s", onehop_last_error());
+    onehop_comm_destroy(self.rank.two_shot);
     device->close(&self.rank);
-    bench_report_free(&self.report);
-    *right = self.right;
+    free(self.times);
+    *right = self.report.right;
     return status ? oh_fail(status, "%s", message) : ONEHOP_OK;
 }

@@ -66,6 +66,36 @@ uint64_t bench_random(onehop_dtype dtype, onehop_op op, int source, size_t index
     return sign_and_exponent << type.mantissa_bits | (noise & low_bits(type.mantissa_bits));
 }
 
+/* A whole number, of which the ranks' add up to at most `budget`. */
+static uint64_t share_of(uint64_t budget, int rank, int world_size, size_t index)
+{
+    uint64_t most = (budget + (rank + index) % world_size) / world_size;
+
+    return bench_random(ONEHOP_U32, ONEHOP_SUM, rank, index) % (most + 1);
+}
+
+uint64_t bench_exact_random(onehop_dtype dtype, onehop_op op, int rank, int world_size,
+                            size_t index)
+{
+    format type = formats[dtype];
+    uint64_t any = bench_random(dtype, op, rank, index);
+
+    if (!type.exponent_bits)
+        return op == ONEHOP_AVG ? share_of(INT8_MAX, rank, world_size, index) : any;
+    if (op == ONEHOP_SUM || op == ONEHOP_AVG)
+        return bench_encode(
+            dtype, (double)share_of(UINT64_C(2) << type.mantissa_bits, rank, world_size, index));
+    if (op == ONEHOP_PROD && index % world_size != (size_t)rank)
+        return bench_encode(dtype, copysign(1, bench_decode(dtype, any)));
+    return any;
+}
+
+/* NCCL averages floats by multiplying each with 1 / ranks. */
+bool bench_can_be_exact(onehop_dtype dtype, onehop_op op, int world_size)
+{
+    return op != ONEHOP_AVG || !formats[dtype].exponent_bits || !(world_size & (world_size - 1));
+}
+
 /* One operation on two floats, done in double and then rounded to float, gives the float result. */
 static uint64_t reduce_floats(onehop_dtype dtype, onehop_op op, const uint64_t *elements, int count)
 {

@@ -14,6 +14,12 @@ uint64_t bench_encode(onehop_dtype dtype, double value);
  * mantissa; integers for a product are odd, so that it keeps its low bits. */
 uint64_t bench_random(onehop_dtype dtype, onehop_op op, int source, size_t index);
 
+/* The same, but such that a reduction over the ranks rounds nowhere, whatever its order and however
+ * narrow its accumulator; that holds if bench_can_be_exact. */
+uint64_t bench_exact_random(onehop_dtype dtype, onehop_op op, int rank, int world_size,
+                            size_t index);
+bool bench_can_be_exact(onehop_dtype dtype, onehop_op op, int world_size);
+
 /* The reduction that onehop promises, of one element from each rank. */
 uint64_t bench_reduce(onehop_dtype dtype, onehop_op op, const uint64_t *elements, int count);
 

@@ -1,14 +1,14 @@
 #include "bench/options.h"
 
-#include <argp.h>
 #include <ctype.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "base/settings.h"
+#include "bench/parser.h"
 #include "bench/words.h"
 #include "tools/version.h"
+
+#define MOST_CALLS 10000000
 
 enum {
     KEY_DEVICE = 256,
@@ -23,14 +23,27 @@ enum {
     KEY_WARMUPS,
     KEY_SAMPLES,
     KEY_BASELINES,
+    KEY_NO_NCCL,
+    KEY_ELEMENT_LIST,
+    KEY_NWARMUP,
+    KEY_COUNT,
+    KEY_CACHE,
+    KEY_COMPUTE,
+    KEY_OUTFILE,
+    KEY_LOCAL_RANK,
+    KEY_TUNE,
     KEY_JSON
 };
 
 static const struct argp_option flags[] = {
-    {NULL, 0, NULL, 0, "Where:", 1},
-    {"ranks", 'n', "N", 0, "Ranks to start (default: one per GPU, or per core up to 8)", 0},
+    {NULL, 0, NULL, 0, "What to run:", 1},
+    {"ranks", 'n', "N", 0, "Default: one per GPU, or per core up to 8", 0},
     {"device", KEY_DEVICE, "cpu|cuda", 0, "Default: cuda if there is a GPU", 0},
     {"one-process", KEY_ONE_PROCESS, NULL, 0, "Keep GPU ranks in one process", 0},
+    {"dtype", KEY_DTYPE, "TYPE", 0, "bf16 (default), fp16, fp32, fp8e4m3, int32, ...", 0},
+    {"op", KEY_OP, "OP", 0, "sum (default), prod, max, min or avg", 0},
+    {"in-place", KEY_IN_PLACE, NULL, 0, "The output overwrites the input", 0},
+    {"json", KEY_JSON, NULL, 0, "Print JSON in place of the table", 0},
     {NULL, 0, NULL, 0, "Sizes, of the whole message (default: --tokens 1 8 32 128):", 2},
     {"tokens", KEY_TOKENS, "N...", 0, "Rows, padded up to a multiple of the ranks", 0},
     {"hidden-size", KEY_HIDDEN_SIZE, "N", 0, "Elements in a row (default: 7168)", 0},
@@ -38,80 +51,28 @@ static const struct argp_option flags[] = {
     {"min-bytes", 'b', "BYTES", 0, "Start of a byte range (default: 8)", 0},
     {"max-bytes", 'e', "BYTES", 0, "End of a byte range (default: 1M)", 0},
     {"step-factor", 'f', "N", 0, "Ratio of the sizes in a byte range (default: 2)", 0},
-    {NULL, 0, NULL, 0, "The call:", 3},
-    {"dtype", KEY_DTYPE, "TYPE", 0,
-     "bf16 (default), fp16, fp32, fp64, fp8e4m3, fp8e5m2, int8, uint8, int32, uint32, int64 or "
-     "uint64",
-     0},
-    {"op", KEY_OP, "OP", 0, "sum (default), prod, max, min or avg", 0},
-    {"in-place", KEY_IN_PLACE, NULL, 0, "The output overwrites the input", 0},
-    {NULL, 0, NULL, 0, "Timing and output:", 4},
-    {"graph-repeats", KEY_REPEATS, "N", 0, "Calls in a graph, or a CPU sample (default: 20)", 0},
-    {"warmup-replays", KEY_WARMUPS, "N", 0, "Replays that are not timed (default: 5)", 0},
-    {"samples", KEY_SAMPLES, "N", 0, "Replays that are timed (default: 15)", 0},
-    {"baselines", KEY_BASELINES, NULL, 0, "Also time two plain GPU all-reduces and an empty kernel",
-     0},
-    {"json", KEY_JSON, NULL, 0, "Print JSON in place of the table", 0},
+    {NULL, 0, NULL, 0, "Timing batches of calls, on a GPU as graphs beside NCCL's:", 3},
+    {"graph-repeats", KEY_REPEATS, "N", 0, "Calls in a batch (default: 20)", 0},
+    {"warmup-replays", KEY_WARMUPS, "N", 0, "Batches that are not timed (default: 5)", 0},
+    {"samples", KEY_SAMPLES, "N", 0, "Batches that are timed (default: 15)", 0},
+    {"baselines", KEY_BASELINES, NULL, 0, "Add two plain all-reduces and an empty kernel", 0},
+    {"no-nccl", KEY_NO_NCCL, NULL, 0, "Leave NCCL out", 0},
+    {"tune", KEY_TUNE, "FILE", OPTION_ARG_OPTIONAL, "Save switch points for ONEHOP_TUNING", 0},
+    {NULL, 0, NULL, 0, "Timing each call alone, as DeepSpeed does (default: a CPU all-reduce):", 4},
+    {"elementlist", KEY_ELEMENT_LIST, NULL, 0, "Double from 1 to --elements (default: 16384)", 0},
+    {"nwarmup", KEY_NWARMUP, "N", 0, "Calls that are not timed (default: 16)", 0},
+    {"count", KEY_COUNT, "N", 0, "Calls that are timed (default: 1000)", 0},
+    {"cache", KEY_CACHE, NULL, 0, "Reuse the buffers, with no fresh input", 0},
+    {"compute", KEY_COMPUTE, NULL, 0, "Multiply by a matrix between calls", 0},
+    {"outfile", KEY_OUTFILE, "FILE", 0, "Also write the table as CSV", 0},
+    /* DeepSpeed's launcher adds it to every command. The environment says the same. */
+    {"local_rank", KEY_LOCAL_RANK, "N", OPTION_HIDDEN, NULL, 0},
     {0},
 };
 
-typedef struct {
-    bench_options *options;
-    const char *list; /* "--tokens" or "--elements", once one has been given */
-    bool list_open;   /* nothing but its values has come since */
-    size_t min_bytes, max_bytes, factor;
-} parser;
-
-/* Whether it reads as one number with commas between its thousands. */
-static bool has_thousands(const char *text)
-{
-    int end = 0;
-    int groups = 0;
-
-    if (sscanf(text, " %*3[0-9]%n", &end) < 0 || !end)
-        return false;
-    for (text += end; *text == ',' && strspn(text + 1, "0123456789") == 3; text += 4)
-        groups++;
-    return groups && !text[strspn(text, " \t\r\n")];
-}
-
-static void add_sizes(struct argp_state *state, const char *text)
-{
-    parser *self = state->input;
-    bench_options *options = self->options;
-    char *copy = strdupa(text);
-    char *rest = NULL;
-
-    for (char *item = strtok_r(copy, ", \t\r\n", &rest); item;
-         item = strtok_r(NULL, ", \t\r\n", &rest)) {
-        /* Short lists of tokens, such as 32,128, are too common to refuse. */
-        if ((item[0] == '0' && item[1]) || (options->unit == BENCH_ELEMENTS && has_thousands(text)))
-            argp_error(state,
-                       "%s '%s' could be one number or several: write a number with no separators "
-                       "or leading zeros, and a list with spaces",
-                       self->list, text);
-        if (options->size_count == BENCH_MAX_SIZES)
-            argp_error(state, "%s takes at most %d values", self->list, BENCH_MAX_SIZES);
-        options->sizes[options->size_count++] =
-            bench_number(state, self->list, item, 1, BENCH_MAX_BYTES);
-    }
-    self->list_open = true;
-}
-
-static void start_list(struct argp_state *state, const char *flag, bench_unit unit, char *text)
-{
-    parser *self = state->input;
-
-    if (self->list && self->options->unit != unit)
-        argp_error(state, "give sizes one way: --tokens, --elements or a byte range");
-    self->list = flag;
-    self->options->unit = unit;
-    add_sizes(state, text);
-}
-
 static void add_collective(struct argp_state *state, const char *text)
 {
-    bench_options *options = ((parser *)state->input)->options;
+    bench_options *options = ((bench_parser *)state->input)->options;
     oh_collective collective = bench_collective_named(state, text);
 
     for (int i = 0; i < options->collective_count; i++)
@@ -120,84 +81,84 @@ static void add_collective(struct argp_state *state, const char *text)
     options->collectives[options->collective_count++] = collective;
 }
 
-static void expand_range(struct argp_state *state)
+static const char *file_name(struct argp_state *state, const char *flag, const char *text)
 {
-    parser *self = state->input;
-    bench_options *options = self->options;
-    size_t element_bytes = oh_dtype_bytes(options->dtype);
-    size_t least = self->min_bytes ? self->min_bytes : 8;
-    size_t most = self->max_bytes ? self->max_bytes : 1 << 20;
-
-    if (self->list)
-        argp_error(state, "give sizes one way: --tokens, --elements or a byte range");
-    if (least > most && self->min_bytes && self->max_bytes)
-        argp_error(state, "--min-bytes (%zu) is above --max-bytes (%zu)", least, most);
-    if (least > most)
-        least = most = self->min_bytes ? least : most;
-    options->unit = BENCH_ELEMENTS;
-    for (size_t bytes = least; bytes <= most; bytes *= self->factor ? self->factor : 2)
-        options->sizes[options->size_count++] = (bytes + element_bytes - 1) / element_bytes;
+    if (!*text || strncmp(text, "--", 2) == 0)
+        argp_error(state, "%s takes the name of a file, not '%s'", flag, text);
+    return text;
 }
 
-static void settle_sizes(struct argp_state *state)
+static error_t parse_single_calls(int key, char *text, struct argp_state *state)
 {
-    parser *self = state->input;
+    bench_parser *self = state->input;
     bench_options *options = self->options;
 
-    if (self->min_bytes || self->max_bytes || self->factor)
-        expand_range(state);
-    else if (!self->list)
-        start_list(state, "--tokens", BENCH_TOKENS, "1 8 32 128");
-    if (!options->size_count)
-        argp_error(state, "%s has no values", self->list);
-
-    bool tokens = options->unit == BENCH_TOKENS;
-    size_t unit_bytes = oh_dtype_bytes(options->dtype) * (tokens ? options->hidden_size : 1);
-    for (int i = 0; i < options->size_count; i++)
-        if (options->sizes[i] > BENCH_MAX_BYTES / unit_bytes)
-            argp_error(state, "%zu %s of %zu bytes are more than 64 GiB, the largest message",
-                       options->sizes[i], tokens ? "tokens" : "elements", unit_bytes);
+    switch (key) {
+    case KEY_ELEMENT_LIST:
+        self->single_flag = "--elementlist";
+        self->element_list = true;
+        return 0;
+    case KEY_NWARMUP:
+        self->single_flag = "--nwarmup";
+        options->warmups = bench_number(state, self->single_flag, text, 0, MOST_CALLS);
+        return 0;
+    case KEY_COUNT:
+        self->single_flag = "--count";
+        options->samples = bench_number(state, self->single_flag, text, 1, MOST_CALLS);
+        return 0;
+    case KEY_CACHE:
+        self->single_flag = "--cache";
+        options->cache = true;
+        return 0;
+    case KEY_COMPUTE:
+        self->single_flag = "--compute";
+        options->compute = true;
+        return 0;
+    case KEY_OUTFILE:
+        self->single_flag = "--outfile";
+        options->csv_file = file_name(state, self->single_flag, text);
+        return 0;
+    default:
+        return ARGP_ERR_UNKNOWN;
+    }
 }
 
-static void check_rmsnorm(struct argp_state *state, const bench_options *options)
+static error_t parse_batches(int key, char *text, struct argp_state *state)
 {
-    onehop_dtype dtype = options->dtype;
+    bench_parser *self = state->input;
+    bench_options *options = self->options;
 
-    if (dtype != ONEHOP_BF16 && dtype != ONEHOP_F16 && dtype != ONEHOP_F32)
-        argp_error(state, "all-reduce-rmsnorm takes bf16, fp16 or fp32, not %s",
-                   oh_dtype_name(dtype));
-    if (options->op != ONEHOP_SUM)
-        argp_error(state, "all-reduce-rmsnorm always sums; it cannot take --op %s",
-                   oh_op_name(options->op));
-    if (options->hidden_size > ONEHOP_MAX_HIDDEN_SIZE)
-        argp_error(state, "all-reduce-rmsnorm takes a --hidden-size up to %d, not %zu",
-                   ONEHOP_MAX_HIDDEN_SIZE, options->hidden_size);
-}
-
-static void finish(struct argp_state *state)
-{
-    bench_options *options = ((parser *)state->input)->options;
-
-    settle_sizes(state);
-    if (!options->collective_count)
-        for (oh_collective plain = OH_ALL_REDUCE; plain <= OH_REDUCE_SCATTER; plain++)
-            options->collectives[options->collective_count++] = plain;
-    for (int i = 0; i < options->collective_count; i++)
-        if (options->collectives[i] == OH_RMSNORM)
-            check_rmsnorm(state, options);
-    if (options->baselines && (options->dtype != ONEHOP_BF16 || options->op != ONEHOP_SUM))
-        argp_error(state, "--baselines needs --dtype bf16 and --op sum");
-    if (options->baselines || options->one_process) {
-        if (options->device == BENCH_CPU)
-            argp_error(state, "%s needs --device cuda",
-                       options->baselines ? "--baselines" : "--one-process");
-        options->device = BENCH_CUDA;
+    switch (key) {
+    case KEY_REPEATS:
+        self->batch_flag = "--graph-repeats";
+        options->repeats = bench_number(state, self->batch_flag, text, 1, 500);
+        return 0;
+    case KEY_WARMUPS:
+        self->batch_flag = "--warmup-replays";
+        options->warmups = bench_number(state, self->batch_flag, text, 0, 1000);
+        return 0;
+    case KEY_SAMPLES:
+        self->batch_flag = "--samples";
+        options->samples = bench_number(state, self->batch_flag, text, 1, 1000);
+        return 0;
+    case KEY_BASELINES:
+        options->baselines = true;
+        return 0;
+    case KEY_NO_NCCL:
+        options->no_nccl = true;
+        return 0;
+    case KEY_TUNE:
+        options->tuning_file = text ? file_name(state, "--tune", text) : "";
+        self->next = text ? BENCH_NEXT_COLLECTIVE : BENCH_NEXT_TUNING_FILE;
+        return 0;
+    default:
+        return parse_single_calls(key, text, state);
     }
 }
 
 static error_t parse_value(int key, char *text, struct argp_state *state)
 {
-    parser *self = state->input;
+    bench_parser *self = state->input;
     bench_options *options = self->options;
 
     switch (key) {
@@ -225,37 +186,32 @@ static error_t parse_value(int key, char *text, struct argp_state *state)
     case KEY_OP:
         options->op = bench_op_named(state, text);
         return 0;
-    case KEY_REPEATS:
-        options->repeats = bench_number(state, "--graph-repeats", text, 1, 500);
-        return 0;
-    case KEY_WARMUPS:
-        options->warmups = bench_number(state, "--warmup-replays", text, 0, 1000);
-        return 0;
-    case KEY_SAMPLES:
-        options->samples = bench_number(state, "--samples", text, 1, BENCH_MAX_SAMPLES);
+    case KEY_LOCAL_RANK:
         return 0;
     default:
-        return ARGP_ERR_UNKNOWN;
+        return parse_batches(key, text, state);
     }
 }
 
 static error_t parse(int key, char *text, struct argp_state *state)
 {
-    parser *self = state->input;
+    bench_parser *self = state->input;
     bench_options *options = self->options;
-    bool list_open = self->list_open;
+    bench_next_word next = self->next;
 
-    self->list_open = false;
+    self->next = BENCH_NEXT_COLLECTIVE;
     switch (key) {
     case KEY_TOKENS:
-        start_list(state, "--tokens", BENCH_TOKENS, text);
+        bench_start_list(state, "--tokens", BENCH_TOKENS, text);
         return 0;
     case KEY_ELEMENTS:
-        start_list(state, "--elements", BENCH_ELEMENTS, text);
+        bench_start_list(state, "--elements", BENCH_ELEMENTS, text);
         return 0;
     case ARGP_KEY_ARG:
-        if (list_open && !isalpha((unsigned char)text[strspn(text, " ")]))
-            add_sizes(state, text);
+        if (next == BENCH_NEXT_SIZE && !isalpha((unsigned char)text[strspn(text, " ")]))
+            bench_add_sizes(state, text);
+        else if (next == BENCH_NEXT_TUNING_FILE && !bench_is_collective(text))
+            options->tuning_file = file_name(state, "--tune", text);
         else
             add_collective(state, text);
         return 0;
@@ -265,14 +221,12 @@ static error_t parse(int key, char *text, struct argp_state *state)
     case KEY_IN_PLACE:
         options->in_place = true;
         return 0;
-    case KEY_BASELINES:
-        options->baselines = true;
-        return 0;
     case KEY_JSON:
         options->json = true;
         return 0;
     case ARGP_KEY_END:
-        finish(state);
+        bench_settle_modes(state);
+        bench_settle_sizes(state);
         return 0;
     default:
         return parse_value(key, text, state);
@@ -284,16 +238,20 @@ void bench_parse_options(int argc, char **argv, bench_options *options)
     static const struct argp program = {
         .options = flags,
         .parser = parse,
-        .args_doc = "[all-reduce|all-gather|reduce-scatter|all-reduce-rmsnorm]...",
-        .doc =
-            "Time onehop's collectives (by default the first three) and check every result.\v"
-            "Under a launcher, the ranks are the launcher's. The exit status is 0 if all results "
-            "were right, 1 after a wrong result or a failure, and 2 for a bad command line.",
+        .args_doc = "[COLLECTIVE]...",
+        .doc = "Time all-reduce, all-gather, reduce-scatter (these three by default) or "
+               "all-reduce-rmsnorm, and check every result.\v"
+               "  onehop-bench -n 8 --tokens 8 32 128 --hidden-size 7168\n"
+               "  mpirun -n 2 onehop-bench --elementlist --outfile out.csv\n"
+               "Exit status: 0 if all is right, 1 if not, 2 for a bad command line.",
     };
-    parser self = {.options = options};
+    bench_parser self = {.options = options};
 
-    *options = (bench_options){
-        .hidden_size = 7168, .dtype = ONEHOP_BF16, .repeats = 20, .warmups = 5, .samples = 15};
+    *options = (bench_options){.hidden_size = 7168,
+                               .dtype = ONEHOP_BF16,
+                               .repeats = 20,
+                               .warmups = -1,
+                               .json_fd = STDOUT_FILENO};
     argp_program_version = "onehop-bench " OH_VERSION_TEXT;
     argp_err_exit_status = 2;
     argp_parse(&program, argc, argv, ARGP_IN_ORDER, NULL, &self);

@@ -5,7 +5,6 @@
 #include "base/call.h"
 
 #define BENCH_MAX_SIZES 64
-#define BENCH_MAX_SAMPLES 1000
 #define BENCH_MAX_BYTES (UINT64_C(64) << 30) /* of one message */
 #define BENCH_COLLECTIVES (OH_RMSNORM + 1)
 
@@ -24,7 +23,11 @@ typedef struct {
     bench_device_kind device;
     int ranks; /* 0 if not given */
     int repeats, warmups, samples;
-    bool in_place, one_process, baselines, json;
+    bool in_place, one_process, baselines, no_nccl, json;
+    bool single_calls; /* a sample is one call, and the table is DeepSpeed's */
+    bool cache, compute;
+    const char *csv_file, *tuning_file; /* NULL unless asked for */
+    int json_fd;
 } bench_options;
 
 /* Prints the cause and exits on a bad command line. */
@@ -35,6 +38,10 @@ typedef struct {
     size_t tokens;          /* after padding; 0 where the size is not in tokens */
     size_t elements, bytes; /* of the larger of the input and the output */
 } bench_row;
+
+/* The row for one of the options' sizes, padded for the world size. */
+bench_row bench_make_row(const bench_options *options, oh_collective collective, int world_size,
+                         size_t size);
 
 /* One collective's rows, padded for the world size, each size once. Returns how many. */
 int bench_make_rows(const bench_options *options, oh_collective collective, int world_size,

@@ -39,6 +39,17 @@ static uint64_t contribute(const maker *self, size_t index)
     return bench_reduce(shape->dtype, shape->op, elements, self->world_size);
 }
 
+static uint64_t contribute_exactly(const maker *self, size_t index)
+{
+    const oh_shape *shape = self->shape;
+    uint64_t elements[ONEHOP_MAX_RANKS];
+
+    for (int rank = 0; rank < self->world_size; rank++)
+        elements[rank] = bench_exact_random(shape->dtype, shape->op, rank, self->world_size, index);
+    put(self, BENCH_EXACT_INPUT, index, elements[self->rank]);
+    return bench_reduce(shape->dtype, shape->op, elements, self->world_size);
+}
+
 static void make_rmsnorm_row(const maker *self, size_t first, double *sums)
 {
     onehop_dtype dtype = self->shape->dtype;
@@ -81,8 +92,12 @@ static void make_plain(const maker *self)
             uint64_t element = bench_random(shape->dtype, ONEHOP_SUM, 0, i);
             put(self, BENCH_INPUT, i, element);
             put(self, BENCH_OUTPUT, i, element);
+            element = bench_random(shape->dtype, ONEHOP_SUM, 1, i);
+            put(self, BENCH_EXACT_INPUT, i, element);
+            put(self, BENCH_EXACT_OUTPUT, i, element);
         } else {
             put(self, BENCH_OUTPUT, i, contribute(self, i));
+            put(self, BENCH_EXACT_OUTPUT, i, contribute_exactly(self, i));
         }
     }
 }
@@ -95,8 +110,7 @@ onehop_status bench_make_patterns(const oh_shape *shape, int rank, int world_siz
 
     patterns->step = rmsnorm ? shape->hidden_size * oh_dtype_bytes(shape->dtype) : VECTOR_BYTES;
     patterns->period = patterns->step * (rmsnorm ? PERIOD_ROWS : PERIOD_VECTORS);
-    patterns->bytes = rmsnorm ? BENCH_WEIGHT * patterns->period + patterns->step
-                              : BENCH_RESIDUAL_IN * patterns->period;
+    patterns->bytes = BENCH_WEIGHT * patterns->period + (rmsnorm ? patterns->step : 0);
     patterns->data = malloc(patterns->bytes);
     if (!patterns->data)
         return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for the expected results");

@@ -9,10 +9,12 @@
 enum {
     BENCH_INPUT,
     BENCH_OUTPUT,
-    BENCH_RESIDUAL_IN, /* this and the rest are for RMSNorm only */
+    BENCH_RESIDUAL_IN, /* this and the next two are for RMSNorm only */
     BENCH_RESIDUAL_OUT,
     BENCH_WEIGHT,
-    BENCH_PATTERNS
+    /* In their place, the plain collectives have values that any order reduces to the same bits. */
+    BENCH_EXACT_INPUT = BENCH_RESIDUAL_IN,
+    BENCH_EXACT_OUTPUT
 };
 
 typedef struct {

@@ -1,37 +1,72 @@
-/* Rank 0's output: a table, a row at a time, or JSON at the end. */
+/* What rank 0 knows of a run, and the forms in which it is printed. */
 #ifndef BENCH_REPORT_H
 #define BENCH_REPORT_H
 
-#include <jansson.h>
-
 #include "bench/device.h"
+#include "bench/summary.h"
+#include "plan/tuning.h"
 
 typedef struct {
     bool ran;
-    double median_us, least_us, most_us; /* over the samples, of the slowest rank in each */
+    bench_summary us; /* over the samples, of the slowest rank in each */
     int wrong_ranks;
 } bench_result;
 
 typedef struct {
-    const bench_row *row;
+    bench_row row;
     char path[OH_PATH_BYTES];
     bench_result results[BENCH_CONTENDERS];
+    bool cross_checked, agrees; /* onehop with NCCL, on the same inputs */
 } bench_outcome;
 
 typedef struct {
+    char host[OH_HOST_BYTES];
+    char uuid[OH_UUID_TEXT_BYTES];
+} bench_seat;
+
+typedef struct {
     const bench_options *options;
+    const bench_device *device;
+    bench_machine machine;
     int world_size;
-    bool timed;       /* false on a simulated device */
-    json_t *document; /* with --json */
+    bench_seat seats[ONEHOP_MAX_RANKS];
+    bool timed; /* false on a simulated device */
+    bool right;
+    bool has_limits, has_tuned;
+    oh_limits limits, tuned; /* the planner's; and those that --tune saved */
+    char basis[OH_BASIS_BYTES];
+    int count;
+    bench_outcome outcomes[BENCH_COLLECTIVES * BENCH_MAX_SIZES];
 } bench_report;
+
+typedef struct {
+    void (*start)(const bench_report *report);                             /* optional */
+    void (*row)(const bench_report *report, const bench_outcome *outcome); /* optional */
+    onehop_status (*finish)(const bench_report *report);
+} bench_format;
+
+extern const bench_format bench_format_table, bench_format_single_calls, bench_format_json;
+
+/* The rows of bench_format_single_calls, into options->csv_file. */
+onehop_status bench_write_csv(const bench_report *report);
 
 const char *bench_contender_name(bench_contender contender);
 
-void bench_report_start(bench_report *report, const bench_rank *self, const bench_device *device,
-                        const bench_machine *machine);
-void bench_report_row(bench_report *report, const bench_outcome *outcome);
-/* Ends the output of a run that came to its end. */
-onehop_status bench_report_finish(bench_report *report, bool right);
-void bench_report_free(bench_report *report);
+/* The setting in which NCCL ran fastest, with BENCH_NCCL if it did not run or has no times. */
+bench_contender bench_best_nccl(const bench_report *report, const bench_outcome *outcome);
+bool bench_nccl_was_right(const bench_outcome *outcome);
+
+/* "one-shot", "two-shot" or "NCCL"; NULL where the planner has no choice to make. */
+const char *bench_planned_path(const bench_report *report, const bench_row *row);
+
+/* The two bandwidths are nccl-tests', in GB/s. */
+double bench_algorithm_bandwidth(const bench_row *row, const bench_result *result);
+double bench_bus_bandwidth(const bench_row *row, const bench_result *result, int world_size);
+
+/* A table's cell, which is "-" unless the value is known. */
+typedef struct {
+    char text[24];
+} bench_cell;
+bench_cell bench_figure(bool known, int decimals, double value);
 
 #endif

@@ -5,8 +5,8 @@ static size_t round_up(size_t value, size_t multiple)
     return (value + multiple - 1) / multiple * multiple;
 }
 
-static bench_row make_row(const bench_options *options, oh_collective collective, int world_size,
-                          size_t size)
+bench_row bench_make_row(const bench_options *options, oh_collective collective, int world_size,
+                         size_t size)
 {
     bench_row row = {.shape = {0, collective, options->dtype, ONEHOP_SUM, 0}, .elements = size};
 
@@ -35,7 +35,7 @@ int bench_make_rows(const bench_options *options, oh_collective collective, int 
     int count = 0;
 
     for (int i = 0; i < options->size_count; i++) {
-        bench_row row = make_row(options, collective, world_size, options->sizes[i]);
+        bench_row row = bench_make_row(options, collective, world_size, options->sizes[i]);
         int same = 0;
         while (same < count && rows[same].elements != row.elements)
             same++;

@@ -1,5 +1,5 @@
-BENCH_CUDA_SOURCES := bench/count_gpus.c bench/device_cuda.c bench/gpu.c
-BENCH_OBJECTS      := $(call objects,$(filter-out $(BENCH_CUDA_SOURCES),$(wildcard bench/*.c))) \
+BENCH_CUDA_SOURCES := bench/count_gpus.c bench/device_cuda.c bench/gpu.c bench/nccl.c bench/replay.c
+BENCH_OBJECTS      := $(call objects,$(filter-out $(BENCH_CUDA_SOURCES),$(wildcard bench/*.c)) tools/origin.c) \
                       $(SPAWN_OBJECTS)
 BENCH_LIBS         := $(SPAWN_LIBS) -ljansson -lm
 
@@ -7,7 +7,7 @@ ifneq ($(NVCC),)
 # All that a program needs, beside the static library, to launch the baselines.
 BASELINE_OBJECTS := $(call objects,bench/baselines/baselines.c bench/gpu.c) \
                     $(BUILD)/obj/bench/baselines/baseline_kernels.fatbin.o
-BENCH_OBJECTS    += $(BASELINE_OBJECTS) $(call objects,bench/count_gpus.c bench/device_cuda.c) \
+BENCH_OBJECTS    += $(BASELINE_OBJECTS) $(call objects,$(filter-out bench/gpu.c,$(BENCH_CUDA_SOURCES))) \
                     $(BUILD)/obj/bench/harness.fatbin.o
 
 $(BUILD)/obj/bench/harness.fatbin: bench/patience.h bench/tensor.h

@@ -59,6 +59,14 @@ static int choose(struct argp_state *state, const char *what, const char *text,
     return 0;
 }
 
+bool bench_is_collective(const char *text)
+{
+    for (int i = 0; i < BENCH_COLLECTIVES; i++)
+        if (same_name(text, oh_collective_name(i)))
+            return true;
+    return false;
+}
+
 oh_collective bench_collective_named(struct argp_state *state, const char *text)
 {
     const char *names[BENCH_COLLECTIVES];

@@ -11,6 +11,7 @@ size_t bench_number(struct argp_state *state, const char *flag, const char *text
                     size_t most);
 size_t bench_bytes(struct argp_state *state, const char *flag, const char *text);
 
+bool bench_is_collective(const char *text);
 oh_collective bench_collective_named(struct argp_state *state, const char *text);
 onehop_dtype bench_dtype_named(struct argp_state *state, const char *text);
 onehop_op bench_op_named(struct argp_state *state, const char *text);

@@ -53,6 +53,7 @@ void bench_lay_out(bench_workload *work, const bench_patterns *patterns, int ran
         .element_bytes = oh_dtype_bytes(row->shape.dtype),
     };
 
+    work->buffers = whole.data;
     work->tensors = tensor_count(row);
     for (int i = 0; i < work->tensors; i++) {
         bench_tensor shard = whole;
@@ -82,6 +83,20 @@ void bench_advance(bench_workload *work)
         work->inputs[i].phase = (work->inputs[i].phase + distance) % period;
         work->outputs[i].phase = (work->outputs[i].phase + distance) % period;
     }
+}
+
+bench_workload bench_exact_view(const bench_workload *work, unsigned char *buffers)
+{
+    bench_workload view = *work;
+    bench_tensor *input = &view.inputs[0];
+    bench_tensor *output = &view.outputs[0];
+
+    view.buffers = buffers;
+    input->data = buffers + (input->data - work->buffers);
+    output->data = buffers + (output->data - work->buffers);
+    input->pattern += (BENCH_EXACT_INPUT - BENCH_INPUT) * input->period;
+    output->pattern += (BENCH_EXACT_OUTPUT - BENCH_OUTPUT) * output->period;
+    return view;
 }
 
 static onehop_status call_rmsnorm(const bench_workload *work, int call, onehop_comm *comm,

@@ -13,6 +13,7 @@ typedef struct {
     int tensors; /* of each kind: RMSNorm has the residual as a second */
     bench_tensor inputs[2], outputs[2];
     const void *weight;
+    unsigned char *buffers; /* where the tensors' data starts */
 } bench_workload;
 
 /* The memory that one call's buffers take. */
@@ -28,6 +29,9 @@ void bench_lay_out(bench_workload *work, const bench_patterns *patterns, int ran
 
 /* Moves on to the next batch's data, which differs from this one's in every buffer. */
 void bench_advance(bench_workload *work);
+
+/* A plain collective's workload on the exact patterns, with its buffers at `buffers`. */
+bench_workload bench_exact_view(const bench_workload *work, unsigned char *buffers);
 
 static inline void *bench_buffer(const bench_tensor *tensor, int call)
 {

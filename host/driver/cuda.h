@@ -9,6 +9,7 @@
 
 #define OH_CUDA_FUNCTIONS(X)                                                                       \
     X(Init, 2000)                                                                                  \
+    X(DriverGetVersion, 2020)                                                                      \
     X(GetErrorName, 6000)                                                                          \
     X(GetErrorString, 6000)                                                                        \
     X(DeviceGet, 2000)                                                                             \

@@ -1,16 +1,23 @@
 # The benchmark, linked so that its calls into the library pass through sabotage.c.
 SABOTAGED_CALLS := onehop_all_reduce onehop_all_gather onehop_reduce_scatter \
-                   onehop_all_reduce_rmsnorm $(if $(NVCC),bench_baselines_launch)
+                   onehop_all_reduce_rmsnorm $(if $(NVCC),bench_baselines_launch bench_nccl_call)
 SABOTAGED_BENCH := $(BUILD)/test/onehop-bench-sabotaged
 
 $(SABOTAGED_BENCH): $(call objects,test/programs/sabotage.c) $(BENCH_OBJECTS) $(STATIC_LIB)
 	$(LINK) $^ $(BENCH_LIBS) $(SABOTAGED_CALLS:%=-Xlinker --wrap=%)
 
+BENCH_CHOICES := $(BUILD)/test/programs/test_bench_choices
+
+$(BENCH_CHOICES): $(call objects,test/programs/test_bench_choices.c bench/summary.c \
+                                 bench/switch_points.c)
+	$(LINK) $^ -lcmocka -lm
+
 PROGRAM_TEST_BUILDS := $(BUILD)/bin/onehop-bench $(BUILD)/bin/onehop-run $(SABOTAGED_BENCH) \
-                       $(EXAMPLES) $(if $(NVCC),sim)
+                       $(BENCH_CHOICES) $(EXAMPLES) $(if $(NVCC),sim)
 TEST_BUILDS += $(PROGRAM_TEST_BUILDS)
 TESTS       += test-programs
 
 .PHONY: test-programs
 test-programs: $(PROGRAM_TEST_BUILDS)
+	$(BENCH_CHOICES)
 	ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest test/programs

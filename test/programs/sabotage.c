@@ -3,9 +3,12 @@
  *     byte      the last byte of the output of the third call is overwritten
  *     residual  the same, for RMSNorm's residual
  *     baseline  the same, for the baselines
+ *     nccl      the same, for NCCL in symmetric windows
  *     stale     the third call is given the input of the second
  *     frozen    on the CPU, every all-reduce gives the first result that its buffer held
  *     slow      on the CPU, every call takes 5 ms longer
+ *     hiccup    on the CPU, the third call takes 200 ms longer
+ *     astray    on the CPU, the third all-reduce writes its result elsewhere
  */
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +18,7 @@
 
 #ifdef OH_WITH_CUDA
 #include "bench/baselines/baselines.h"
-#include "driver/cuda.h"
+#include "bench/nccl.h"
 #endif
 
 #define WRAPPED(name) __typeof__(name) __real_##name, __wrap_##name
@@ -44,6 +47,8 @@ static const void *before(const onehop_comm *comm, const void *send)
     previous = send;
     if (asked("slow"))
         usleep(5000);
+    if (calls == 3 && asked("hiccup"))
+        usleep(200000);
     return given;
 }
 
@@ -88,8 +93,12 @@ onehop_status __wrap_onehop_all_reduce(const void *send, void *recv, size_t coun
                                        void *stream)
 {
     size_t bytes = count * oh_dtype_bytes(dtype);
-    onehop_status status =
-        __real_onehop_all_reduce(before(comm, send), recv, count, dtype, op, comm, stream);
+    unsigned char elsewhere[256];
+
+    send = before(comm, send);
+    if (calls == 3 && asked("astray") && bytes <= sizeof elsewhere)
+        return __real_onehop_all_reduce(send, elsewhere, count, dtype, op, comm, stream);
+    onehop_status status = __real_onehop_all_reduce(send, recv, count, dtype, op, comm, stream);
 
     if (asked("frozen"))
         freeze(recv, bytes);
@@ -140,6 +149,18 @@ onehop_status __wrap_bench_baselines_launch(const bench_baselines *baselines, be
 
     if (++launches[which] == 3 && asked("baseline"))
         spoil(recv, count * oh_dtype_bytes(ONEHOP_BF16), stream);
+    return status;
+}
+
+WRAPPED(bench_nccl_call);
+
+onehop_status __wrap_bench_nccl_call(bench_nccl *self, bench_contender setting,
+                                     const bench_workload *work, int call, CUstream stream)
+{
+    onehop_status status = __real_bench_nccl_call(self, setting, work, call, stream);
+
+    if (call == 2 && setting == BENCH_NCCL_WINDOWS && asked("nccl"))
+        spoil(bench_buffer(&work->outputs[0], call), work->outputs[0].bytes, stream);
     return status;
 }
 #endif

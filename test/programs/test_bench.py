@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from bench_output import assert_caught, column, report
 
 QUICK = "--graph-repeats 3 --warmup-replays 1 --samples 2"
 PLAIN = ["all-reduce", "all-gather", "reduce-scatter"]
@@ -13,24 +14,12 @@ GPU = f"@bin/onehop-bench --device cuda {QUICK}"
 SABOTAGED = f"@test/onehop-bench-sabotaged -n 2 {QUICK} --tokens 2 --hidden-size 64"
 
 
-def report(done):
-    assert done.returncode == 0, done.stderr
-    document = json.loads(done.stdout)
-    assert document["correct"] and document["rows"]
-    assert all(row["correct"] for row in document["rows"])
-    return document
-
-
-def column(document, key):
-    return [row[key] for row in document["rows"]]
-
-
 def test_defaults_give_a_checked_table_of_the_three_plain_collectives(run):
     done = run(f"@bin/onehop-bench {QUICK}", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines() if line.startswith(tuple(EVERY))]
     assert list(dict.fromkeys(row[0] for row in rows)) == PLAIN
-    assert all(int(row[3]) == int(row[1]) * 7168 * 2 and row[7] == "ok" and row[8] for row in rows)
+    assert all(int(row[3]) == int(row[1]) * 7168 * 2 and row[8] == "ok" and row[9] for row in rows)
     assert "bf16" in done.stdout and "Measured" in done.stdout
 
 
@@ -58,7 +47,7 @@ def test_bandwidths_are_those_of_nccl_tests(run):
     document = report(run(f"{CPU} -n 4 --json --elements 1001"))
     assert column(document, "elements") == [1001, 1004, 1004]
     for row, share in zip(document["rows"], [1.5, 0.75, 0.75], strict=True):
-        assert 0 < row["min_us"] <= row["time_us"] <= row["max_us"]
+        assert 0 < row["min_us"] <= row["time_us"] <= row["p99_us"] <= row["max_us"]
         assert row["algbw_gbps"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3, rel=1e-4)
         assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * share, rel=1e-4)
 
@@ -130,6 +119,18 @@ def test_a_launchers_ranks_are_used(run, launcher):
         ("all-reduce-rmsnorm --hidden-size 16385", "up to 16384"),
         ("--baselines --dtype fp32", "--baselines needs --dtype bf16"),
         ("--baselines --device cpu", "--baselines needs --device cuda"),
+        ("--elementlist --elements 8 16", "--elementlist needs one size"),
+        ("--elementlist --tokens 8", "--elementlist needs one size"),
+        ("--count 0", "--count takes a whole number from 1"),
+        ("--nwarmup -1", "--nwarmup takes a whole number from 0"),
+        ("--count 5 --samples 5", "--count times each call alone and --samples times batches"),
+        ("--cache --in-place", "--in-place overwrites them"),
+        ("--compute --device cuda", "--compute needs --device cpu"),
+        ("--outfile --cache", "--outfile takes the name of a file"),
+        ("--tune --device cpu", "CPU ranks never hand a call to NCCL"),
+        ("--tune all-reduce", "takes no collective"),
+        ("--tune --dtype fp32", "measures bf16 sums"),
+        ("--tune --no-nccl", "--tune measures against NCCL"),
     ],
 )
 def test_a_bad_command_line_names_its_cause(run, words, cause):
@@ -180,11 +181,6 @@ def test_a_broken_driver_is_named_once_when_the_cpu_stands_in(run, simulator, la
 def test_the_version_is_printed_once(run, launcher):
     done = run(f"{launcher} @bin/onehop-bench --version")
     assert re.fullmatch(r"onehop-bench \d+\.\d+\.\d+\n", done.stdout)
-
-
-def assert_caught(done, place):
-    assert done.returncode == 1, done.stderr
-    assert "WRONG" in done.stdout and place in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

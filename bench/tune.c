@@ -1,0 +1,87 @@
+#include "bench/tune.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "bench/result_file.h"
+#include "bench/switch_points.h"
+
+/* An old tuning file plays no part, and need not exist yet. */
+void bench_tune_set_environment(void)
+{
+    unsetenv("ONEHOP_TUNING");
+    setenv("ONEHOP_ALGORITHM", "one-shot", 1);
+}
+
+/* The file's other entries are kept, so it must be one that can be read. */
+static onehop_status check_file(const char *path)
+{
+    OH_TRY(bench_check_writable(path));
+    if (access(path, F_OK))
+        return ONEHOP_OK;
+    oh_tuning *tuning = malloc(sizeof *tuning);
+    onehop_status status =
+        tuning ? oh_tuning_read(path, tuning) : oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left");
+    free(tuning);
+    return status;
+}
+
+static onehop_status make_address(const oh_world *world, char address[ONEHOP_ADDRESS_BYTES])
+{
+    for (int peer = 0; peer < world->world_size; peer++)
+        if (!oh_bootstrap_same_host(world->bootstrap, peer))
+            return onehop_make_address(address);
+    return oh_bootstrap_local_address(address);
+}
+
+/* Rank 0's part. */
+static onehop_status check_run(const bench_rank *rank, const bench_machine *machine)
+{
+    if (rank->comm->world.machine.link == OH_LINK_SAME_GPU)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "there is nothing to tune: that takes two or more ranks with a GPU each, "
+                       "since no others hand a call to NCCL");
+    if (machine->nccl.absent[0][0])
+        return oh_fail(ONEHOP_ERR_NCCL, "--tune needs NCCL to measure against: %s",
+                       machine->nccl.absent[0]);
+    return check_file(rank->options->tuning_file);
+}
+
+onehop_status bench_tune_start(bench_rank *rank, const bench_machine *machine)
+{
+    const oh_world *world = &rank->comm->world;
+    char address[ONEHOP_ADDRESS_BYTES] = "";
+    char addresses[ONEHOP_MAX_RANKS][ONEHOP_ADDRESS_BYTES];
+    onehop_config config = ONEHOP_CONFIG_INIT;
+
+    OH_TRY(oh_agree(world, world->rank == 0 ? check_run(rank, machine) : ONEHOP_OK));
+    OH_TRY(oh_agree(world, world->rank == 0 ? make_address(world, address) : ONEHOP_OK));
+    /* Only a setting chooses the algorithm. Ranks that are threads meet before any reads it. */
+    setenv("ONEHOP_ALGORITHM", "two-shot", 1);
+    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, address, addresses, sizeof address));
+    config.rank = world->rank;
+    config.world_size = world->world_size;
+    config.address = addresses[0];
+    config.device = world->device;
+    config.fallback = ONEHOP_FALLBACK_NEVER;
+    return oh_agree(world, onehop_comm_create(&config, &rank->two_shot));
+}
+
+onehop_status bench_tune_finish(bench_report *report, const oh_machine *machine)
+{
+    bench_curve curves[OH_PLAIN_COLLECTIVES] = {0};
+
+    for (const bench_outcome *at = report->outcomes; at < report->outcomes + report->count; at++) {
+        const oh_shape *shape = &at->row.shape;
+        bench_curve *curve = &curves[shape->collective];
+        curve->points[curve->count++] =
+            (bench_point){oh_shape_bytes(shape), at->results[BENCH_ONEHOP].us,
+                          at->results[BENCH_TWO_SHOT].us, at->results[BENCH_NCCL].us};
+    }
+    oh_tuning_entry entry = {*machine,
+                             bench_choose_limits(curves, oh_fit_limits(machine).one_shot_bytes)};
+    OH_TRY(oh_tuning_save(report->options->tuning_file, &entry));
+    report->tuned = entry.limits;
+    report->has_tuned = true;
+    return ONEHOP_OK;
+}

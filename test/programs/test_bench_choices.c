@@ -1,0 +1,119 @@
+/* The benchmark's statistics, and its choice of switch points, on made-up timings. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "bench/switch_points.h"
+
+#define KIB ((size_t)1 << 10)
+#define FIT (48 * KIB)
+
+static bench_summary steady(double us)
+{
+    return (bench_summary){.lower_quartile = us, .median = us, .upper_quartile = us};
+}
+
+/* A letter for each size, doubling from 1 KiB. Two-shot takes 100 us, and so does NCCL with the
+ * hand-over. One-shot wins at 'w', loses at 'l', wins by 2% at '=', and at '?' wins in the median
+ * but not in a quarter of its samples. */
+static oh_limits choose(const char *story, size_t fit)
+{
+    bench_curve curves[OH_PLAIN_COLLECTIVES] = {0};
+    int count = (int)strlen(story);
+
+    curves[0].count = count;
+    for (int i = 0; i < count; i++) {
+        bench_summary ours = steady(story[i] == 'l' ? 150 : story[i] == '=' ? 98 : 50);
+        if (story[i] == '?')
+            ours.upper_quartile = 120;
+        /* Largest first, since users may give sizes in any order. */
+        curves[0].points[count - 1 - i] = (bench_point){KIB << i, ours, steady(100), steady(98)};
+    }
+    curves[1] = curves[2] = curves[0];
+    return bench_choose_limits(curves, fit);
+}
+
+static void calls_are_ours_up_to_the_last_sure_win(void **state)
+{
+    static const struct {
+        const char *story;
+        size_t largest; /* that stays ours */
+    } cases[] = {
+        {"wwwlll", 4 * KIB}, {"wwww", 8 * KIB},    {"wwlwwll", 16 * KIB}, {"lwwl", 4 * KIB},
+        {"wllwwww", KIB},    {"wwlwlwl", 2 * KIB}, {"wwlw", 2 * KIB},     {"ww==l", 2 * KIB},
+        {"w??l", KIB},       {"w", KIB},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        for (int plain = 0; plain < OH_PLAIN_COLLECTIVES; plain++)
+            assert_int_equal(choose(cases[i].story, FIT).fallback_bytes[plain],
+                             cases[i].largest + 1);
+    assert_int_equal(choose("llll", FIT).fallback_bytes[OH_ALL_GATHER], 0);
+    assert_int_equal(choose("lllwl", FIT).fallback_bytes[OH_ALL_GATHER], 0);
+}
+
+static void the_fit_decides_on_two_shots_only_beyond_the_sizes_measured(void **state)
+{
+    (void)state;
+    assert_int_equal(choose("ww=?ll", FIT).one_shot_bytes, 8 * KIB);
+    assert_int_equal(choose("wlwwll", FIT).one_shot_bytes, 8 * KIB);
+    assert_int_equal(choose("www", FIT).one_shot_bytes, FIT);
+    assert_int_equal(choose("www", SIZE_MAX).one_shot_bytes, SIZE_MAX);
+    assert_int_equal(choose("wwwwwwww", FIT).one_shot_bytes, 128 * KIB);
+    assert_int_equal(choose("lll", FIT).one_shot_bytes, KIB - 1);
+}
+
+/* With k in KiB: one shot takes 3 + k/8 and two 6 + k/32, which meet at 32. NCCL takes 10 + k/64,
+ * and 2 more when handed a call: level with one shot at 82, and with two at 384. */
+static void straight_lines_switch_where_they_cross(void **state)
+{
+    bench_curve curves[OH_PLAIN_COLLECTIVES] = {{.count = 12}};
+
+    (void)state;
+    for (int i = 0; i < curves[0].count; i++) {
+        double k = 1 << i;
+        curves[0].points[i] =
+            (bench_point){KIB << i, steady(3 + k / 8), steady(6 + k / 32), steady(10 + k / 64)};
+    }
+    curves[1] = curves[2] = curves[0];
+    curves[OH_REDUCE_SCATTER].count = 3;
+    oh_limits limits = bench_choose_limits(curves, FIT);
+    assert_int_equal(limits.one_shot_bytes, 32 * KIB);
+    assert_int_equal(limits.fallback_bytes[OH_ALL_REDUCE], 256 * KIB + 1);
+    assert_int_equal(limits.fallback_bytes[OH_ALL_GATHER], 64 * KIB + 1);
+    assert_int_equal(limits.fallback_bytes[OH_REDUCE_SCATTER], 4 * KIB + 1);
+}
+
+static void statistics_are_those_of_the_textbook(void **state)
+{
+    float few[] = {9, 4, 2, 5, 4, 7, 4, 5};
+    float many[200];
+
+    (void)state;
+    bench_summary got = bench_summarise(few, 8);
+    bench_summary expected = {2, 4, 4.5, 5, 9, 9, 5, 40};
+    assert_memory_equal(&got, &expected, sizeof got);
+    for (int i = 0; i < 200; i++)
+        many[i] = (float)(200 - i);
+    assert_int_equal(bench_summarise(many, 200).p99, 198);
+    got = bench_summarise(&(float){3}, 1);
+    expected = (bench_summary){3, 3, 3, 3, 3, 3, 3, 0};
+    assert_memory_equal(&got, &expected, sizeof got);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(calls_are_ours_up_to_the_last_sure_win),
+        cmocka_unit_test(the_fit_decides_on_two_shots_only_beyond_the_sizes_measured),
+        cmocka_unit_test(straight_lines_switch_where_they_cross),
+        cmocka_unit_test(statistics_are_those_of_the_textbook),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

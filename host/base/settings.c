@@ -35,6 +35,7 @@ typedef struct {
 
 static const setting table[] = {
     {"ONEHOP_LOG", FIELD(log_level), levels, "off, error, warn or info", CHOICE, false},
+    {"ONEHOP_MULTI_HOST", FIELD(multi_host), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_ADDRESS", FIELD(address), .type = TEXT},
     {"ONEHOP_TOKEN", FIELD(token), .type = TEXT},
     {"NCCL_SOCKET_IFNAME", FIELD(interface), .type = TEXT},

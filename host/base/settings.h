@@ -28,6 +28,7 @@ typedef struct {
     bool p2p_disabled;      /* NCCL_P2P_DISABLE: only pinned host memory is tried */
     bool multicast;         /* ONEHOP_MULTICAST, default on */
     bool dependent_launch;  /* ONEHOP_DEPENDENT_LAUNCH, default on */
+    bool multi_host;        /* ONEHOP_MULTI_HOST: every rank of every host has the drop-in */
     oh_isa isa;             /* ONEHOP_CPU_ISA */
     oh_log_level log_level; /* ONEHOP_LOG */
 } oh_settings;

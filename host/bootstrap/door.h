@@ -5,7 +5,7 @@
 
 #include <poll.h>
 
-#include "bootstrap/digest.h"
+#include "base/digest.h"
 #include "bootstrap/link.h"
 
 #define OH_DOOR_LISTENERS 8

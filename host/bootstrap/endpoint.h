@@ -6,7 +6,7 @@
 #include <netinet/in.h>
 #include <sys/un.h>
 
-#include "bootstrap/digest.h"
+#include "base/digest.h"
 
 typedef union {
     struct sockaddr_un local;

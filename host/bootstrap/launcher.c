@@ -5,11 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "bootstrap/ancestry.h"
-#include "bootstrap/digest.h"
 
 enum { RANK, WORLD_SIZE, FIRST_JOB_VARIABLE };
 

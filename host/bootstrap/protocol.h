@@ -17,9 +17,9 @@
 
 #include <netinet/in.h>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/settings.h"
-#include "bootstrap/digest.h"
 
 enum {
     OH_GREETING = 0x6f680001,

@@ -1,6 +1,6 @@
 /* SHA-256 (FIPS 180-4), HMAC (RFC 2104) and randomness: what proves that a peer has the secret. */
-#ifndef OH_BOOTSTRAP_DIGEST_H
-#define OH_BOOTSTRAP_DIGEST_H
+#ifndef OH_BASE_DIGEST_H
+#define OH_BASE_DIGEST_H
 
 #include <stdbool.h>
 

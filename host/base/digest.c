@@ -1,4 +1,4 @@
-#include "bootstrap/digest.h"
+#include "base/digest.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -14,7 +14,7 @@ SIM_FILES := $(SIM_CUDA) $(SIM_NVML) \
 SIM_TEST  := $(BUILD)/test/sim-driver
 TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
 
-include test/sim/nccl/rules.mk
+include test/sim/nccl/rules.mk test/sim/cudart/rules.mk
 
 $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
 $(SIM_NVML): $(call objects,test/sim/nvml/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
@@ -34,8 +34,9 @@ $(SIM_TEST): $(call objects,$(wildcard test/sim/tests/*.c)) $(SIM_CUDA) $(SIM_NV
 
 sim: $(SIM_FILES) ## a simulated CUDA driver; LD_LIBRARY_PATH=build/sim turns it on
 
-test-sim: $(SIM_FILES) $(SIM_TEST)
+test-sim: $(SIM_FILES) $(SIM_TEST) $(SIM_CUDART_TEST)
 	LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_TEST)
+	env -i LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_CUDART_TEST)
 
 else
 

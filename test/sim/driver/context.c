@@ -62,6 +62,15 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
     return CUDA_SUCCESS;
 }
 
+static void empty(struct context *context)
+{
+    object_destroy_all(context);
+    streams_close(context);
+    context->fault = CUDA_SUCCESS;
+    for (int peer = 0; peer < machine.device_count; peer++)
+        context->peer_enabled[peer] = contexts[peer].peer_enabled[context->device] = false;
+}
+
 CUresult cuDevicePrimaryCtxRelease(CUdevice dev)
 {
     ENTER(NEEDS_INIT);
@@ -72,12 +81,21 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev)
     REQUIRE(context->references, INVALID_CONTEXT, "the context is not retained");
     if (--context->references)
         return CUDA_SUCCESS;
-    object_destroy_all(context);
-    streams_close(context);
+    empty(context);
     object_remove(&context->object);
-    context->fault = CUDA_SUCCESS;
-    for (int peer = 0; peer < machine.device_count; peer++)
-        context->peer_enabled[peer] = contexts[peer].peer_enabled[dev] = false;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice dev)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = context_of_device(dev);
+    REQUIRE(context, INVALID_DEVICE, "no such device");
+    while (streams_are_busy(context))
+        streams_wait_for_all(context);
+    empty(context);
+    if (context->references)
+        streams_open(context);
     return CUDA_SUCCESS;
 }
 

@@ -62,6 +62,8 @@ static const struct entry_point entry_points[] = {
     CALL(DevicePrimaryCtxGetState, 7000),
     LEGACY(DevicePrimaryCtxRelease, 7000),
     CALL(DevicePrimaryCtxRelease, 11000),
+    LEGACY(DevicePrimaryCtxReset, 7000),
+    CALL(DevicePrimaryCtxReset, 11000),
     CALL(DevicePrimaryCtxRetain, 7000),
     LEGACY(DeviceTotalMem, 2000),
     CALL(DeviceTotalMem, 3020),

@@ -173,7 +173,8 @@ typedef struct {
  *     y = round(z / sqrt(mean(z * z) + epsilon) * (weight + weight_bias)) -> output
  *     y / *fp8_scale, saturated                                         -> output_fp8
  *
- * residual_out and output may each be exactly input or residual_in, but not each other. */
+ * residual_out and output may each be exactly input or residual_in, but not each other.
+ * It never falls back, and is ONEHOP_ERR_UNSUPPORTED with ONEHOP_SHARING_NONE. */
 typedef struct {
     size_t size;
     size_t rows, hidden_size; /* hidden_size is 1 to ONEHOP_MAX_HIDDEN_SIZE */
@@ -219,10 +220,13 @@ onehop_status onehop_comm_abort(onehop_comm *comm);
 /* The communicator's first error, a kernel's included. Sets onehop_last_error. */
 onehop_status onehop_comm_status(onehop_comm *comm);
 
+/* On a GPU this copies the counts from the device, which takes microseconds and waits for no call.
+ */
 onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info);
 
-/* Reductions give the same bits on every rank, size, algorithm and back end: values are widened
- * (fp8, fp16 and bf16 to fp32), folded in rank order, and rounded once, to nearest even.
+/* Unless a call goes to NCCL, reductions give the same bits on every rank, size, algorithm and back
+ * end: values are widened (fp8, fp16 and bf16 to fp32), folded in rank order, and rounded once, to
+ * nearest even.
  *
  * In place, as in NCCL: send == recv for all-reduce; send == recv + rank * count_per_rank for
  * all-gather; recv == send + rank * count_per_rank for reduce-scatter. No other overlap is allowed.
@@ -246,7 +250,8 @@ onehop_status onehop_explain(onehop_comm *comm, onehop_collective collective, si
  * at the group's end. */
 onehop_status onehop_barrier(onehop_comm *comm);
 
-/* Put these around one thread's calls for many ranks. GPU calls are checked at once and enqueued at
+/* Put these around one thread's calls for many ranks: without them, a call that goes to NCCL can
+ * block the host until the other ranks have made it. GPU calls are checked at once and enqueued at
  * the outermost end, taking the ranks in turn. CPU calls run at once. */
 onehop_status onehop_group_start(void);
 onehop_status onehop_group_end(void);

@@ -24,6 +24,7 @@ static const struct {
     {"workload", workload_tests, true},
     {"full-graphs", full_graphs_tests, true},
     {"huge", huge_tests, true},
+    {"fallback", fallback_tests, true},
     {"epochs", epochs_tests},
     {"mismatch", mismatch_tests},
     {"failures", failures_tests},
@@ -32,6 +33,7 @@ static const struct {
 static const suite_test first_test = TEST(the_world_forms_in_the_expected_mode, 0);
 static team ranks;
 static bool formed;
+static int finished; /* of the chosen tests, those that were not skipped */
 
 static void run_on_rank(rank *self, const void *argument)
 {
@@ -76,6 +78,7 @@ static void run_on_team(void **state)
     }
     team_run(&ranks, run_on_rank, test, sizeof *test);
     formed = true;
+    finished += test != &first_test;
 }
 
 static void the_ranks_clean_up_and_exit(void **state)
@@ -147,5 +150,5 @@ int main(int argc, char **argv)
     ranks.spec = options.world;
     if (_cmocka_run_group_tests("conformance", tests, count, NULL, NULL))
         return 1;
-    return formed ? 0 : EXIT_SKIPPED;
+    return finished ? 0 : EXIT_SKIPPED;
 }

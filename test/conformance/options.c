@@ -149,8 +149,8 @@ void parse_options(int argc, char **argv)
     static const struct argp parser = {
         known, parse, "[GROUP | GLOB]...",
         "Checks onehop against its definition, on ranks that it starts itself.\v"
-        "A GLOB is matched against GROUP/TEST. With neither, all groups run but huge, full-graphs "
-        "and workload. onehop's settings come from the environment."};
+        "A GLOB is matched against GROUP/TEST. With neither, all groups run but huge, full-graphs, "
+        "fallback and workload. onehop's settings come from the environment."};
 
     argp_parse(&parser, argc, argv, 0, NULL, NULL);
 }

@@ -22,6 +22,7 @@ VENV       := $(BUILD)/venv
 PYTHON     ?= $(VENV)/bin/python
 
 PROGRAMS    := # what `make` builds and `make install` installs
+ADAPTERS    := # the same, for libraries
 TEST_BUILDS := # what the tests need built
 TESTS       := # the phony targets of `make test`
 LONG_TESTS  := # the phony targets of `make test-long`
@@ -34,12 +35,12 @@ $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(OH_CPPFLAGS) $(CPPFLAGS) $(OH_CFLAGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
-include $(wildcard kernels/*/rules.mk) $(wildcard host/rules.mk tools/rules.mk bench/rules.mk \
+include $(wildcard kernels/*/rules.mk) $(wildcard host/rules.mk host/adapter/*/rules.mk tools/rules.mk bench/rules.mk \
         examples/rules.mk) $(wildcard test/*/rules.mk) $(wildcard mk/*.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
 .PHONY: all clean help
-all: $(STATIC_LIB) $(SHARED_LIB) $(PROGRAMS) ## the library and the programs
+all: $(STATIC_LIB) $(SHARED_LIB) $(ADAPTERS) $(PROGRAMS) ## the library and the programs
 	$(if $(NVCC),,@echo "onehop: nvcc was not found, so this build has the CPU back end only")
 
 clean: ## remove everything built

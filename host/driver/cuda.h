@@ -79,6 +79,12 @@
     X(EventRecord, 2000)                                                                           \
     X(EventSynchronize, 2000)                                                                      \
     X(EventElapsedTime, 2000)                                                                      \
+    X(StreamGetId, 12000)                                                                          \
+    X(StreamGetCaptureInfo, 12030)                                                                 \
+    X(EventQuery, 2000)                                                                            \
+    X(GraphAddEventRecordNode, 11010)                                                              \
+    X(GraphAddDependencies, 12030)                                                                 \
+    X(GraphRemoveDependencies, 12030)                                                              \
     X(GraphInstantiateWithFlags, 11040)                                                            \
     X(GraphLaunch, 10000)                                                                          \
     X(GraphDestroy, 10000)                                                                         \

@@ -1,0 +1,139 @@
+/* NCCL is found as the library that defines ncclGetVersion. No copy of the drop-in does, under any
+ * name, so it cannot find itself. */
+#include "adapter/nccl/real.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "base/log.h"
+
+#define SONAME "libnccl.so.2"
+
+oh_real_table oh_real;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void *version_in(const char *library, int flags)
+{
+    void *handle = dlopen(library, RTLD_LAZY | flags);
+    void *function = handle ? dlsym(handle, "ncclGetVersion") : NULL;
+
+    if (handle && !function)
+        dlclose(handle);
+    return function;
+}
+
+typedef struct {
+    int skip;
+    char name[PATH_MAX];
+} cursor;
+
+static int copy_name(struct dl_phdr_info *object, size_t size, void *argument)
+{
+    cursor *at = argument;
+
+    (void)size;
+    if (at->skip-- > 0)
+        return 0;
+    snprintf(at->name, sizeof at->name, "%s", object->dlpi_name);
+    return 1;
+}
+
+/* For an NCCL that a package has renamed. dlopen must not be called from inside the walk. */
+static void *version_in_any(void)
+{
+    void *function = NULL;
+    cursor at;
+
+    for (int index = 0; !function && (at.skip = index, dl_iterate_phdr(copy_name, &at)); index++)
+        function = version_in(at.name, RTLD_NOLOAD);
+    return function;
+}
+
+/* In the order in which the application's other calls bind; only then is an NCCL loaded. */
+static void *find_version(void)
+{
+    void *function = dlsym(RTLD_DEFAULT, "ncclGetVersion");
+
+    function = function ? function : version_in(SONAME, RTLD_NOLOAD);
+    function = function ? function : version_in_any();
+    return function ? function : version_in(SONAME, 0);
+}
+
+static int note_extent(struct dl_phdr_info *object, size_t size, void *function)
+{
+    uintptr_t start = UINTPTR_MAX;
+    uintptr_t end = 0;
+
+    (void)size;
+    for (const ElfW(Phdr) *part = object->dlpi_phdr; part < object->dlpi_phdr + object->dlpi_phnum;
+         part++) {
+        if (part->p_type != PT_LOAD)
+            continue;
+        start = MIN(start, object->dlpi_addr + part->p_vaddr);
+        end = MAX(end, object->dlpi_addr + part->p_vaddr + part->p_memsz);
+    }
+    if ((uintptr_t)function < start || (uintptr_t)function >= end)
+        return 0;
+    oh_real.start = start;
+    oh_real.bytes = end - start;
+    return 1;
+}
+
+/* A handle also answers for its dependencies, of which we may be one. */
+static void *symbol(void *library, const char *name)
+{
+    void *function = dlsym(library, name);
+    Dl_info its;
+    Dl_info ours;
+
+    if (function && dladdr(function, &its) && dladdr(&oh_real, &ours) &&
+        its.dli_fbase == ours.dli_fbase)
+        return NULL;
+    return function;
+}
+
+bool oh_real_search(void)
+{
+    void *function = find_version();
+    oh_real_table table = {0};
+    Dl_info place;
+
+    if (!function || !dladdr(function, &place))
+        return false;
+    void *library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    if (!library)
+        return false;
+#define FIND(result, name, ...) *(void **)&table.name = symbol(library, "nccl" #name);
+    OH_WRAPPED(FIND)
+    OH_UNWRAPPED(FIND)
+    table.GetVersion(&table.version);
+
+    /* Not held around the loader's calls: a library's constructor may call NCCL. */
+    pthread_mutex_lock(&lock);
+    if (!oh_real.found) {
+#define KEEP(result, name, ...) oh_real.name = table.name;
+        OH_WRAPPED(KEEP)
+        OH_UNWRAPPED(KEEP)
+        oh_real.version = table.version;
+        dl_iterate_phdr(note_extent, function);
+        oh_real.found = true;
+    }
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
+int oh_real_lacks(const char *name)
+{
+    if (oh_real.found)
+        oh_set_error("the application's NCCL, of version %d, has no nccl%s", oh_real.version, name);
+    else
+        oh_set_error("nccl%s needs the application's NCCL, and no " SONAME " was found", name);
+    oh_log(OH_LOG_ERROR, -1, "%s", onehop_last_error());
+    oh_report(ONEHOP_ERR_SYSTEM);
+    return oh_real.found ? OH_NCCL_INVALID_USAGE : OH_NCCL_SYSTEM_ERROR;
+}

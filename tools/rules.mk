@@ -6,3 +6,5 @@ PROGRAMS      += $(BUILD)/bin/onehop-run
 
 $(BUILD)/bin/onehop-run: $(call objects,tools/run.c tools/preload.c) $(SPAWN_OBJECTS) $(STATIC_LIB)
 	$(LINK) $^ $(SPAWN_LIBS)
+
+include tools/probe/rules.mk

@@ -1,0 +1,6 @@
+PROBE         := $(BUILD)/bin/onehop-probe
+PROBE_SOURCES := $(filter-out $(if $(NVCC),,%_cuda.c),$(wildcard tools/probe/*.c)) tools/origin.c
+PROGRAMS      += $(PROBE)
+
+$(PROBE): $(call objects,$(PROBE_SOURCES)) $(STATIC_LIB)
+	$(LINK) $^ -lhwloc -ljansson

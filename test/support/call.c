@@ -247,8 +247,9 @@ const char *call_describe(const call *one)
 {
     static const char *const kinds[] = {"all-reduce", "all-gather", "reduce-scatter"};
     static const char *const places[] = {"apart", "absent", "over input", "over residual_in"};
-    static const char *const values[] = {"ordinary", "any",          "special",    "NaN",
-                                         "reserved", "reserved-sum", "cancelling", "rarely NaN"};
+    static const char *const values[] = {"ordinary",   "any",      "special",
+                                         "NaN",        "reserved", "reserved-sum",
+                                         "cancelling", "small",    "rarely NaN"};
     static _Thread_local char text[320];
     const norm_form *form = &one->norm;
     const char *type = number_types[one->dtype].name;

@@ -12,7 +12,7 @@ LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 AGAIN    := --no-print-directory
 PARALLEL := $(AGAIN) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
-.PHONY: run test test-long test-builds lint compare gpu-check
+.PHONY: run test test-long test-builds lint soak compare gpu-check
 run: ## install missing packages, build, and run the benchmark on the best back end here
 	@mk/install-packages $(BUILD_PACKAGES)
 	@echo "onehop: building$(if $(NVCC), (the GPU kernels take about two minutes the first time))"
@@ -29,6 +29,10 @@ test test-long:
 lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
 	@mk/install-packages $(LINT_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s -k lint-all
+
+soak: ## random programs on the CPU and the simulator at once, for SOAK_SECONDS (1800)
+	@mk/install-packages $(TEST_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s -k soak-run
 
 compare: ## the CPU back end beside Open MPI and MPICH
 	@mk/install-packages $(BUILD_PACKAGES) $(MPI_PACKAGES)

@@ -1,0 +1,211 @@
+/* Running a program. A batch is a few segments of calls, which are played a few times over, in a
+ * new order and on new inputs. Nothing but the library orders the ranks within one playing. */
+#include <stdio.h>
+
+#include "test/soak/soak.h"
+#include "test/support/device.h"
+
+#define MOST_SEGMENTS 6
+#define MOST_SEGMENT_CALLS 4
+#define LONG_DELAY_MS 45 /* a CPU rank's peers fall asleep, and a simulated GPU starts unasked */
+
+/* A program's length, in bytes at each rank, of which a call of any size takes a fixed amount. */
+#define BUDGET_BYTES(cuda) (((cuda) ? 4 : 32) * KIB * KIB)
+#define CALL_BYTES(cuda) (((cuda) ? 4 : 2) * KIB)
+
+typedef struct {
+    call *calls;
+    int count;
+    bool is_graph, grouped, echoed, ends_in_barrier;
+    graph recorded;
+} segment;
+
+typedef struct {
+    rank *self;
+    const program *given;
+    dice roll; /* in step on all ranks */
+    void *other_stream, *event;
+    size_t spent_bytes;
+    int call_count, segment_count;
+    call calls[MOST_SEGMENTS * MOST_SEGMENT_CALLS];
+    segment segments[MOST_SEGMENTS];
+} player;
+
+/* The maximum of equal values changes nothing, unless it reads them before they are there. */
+static call echo_of(const call *sum)
+{
+    call echo = *sum;
+
+    echo.op = ONEHOP_MAX;
+    echo.buffers[INPUT] = sum->buffers[OUTPUT];
+    return echo;
+}
+
+static void start_call(const rank *self, const call *one)
+{
+    bool declined = call_route(self, one) == ONEHOP_PATH_DECLINED;
+
+    if (call_start(self, one) != (declined ? ONEHOP_ERR_UNSUPPORTED : ONEHOP_OK))
+        rank_fail(self, "%s: %s", call_describe(one),
+                  declined ? "it was not declined" : onehop_last_error());
+}
+
+static void start_segment(rank *self, void *argument)
+{
+    const segment *part = argument;
+
+    if (part->grouped)
+        CHECK_OK(self, onehop_group_start());
+    for (const call *one = part->calls; one < part->calls + part->count; one++) {
+        call echo = echo_of(one);
+        start_call(self, one);
+        if (part->echoed && one->kind == ALL_REDUCE &&
+            call_route(self, &echo) <= ONEHOP_PATH_TWO_SHOT)
+            start_call(self, &echo);
+    }
+    if (part->ends_in_barrier)
+        CHECK_OK(self, onehop_barrier(self->comm));
+    if (part->grouped)
+        CHECK_OK(self, onehop_group_end());
+}
+
+static call draw_call_of(player *play, const segment *part)
+{
+    call one = call_draw(play->self, play->given->most_bytes, &play->roll);
+
+    /* NCCL would get a copy, and the simulator cannot allocate inside a graph. */
+    if (part->is_graph && call_route(play->self, &one) == ONEHOP_PATH_NCCL)
+        one.misalign = 0;
+    return one;
+}
+
+static void draw_batch(player *play)
+{
+    dice *roll = &play->roll;
+
+    play->call_count = 0;
+    play->segment_count = 1 + (int)below(roll, MOST_SEGMENTS);
+    for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {
+        *part = (segment){&play->calls[play->call_count], 1 + (int)below(roll, MOST_SEGMENT_CALLS)};
+        part->grouped = one_in(roll, 4);
+        part->echoed = one_in(roll, 4);
+        part->is_graph = play->self->cuda && one_in(roll, 3);
+        part->ends_in_barrier = !part->is_graph && one_in(roll, 12);
+        for (int i = 0; i < part->count; i++)
+            play->calls[play->call_count++] = draw_call_of(play, part);
+    }
+    calls_place(play->self, play->calls, play->call_count);
+    for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {
+        if (!part->is_graph)
+            continue;
+        graph_begin(play->self);
+        rank_drive(play->self, start_segment, part);
+        part->recorded = graph_end(play->self);
+        graph_instantiate(play->self, &part->recorded);
+    }
+}
+
+#ifdef OH_WITH_CUDA
+static void open_other_stream(player *play)
+{
+    CHECK_CU(play->self, StreamCreate, (CUstream *)&play->other_stream, CU_STREAM_NON_BLOCKING);
+    CHECK_CU(play->self, EventCreate, (CUevent *)&play->event, CU_EVENT_DISABLE_TIMING);
+}
+
+static void change_streams(player *play)
+{
+    void *old = play->self->stream;
+
+    CHECK_CU(play->self, EventRecord, play->event, old);
+    CHECK_CU(play->self, StreamWaitEvent, play->other_stream, play->event, 0);
+    play->self->stream = play->other_stream;
+    play->other_stream = old;
+}
+
+static void close_other_stream(player *play)
+{
+    CHECK_CU(play->self, EventDestroy, play->event);
+    CHECK_CU(play->self, StreamDestroy, play->other_stream);
+}
+#else
+#define open_other_stream(play) ((void)0)
+#define change_streams(play) ((void)0)
+#define close_other_stream(play) ((void)0)
+#endif
+
+static void note_segment(const player *play, const segment *part, bool moved, bool late)
+{
+    tally *counts = play->given->counts;
+
+    for (const call *one = part->calls; one < part->calls + part->count; one++) {
+        if (play->given->verbose)
+            printf("%s%s%s (%s)\n", part->is_graph ? "graph: " : "", part->grouped ? "group: " : "",
+                   call_describe(one), call_path(play->self, one));
+        tally_call(counts, one, call_route(play->self, one));
+    }
+    counts->in_graphs += part->is_graph ? part->count : 0;
+    counts->in_groups += part->grouped ? part->count : 0;
+    counts->after_events += moved;
+    counts->late += late;
+}
+
+/* Each rank has its own stream changes and waits, and may call what the others replay. */
+static void play_segment(player *play, segment *part)
+{
+    rank *self = play->self;
+    const bool late = one_in(&play->roll, self->cuda ? 8 : 40);
+    dice own = {play->roll.state + 1 + self->number};
+    const bool moves = self->cuda && one_in(&own, 4);
+
+    if (self->number == 0)
+        note_segment(play, part, moves, late);
+    if (late && (int)(scramble(play->roll.state) % self->world_size) == self->number)
+        sleep_ms(one_in(&own, 12) ? LONG_DELAY_MS : 1);
+    if (moves)
+        change_streams(play);
+    if (part->is_graph && (self->layout == LAYOUT_ONE_THREAD || !one_in(&own, 5)))
+        graph_launch(self, &part->recorded);
+    else
+        rank_drive(self, start_segment, part);
+    if (one_in(&own, 8))
+        device_wait(self);
+}
+
+static void play_batch(player *play)
+{
+    const int first = (int)below(&play->roll, play->segment_count);
+    const int step = one_in(&play->roll, 2) ? 1 : play->segment_count - 1;
+    rank *self = play->self;
+
+    calls_fill(self, play->calls, play->call_count);
+    for (int i = 0; i < play->segment_count; i++)
+        play_segment(play, &play->segments[(first + i * step) % play->segment_count]);
+    for (const call *one = play->calls; one < play->calls + play->call_count; one++) {
+        if (call_route(self, one) == ONEHOP_PATH_DECLINED)
+            call_check_untouched(self, one);
+        else
+            calls_check(self, one, 1);
+        play->spent_bytes += self->world_size * (CALL_BYTES(self->cuda) + call_bytes(one));
+    }
+}
+
+void program_run(rank *self, const void *argument)
+{
+    const program *given = argument;
+    player play = {self, given, {~given->world.seed}};
+
+    program_connect(self, given, &play.roll);
+    if (self->cuda)
+        open_other_stream(&play);
+    while (play.spent_bytes < BUDGET_BYTES(self->cuda)) {
+        draw_batch(&play);
+        do
+            play_batch(&play);
+        while (play.spent_bytes < BUDGET_BYTES(self->cuda) && one_in(&play.roll, 2));
+        for (int i = 0; i < play.segment_count; i++)
+            if (play.segments[i].is_graph)
+                graph_destroy(self, &play.segments[i].recorded);
+    }
+    if (self->cuda)
+        close_other_stream(&play);
+}

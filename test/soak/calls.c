@@ -1,0 +1,159 @@
+/* Random calls, most of them next to a size at which the library changes its ways. */
+#include <sys/param.h>
+
+#include "api/comm.h"
+#include "test/soak/soak.h"
+#ifdef OH_WITH_CUDA
+#include "backend/cuda/state.h"
+#endif
+
+static const onehop_dtype fast_types[] = {ONEHOP_BF16, ONEHOP_F16, ONEHOP_F32};
+
+size_t call_bytes(const call *one)
+{
+    size_t elements = one->count * (one->kind == RMSNORM ? one->norm.hidden_size : 1);
+
+    return elements * number_types[one->dtype].bytes;
+}
+
+onehop_path call_route(const rank *self, const call *one)
+{
+    static const oh_collective kinds[] = {OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER,
+                                          OH_RMSNORM};
+    const oh_shape shape = {one->count, kinds[one->kind], one->dtype, one->op,
+                            one->norm.hidden_size};
+
+    return oh_route(&self->comm->world.routes, &shape);
+}
+
+/* The size of a whole number of lanes, each full by one of the planner's measures; or 0. */
+static size_t lane_edge(const rank *self, dice *roll)
+{
+#ifdef OH_WITH_CUDA
+    if (self->cuda) {
+        const oh_geometry *cut = &((const oh_cuda *)self->comm->state)->facts.geometry;
+        const size_t two_shot_round = (size_t)cut->slot_vectors / 2 * cut->world_size;
+        const size_t shares[] = {cut->slot_vectors, two_shot_round, OH_MAX_DATA_THREADS};
+        const size_t lanes = one_in(roll, 4) ? 1 + below(roll, cut->lanes) : cut->lanes;
+        const size_t rounds = 1 + below(roll, 4);
+        return lanes * rounds * PICK(roll, shares) * OH_VECTOR_BYTES;
+    }
+#endif
+    (void)self, (void)roll;
+    return 0;
+}
+
+static size_t limit_edge(const rank *self, const call *one, dice *roll)
+{
+    const oh_limits *limits = &self->comm->world.routes.limits;
+    const size_t fallback = one->kind == RMSNORM ? 0 : limits->fallback_bytes[one->kind];
+    const size_t edges[] = {limits->one_shot_bytes, fallback, fallback / OH_GENERAL_DIVISOR};
+
+    return PICK(roll, edges);
+}
+
+/* The CPU back end's slots and cache lines, and a GPU's warps, are powers of two. */
+static size_t draw_bytes(const rank *self, const call *one, size_t most, dice *roll)
+{
+    static const int steps[] = {0, 0, 0, -1, 1, -16, 16, -17, 15, -64, 64, -128, 128};
+    const size_t multiples[] = {1, 1, 2, 3, 5, self->world_size, 2 * (size_t)self->world_size};
+
+    for (;;) {
+        const size_t power = (size_t)1 << below(roll, 25);
+        size_t edge = power + below(roll, power);
+        switch (below(roll, 4)) {
+        case 0:
+            edge = lane_edge(self, roll);
+            break;
+        case 1:
+            edge = one_in(roll, 2) ? limit_edge(self, one, roll) : edge;
+            break;
+        default:
+            edge = power * PICK(roll, multiples);
+        }
+        /* A step of 1 stands for an element. */
+        int step = PICK(roll, steps);
+        size_t bytes = edge + (ptrdiff_t)step * (step == 1 ? number_types[one->dtype].bytes : 1);
+        if (edge && edge <= most && bytes <= most)
+            return bytes;
+    }
+}
+
+/* NCCL rounds at every hop, so it is given what comes out the same in any order. */
+static void make_exact_in_any_order(call *one)
+{
+    const number_type *type = &number_types[one->dtype];
+
+    if (one->kind == ALL_GATHER)
+        return;
+    if (type->mantissa_bits)
+        one->values = VALUES_SMALL;
+    if (one->op == ONEHOP_AVG || (type->mantissa_bits && one->op == ONEHOP_PROD) ||
+        one->dtype >= ONEHOP_F8E4M3)
+        one->op = ONEHOP_MAX;
+}
+
+static void draw_plain(const rank *self, call *one, size_t most, dice *roll)
+{
+    static const value_kind kinds[] = {VALUES_ORDINARY, VALUES_ORDINARY, VALUES_ORDINARY,
+                                       VALUES_ANY_BITS, VALUES_SPECIAL,  VALUES_NANS,
+                                       VALUES_RESERVED, VALUES_RESERVED, VALUES_RESERVED_SUM};
+    const bool is_fast = one_in(roll, 2);
+
+    one->dtype = is_fast ? PICK(roll, fast_types) : below(roll, TYPE_COUNT);
+    one->op = is_fast || one->kind == ALL_GATHER ? ONEHOP_SUM : below(roll, OP_COUNT);
+    one->values = PICK(roll, kinds);
+    one->in_place = one_in(roll, 3);
+    size_t bytes = draw_bytes(self, one, most, roll);
+    one->count = (one_in(roll, 3) ? roundup(bytes, 16) : bytes) / number_types[one->dtype].bytes;
+    if (call_route(self, one) == ONEHOP_PATH_NCCL)
+        make_exact_in_any_order(one);
+}
+
+static void draw_outputs(norm_form *form, dice *roll)
+{
+    static const onehop_dtype fp8_types[] = {0, 0, ONEHOP_F8E4M3, ONEHOP_F8E5M2};
+
+    do {
+        form->no_residual_in = one_in(roll, 4);
+        form->output = below(roll, form->no_residual_in ? OVER_RESIDUAL : OVER_RESIDUAL + 1);
+        form->residual_out = below(roll, form->no_residual_in ? OVER_RESIDUAL : OVER_RESIDUAL + 1);
+        form->fp8_dtype = PICK(roll, fp8_types);
+    } while ((form->output == form->residual_out && form->output >= OVER_INPUT) ||
+             (form->output == ABSENT && !form->fp8_dtype));
+}
+
+static void draw_rmsnorm(const rank *self, call *one, size_t most, dice *roll)
+{
+    static const float scales[] = {0.37F, 0.001F, 1, 300};
+    static const size_t models[] = {2880, 4096, 7168, ONEHOP_MAX_HIDDEN_SIZE};
+    norm_form *form = &one->norm;
+    const size_t power = (size_t)1 << below(roll, 13);
+
+    one->dtype = PICK(roll, fast_types);
+    one->values = one_in(roll, 4) ? VALUES_RARE_NAN : VALUES_ORDINARY;
+    form->hidden_size = one_in(roll, 10) ? PICK(roll, models) : power + below(roll, power);
+    form->hidden_size = MIN(form->hidden_size, most);
+    if (one_in(roll, 2))
+        form->hidden_size = roundup(form->hidden_size, 8);
+    /* The reference takes far longer over an element than the library does. */
+    const size_t elements = draw_bytes(self, one, most, roll) / number_types[one->dtype].bytes;
+    one->count = MIN(elements, 64 * KIB) / form->hidden_size + below(roll, 2);
+    one->count = MIN(one->count, 130 + below(roll, 64));
+    form->fp8_scale = PICK(roll, scales);
+    form->weight_bias = (float)below(roll, 2);
+    form->epsilon = one_in(roll, 4) ? 0.5F : 1e-6F;
+    draw_outputs(form, roll);
+}
+
+call call_draw(const rank *self, size_t most_bytes, dice *roll)
+{
+    static const collective kinds[] = {ALL_REDUCE, ALL_REDUCE,     ALL_REDUCE,     ALL_GATHER,
+                                       ALL_GATHER, REDUCE_SCATTER, REDUCE_SCATTER, RMSNORM};
+    call one = {PICK(roll, kinds)};
+
+    one.misalign = one_in(roll, 4) ? 1 + (int)below(roll, 11) : 0;
+    (one.kind == RMSNORM ? draw_rmsnorm : draw_plain)(self, &one, most_bytes / self->world_size,
+                                                      roll);
+    return one;
+}

@@ -37,6 +37,23 @@ static ncclResult_t resolve_op(const struct ncclComm *comm, struct task *task)
     return ncclSuccess;
 }
 
+/* NCCL accepts any overlap, and gives garbage unless it is the in-place form. */
+static ncclResult_t check_overlap(const struct task *task, const struct world *world)
+{
+    bool rooted = task->function == BROADCAST || task->function == REDUCE;
+    if (rooted && world->rank != task->peer)
+        return ncclSuccess; /* it uses only one buffer */
+    size_t part = task->count * type_bytes(task->type);
+    size_t parts =
+        task->function == ALL_GATHER || task->function == REDUCE_SCATTER ? world->size : 1;
+    CUdeviceptr whole = task->function == ALL_GATHER ? task->output : task->input;
+    CUdeviceptr single = task->function == ALL_GATHER ? task->input : task->output;
+    REQUIRE(single + part <= whole || whole + parts * part <= single ||
+                single == whole + world->rank % parts * part,
+            InvalidArgument, "the buffers overlap, but not as an in-place call's do");
+    return ncclSuccess;
+}
+
 static ncclResult_t add_pattern(struct ncclComm *comm, enum pattern pattern, struct task whole,
                                 CUstream stream)
 {
@@ -77,6 +94,7 @@ static ncclResult_t add(struct ncclComm *comm, enum pattern pattern, struct task
             InvalidArgument, "an fp8 reduction needs sm_90");
     if (pattern != SINGLE)
         return add_pattern(comm, pattern, task, stream);
+    TRY(check_overlap(&task, &comm->world));
     return comm->world.size == 1 ? launch_now(comm, &task, stream)
                                  : group_add_task(comm, &task, stream);
 }

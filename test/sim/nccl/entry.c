@@ -189,7 +189,7 @@ long cudasim_nccl_calls(const char *function)
         return named ? named->count : -1;
     long sum = 0;
     for (const struct call *call = __start_calls; call < __stop_calls; call++)
-        sum += call->count;
+        sum += call->is_function ? call->count : 0;
     return sum;
 }
 
@@ -211,7 +211,7 @@ __attribute__((destructor)) static void report_counts(void)
     if (!is_on("CUDASIM_NCCL_COUNTS") || !cudasim_nccl_calls(NULL))
         return;
     for (const struct call *call = __start_calls; call < __stop_calls; call++)
-        if (call->count)
+        if (call->is_function && call->count)
             say("NCCL count: %s %ld", call->name, call->count);
     say("NCCL count: communicators %ld", live[COMMUNICATORS]);
 }

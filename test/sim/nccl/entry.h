@@ -7,18 +7,21 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-/* Something that CUDASIM_FAIL can name. The linker gathers them into one array. */
+/* Something that CUDASIM_FAIL can name. The linker gathers them into one array, which the fixed
+ * alignment keeps free of gaps. */
 struct call {
     const char *name;
+    bool is_function;
     atomic_long count;
 };
 
-#define CALL(variable, name)                                                                       \
-    __attribute__((section("calls"), used)) static struct call variable = {name, 0}
+#define CALL(variable, name, is_function)                                                          \
+    __attribute__((section("calls"), used, aligned(8))) static struct call variable = {            \
+        name, is_function, 0}
 
 /* Counts the call and applies CUDASIM_FAIL, unless NCCL is calling itself. */
 #define ENTER()                                                                                    \
-    CALL(this_call, __func__);                                                                     \
+    CALL(this_call, __func__, true);                                                               \
     __attribute__((cleanup(leave))) const ncclResult_t entered = enter(&this_call);                \
     if (entered != ncclSuccess)                                                                    \
     return group_note(entered)

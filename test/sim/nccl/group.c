@@ -227,7 +227,7 @@ ALIAS(ncclGroupStart);
 /* A planned failure still ends the group, as a real one does. */
 ncclResult_t ncclGroupEnd(void)
 {
-    CALL(this_call, __func__);
+    CALL(this_call, __func__, true);
     __attribute__((cleanup(leave))) const ncclResult_t entered = enter(&this_call);
     REQUIRE(depth, InvalidUsage, "ncclGroupEnd: no group is open");
     return group_end(entered);

@@ -22,8 +22,8 @@ struct step {
     bool last;
 };
 
-CALL(kernel_runs, "ncclKernel");
-CALL(kernel_results, "ncclResult");
+CALL(kernel_runs, "ncclKernel", false);
+CALL(kernel_results, "ncclResult", false);
 
 struct route task_route(const struct task *task, const struct world *world)
 {
@@ -113,7 +113,7 @@ static bool compute(const struct task *task, const struct step *step, int size, 
                     const void *arrived, struct context *context)
 {
     size_t width = type_bytes(task->type);
-    if (!step->loads) {
+    if (arrived && !step->loads) {
         memcpy(data, arrived, step->count * width);
         return true;
     }

@@ -194,9 +194,9 @@ TEST(nccl_refuses_two_ranks_on_one_gpu_unless_their_hosts_differ)
 TEST(an_nccl_window_needs_its_own_kind_of_memory)
 {
     open_connected_ranks(2);
-    void *buffers[2];
+    void *buffers[MOST_RANKS] = {0};
     void *handle;
-    ncclWindow_t windows[2];
+    ncclWindow_t windows[MOST_RANKS] = {0};
     GIVES(UnhandledCudaError, ncclCommWindowRegister(ranks->comm, ranks->in, 64, windows, 0));
     WORKS(ncclCommRegister(ranks->comm, ranks->in, 64, &handle));
     GIVES(InvalidUsage, ncclCommDeregister(ranks[1].comm, handle));

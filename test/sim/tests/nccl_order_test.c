@@ -193,6 +193,7 @@ TEST(tests_can_fail_and_count_nccl_calls)
     WORKS(pncclCommCount(ranks->comm, &number));
     assert_int_equal(cudasim_nccl_calls("ncclCommCount"), 3);
     assert_int_equal(cudasim_nccl_calls("ncclGetVersion"), 1); /* not its own, at creation */
+    assert_int_equal(cudasim_nccl_calls(NULL), 9);
     assert_int_equal(cudasim_nccl_calls("ncclNothing"), -1);
     IN_GROUP(sum_one(r));
     assert_int_equal(first_word(&ranks[0]) + first_word(&ranks[1]), 0x40000006);

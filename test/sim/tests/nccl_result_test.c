@@ -86,6 +86,17 @@ TEST(nccl_works_in_place)
         EXPECT(&ranks[n], TOTAL, RANKS * total(i));
 }
 
+TEST(nccl_refuses_any_other_overlap)
+{
+    open_connected_ranks(2);
+    int32_t *data = ranks[1].in;
+    ncclComm_t comm = ranks[1].comm;
+    GIVES(InvalidArgument, ncclAllReduce(data, data + 1, 2, ncclInt32, ncclSum, comm, NULL));
+    GIVES(InvalidArgument, ncclReduceScatter(data, data, 2, ncclInt32, ncclSum, comm, NULL));
+    GIVES(InvalidArgument, ncclAllGather(data + 3, data, 2, ncclInt32, comm, NULL));
+    WORKS(ncclAllGather(data + 4, data, 2, ncclInt32, comm, NULL));
+}
+
 static ncclUniqueId shared_id;
 static int next_rank;
 

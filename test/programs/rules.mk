@@ -8,9 +8,9 @@ $(SABOTAGED_BENCH): $(call objects,test/programs/sabotage.c) $(BENCH_OBJECTS) $(
 
 BENCH_CHOICES := $(BUILD)/test/programs/test_bench_choices
 
-$(BENCH_CHOICES): $(call objects,test/programs/test_bench_choices.c bench/summary.c \
-                                 bench/switch_points.c)
-	$(LINK) $^ -lcmocka -lm
+$(BENCH_CHOICES): $(call objects,test/programs/test_bench_choices.c) \
+                  $(filter-out %/main.o,$(BENCH_OBJECTS)) $(STATIC_LIB)
+	$(LINK) $^ $(BENCH_LIBS) -lcmocka
 
 PROGRAM_TEST_BUILDS := $(BUILD)/bin/onehop-bench $(BUILD)/bin/onehop-run $(SABOTAGED_BENCH) \
                        $(BENCH_CHOICES) $(EXAMPLES) $(if $(NVCC),sim)

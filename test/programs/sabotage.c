@@ -4,12 +4,14 @@
  *     residual  the same, for RMSNorm's residual
  *     baseline  the same, for the baselines
  *     nccl      the same, for NCCL in symmetric windows
+ *     chatter   each call of NCCL prints its setting and the variables behind it
  *     stale     the third call is given the input of the second
  *     frozen    on the CPU, every all-reduce gives the first result that its buffer held
  *     slow      on the CPU, every call takes 5 ms longer
  *     hiccup    on the CPU, the third call takes 200 ms longer
  *     astray    on the CPU, the third all-reduce writes its result elsewhere
  */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -19,6 +21,7 @@
 #ifdef OH_WITH_CUDA
 #include "bench/baselines/baselines.h"
 #include "bench/nccl.h"
+#include "bench/report.h"
 #endif
 
 #define WRAPPED(name) __typeof__(name) __real_##name, __wrap_##name
@@ -159,6 +162,9 @@ onehop_status __wrap_bench_nccl_call(bench_nccl *self, bench_contender setting,
 {
     onehop_status status = __real_bench_nccl_call(self, setting, work, call, stream);
 
+    if (asked("chatter"))
+        printf("%s %s %s\n", bench_contender_name(setting), getenv("NCCL_SYM_NOWIN_ENABLE"),
+               getenv("NCCL_NO_CACHE"));
     if (call == 2 && setting == BENCH_NCCL_WINDOWS && asked("nccl"))
         spoil(bench_buffer(&work->outputs[0], call), work->outputs[0].bytes, stream);
     return status;

@@ -1,12 +1,16 @@
-/* The benchmark's statistics, and its choice of switch points, on made-up timings. */
+/* The benchmark's statistics, and its choices of switch points and of NCCL's best setting, on
+ * made-up timings. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
+#include "bench/report.h"
 #include "bench/switch_points.h"
 
 #define KIB ((size_t)1 << 10)
@@ -106,12 +110,51 @@ static void statistics_are_those_of_the_textbook(void **state)
     assert_memory_equal(&got, &expected, sizeof got);
 }
 
+static void add_row(bench_report *report, oh_collective collective, double ours,
+                    const double nccl[3])
+{
+    bench_outcome *outcome = &report->outcomes[report->count++];
+
+    outcome->row = bench_make_row(report->options, collective, report->world_size, 3);
+    outcome->results[BENCH_ONEHOP] = (bench_result){true, steady(ours), 0};
+    for (int i = 0; i < 3; i++)
+        outcome->results[BENCH_NCCL + i] = (bench_result){nccl[i] > 0, steady(nccl[i]), 0};
+}
+
+static void speedups_are_over_the_fastest_setting_that_ran(void **state)
+{
+    static bench_options options = {.sizes = {3}, .size_count = 1, .hidden_size = 8};
+    static bench_report report = {
+        .options = &options, .device = &bench_device_cpu, .world_size = 2, .timed = true};
+    const char *gather, *scatter;
+    double gather_speedup, scatter_speedup, nccl_us;
+
+    (void)state;
+    add_row(&report, OH_ALL_GATHER, 4, (double[]){20, 6, 0});
+    add_row(&report, OH_REDUCE_SCATTER, 8, (double[]){20, 7, 4});
+    options.json_fd = memfd_create("report", 0);
+    assert_int_equal(bench_format_json.finish(&report), ONEHOP_OK);
+    lseek(options.json_fd, 0, SEEK_SET);
+    json_t *document = json_loadfd(options.json_fd, 0, NULL);
+    assert_int_equal(json_unpack(document, "{s[{s{ss}} {s{ss}}] s[{sf sf sf}]}", "rows", "nccl",
+                                 "setting", &gather, "nccl", "setting", &scatter, "vllm",
+                                 "ag_speedup", &gather_speedup, "rs_speedup", &scatter_speedup,
+                                 "nccl_ag_us", &nccl_us),
+                     0);
+    assert_string_equal(gather, "symmetric-windows");
+    assert_string_equal(scatter, "NCCL_SYM_NOWIN_ENABLE=1");
+    assert_true(gather_speedup == 1.5 && scatter_speedup == 0.5 && nccl_us == 6);
+    json_decref(document);
+    close(options.json_fd);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(calls_are_ours_up_to_the_last_sure_win),
         cmocka_unit_test(the_fit_decides_on_two_shots_only_beyond_the_sizes_measured),
         cmocka_unit_test(straight_lines_switch_where_they_cross),
+        cmocka_unit_test(speedups_are_over_the_fastest_setting_that_ran),
         cmocka_unit_test(statistics_are_those_of_the_textbook),
     };
 

@@ -127,8 +127,9 @@ static onehop_status join(bench_nccl *self, const bench_census *census)
     oh_nccl_id ids[ONEHOP_MAX_RANKS];
     oh_nccl_comm comm = NULL;
 
-    OH_TRY(require(self, BENCH_NCCL, load(self, census, &id)));
-    if (!bench_nccl_runs(self, BENCH_NCCL))
+    onehop_status loaded = load(self, census, &id);
+    OH_TRY(require(self, BENCH_NCCL, loaded));
+    if (loaded || !bench_nccl_runs(self, BENCH_NCCL))
         return ONEHOP_OK;
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &id, ids, sizeof id));
     onehop_status status =

@@ -100,9 +100,9 @@ class Node:
         return value
 
     def index(self, count: int) -> int:
-        if type(self.value) is not int or not 0 <= self.value < count:
+        if not isinstance(self.value, int | float) or self.value not in range(count):
             raise self.refuse(f"a whole number below {count}")
-        return self.value
+        return int(self.value)
 
 
 def refuse_simulated(run: Node) -> None:
@@ -180,9 +180,12 @@ def read(path: Path) -> Chart | Pairs:
         if len(content) > MOST_FILE_BYTES:
             raise BadInput(f"it is larger than {MOST_FILE_BYTES >> 20} MiB")
         run = Node(json.loads(content))
-        if run["kind"].value == "probe":
+        kind = run["kind"]
+        if kind and kind.value not in ("probe", "compare"):
+            raise kind.refuse('"probe" or "compare"')
+        if kind.value == "probe":
             return read_pairs(run)
-        chart = read_comparison(run) if run["kind"].value == "compare" else read_benchmark(run)
+        chart = read_comparison(run) if kind else read_benchmark(run)
         if len(chart.panels) > MOST_PANELS:
             raise BadInput(f"it has more than {MOST_PANELS} collectives")
         return chart

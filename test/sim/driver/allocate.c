@@ -1,4 +1,4 @@
-/* cuMemAlloc, pools, pinned host memory, and questions about pointers. */
+/* cuMemAlloc, pinned host memory, and questions about pointers. */
 #include "base.h"
 #include "entry.h"
 #include "space.h"
@@ -10,24 +10,11 @@
 
 enum { HOST_GARBAGE = 0xa7 };
 
-static CUresult allocate_device(struct context *context, size_t bytes, bool pooled,
-                                CUdeviceptr *address)
-{
-    REQUIRE(address && bytes, INVALID_VALUE, "a null pointer or a size of 0");
-    struct memory *memory;
-    struct mapping *mapping;
-    TRY(memory_create(context, bytes, 0, &memory));
-    TRY(space_map_anywhere(ALLOCATION, context, memory, &mapping));
-    mapping->pooled = pooled;
-    *address = mapping->base;
-    return CUDA_SUCCESS;
-}
-
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
 {
     ENTER(NEEDS_CONTEXT | NOT_IN_CAPTURE);
     TRY(streams_wait_for_kernels(context_current()));
-    return allocate_device(context_current(), bytesize, false, dptr);
+    return space_allocate(context_current(), bytesize, dptr);
 }
 
 /* Frees a mapping once its own context, which need not be the current one, is idle. */
@@ -49,43 +36,6 @@ CUresult cuMemFree(CUdeviceptr dptr)
 {
     ENTER(NEEDS_CONTEXT | NOT_IN_CAPTURE);
     return dptr ? free_when_idle(dptr, ALLOCATION) : CUDA_SUCCESS;
-}
-
-static CUresult find_pool_stream(CUstream handle, struct stream **stream)
-{
-    TRY(stream_find(handle, stream));
-    if (!(*stream)->capture)
-        return CUDA_SUCCESS;
-    say("allocating and freeing inside a graph are not simulated");
-    return CUDA_ERROR_NOT_SUPPORTED;
-}
-
-CUresult cuMemAllocAsync(CUdeviceptr *dptr, size_t bytesize, CUstream hStream)
-{
-    ENTER(NEEDS_CONTEXT);
-    struct stream *stream;
-    TRY(find_pool_stream(hStream, &stream));
-    return allocate_device(stream->context, bytesize, true, dptr);
-}
-
-static void run_free(const struct work *work)
-{
-    struct mapping *mapping = object_find(work->handle, ALLOCATION);
-    if (mapping)
-        space_unmap(mapping);
-}
-
-CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream)
-{
-    ENTER(NEEDS_CONTEXT);
-    struct stream *stream;
-    TRY(find_pool_stream(hStream, &stream));
-    struct mapping *mapping = space_find_base(dptr, ALLOCATION);
-    REQUIRE(mapping && !mapping->freeing, INVALID_VALUE, "not the base of a live allocation");
-    mapping->freeing = true;
-    return stream_enqueue(stream, (struct work){.kind = WORK_PROMPT,
-                                                .run = run_free,
-                                                .handle = (void *)mapping->object.handle});
 }
 
 CUresult cuMemGetInfo(size_t *free, size_t *total)

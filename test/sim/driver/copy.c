@@ -41,6 +41,8 @@ static const struct mapping *find_part_or_fault(const struct work *work, uint64_
                                                 bool writing, uint64_t *offset, uint64_t *bytes)
 {
     const struct mapping *mapping = find_part(work->context, address, writing, offset, bytes);
+    if (mapping && mapping->absent)
+        mapping = NULL;
     if (!mapping)
         context_fault(work->context, CUDA_ERROR_ILLEGAL_ADDRESS,
                       "the memory of a copy or memset was freed before it ran");

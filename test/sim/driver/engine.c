@@ -41,15 +41,15 @@ struct work work_copy(struct work work)
 {
     if (work.payload)
         work.payload = duplicate(work.payload, work.payload_bytes);
-    if (work.native)
-        work.native->count_copy(work.payload, 1);
+    if (work.count_copy)
+        work.count_copy(work.payload, 1);
     return work;
 }
 
 void work_free(const struct work *work)
 {
-    if (work->native)
-        work->native->count_copy(work->payload, -1);
+    if (work->count_copy)
+        work->count_copy(work->payload, -1);
     free(work->payload);
 }
 

@@ -23,10 +23,11 @@ struct work {
     enum work_kind kind;
     struct context *context;
     void (*run)(const struct work *);
-    const struct native_kernel *native; /* in place of a function */
-    void *handle;                       /* a function's, an event's or an allocation's */
+    enum native_state (*native)(void *payload, struct context *); /* in place of a function */
+    void *handle;  /* a function's, an event's or an allocation's */
     void *payload; /* owned: a kernel's parameters, or the staged source of a copy */
     size_t payload_bytes;
+    void (*count_copy)(void *payload, int change); /* optional: 1 for each copy, -1 at its end */
     struct {
         uint64_t to, from, bytes;
         bool to_pageable, from_pageable;

@@ -47,11 +47,15 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
                                      unsigned long long flags)
 {
     ENTER(NEEDS_CONTEXT);
-    const struct graph *graph = object_find(hGraph, GRAPH);
+    struct graph *graph = object_find(hGraph, GRAPH);
     REQUIRE(phGraphExec && graph, INVALID_VALUE, "a null pointer, or not a live graph");
     REQUIRE(!(flags & ~(unsigned long long)(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH |
                                             CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)),
             INVALID_VALUE, "these flags are not simulated");
+    REQUIRE(graph->allocations == graph->frees, NOT_SUPPORTED,
+            "an allocation that outlives its graph's launch is not simulated");
+    REQUIRE(!graph->allocations || !object_find(graph->executable, GRAPH_EXECUTABLE), NOT_SUPPORTED,
+            "a graph that allocates can have only one executable at a time");
     struct graph *executable = allocate(sizeof *executable);
     void *handle =
         object_add(&executable->object, GRAPH_EXECUTABLE, context_current(), graph_destroy);
@@ -60,7 +64,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
         graph_destroy(executable);
         return REFUSE(CUDA_ERROR_INVALID_VALUE, "the graph has a cycle");
     }
-    *phGraphExec = handle;
+    *phGraphExec = graph->executable = handle;
     return CUDA_SUCCESS;
 }
 

@@ -100,6 +100,8 @@ static CUresult change_edges(CUgraph handle, const CUgraphNode *from, const CUgr
     struct graph *graph = object_find(handle, GRAPH);
     REQUIRE(graph && (!count || (from && to)), INVALID_VALUE,
             "a null pointer, or not a live graph");
+    REQUIRE(adding || !count || !graph->allocations, INVALID_VALUE,
+            "a graph that allocates cannot lose edges");
     for (size_t i = 0; i < count; i++) {
         REQUIRE(!data || !memcmp(&data[i], &(CUgraphEdgeData){0}, sizeof *data), NOT_SUPPORTED,
                 "an edge's data is not simulated");

@@ -34,6 +34,9 @@ struct graph {
     struct node *nodes; /* in an executable, each comes after all that it depends on */
     int node_count;
 
+    int allocations, frees; /* nodes */
+    void *executable;       /* the handle of the latest made from it */
+
     struct stream *origin; /* while it is being captured */
     pthread_t thread;
     CUstreamCaptureMode mode;

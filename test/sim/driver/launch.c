@@ -80,7 +80,7 @@ static bool advance_native(struct operation *operation)
 {
     const struct work *work = &operation->work;
     enum native_state state =
-        work->context->fault ? NATIVE_DONE : work->native->advance(work->payload, work->context);
+        work->context->fault ? NATIVE_DONE : work->native(work->payload, work->context);
     if (state == NATIVE_DONE)
         finish(operation);
     return state != NATIVE_WAITING;

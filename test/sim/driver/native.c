@@ -18,7 +18,8 @@ CUresult cudasim_native_launch(const struct native_kernel *kernel, const void *p
     REQUIRE(found->context == context_current(), INVALID_HANDLE,
             "the stream is of another context");
     struct work work = {.kind = WORK_KERNEL,
-                        .native = kernel,
+                        .native = kernel->advance,
+                        .count_copy = kernel->count_copy,
                         .payload = (void *)parameters,
                         .payload_bytes = bytes};
     return stream_enqueue(found, work_copy(work));

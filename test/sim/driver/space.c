@@ -74,6 +74,17 @@ CUresult space_map_anywhere(enum kind kind, struct context *context, struct memo
     return CUDA_SUCCESS;
 }
 
+CUresult space_allocate(struct context *context, size_t bytes, CUdeviceptr *address)
+{
+    REQUIRE(address && bytes, INVALID_VALUE, "a null pointer or a size of 0");
+    struct memory *memory;
+    struct mapping *mapping;
+    TRY(memory_create(context, bytes, 0, &memory));
+    TRY(space_map_anywhere(ALLOCATION, context, memory, &mapping));
+    *address = mapping->base;
+    return CUDA_SUCCESS;
+}
+
 void space_unmap(void *pointer)
 {
     struct mapping *mapping = pointer;
@@ -127,6 +138,7 @@ CUmemAccess_flags space_access(const struct mapping *mapping, const struct conte
         return (CUmemAccess_flags)mapping->access[context->device];
     case ALLOCATION:
         allowed |= !mapping->pooled && context->peer_enabled[owner->device];
+        allowed &= !mapping->absent;
         break;
     case IPC_MAPPING:
         allowed &= !mapping->memory->header->revoked;

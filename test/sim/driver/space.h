@@ -12,11 +12,14 @@ struct mapping {
     struct object object;
     CUdeviceptr base;
     uint64_t bytes;
-    struct memory *memory;       /* a reference; NULL for host memory */
-    char *host;                  /* host memory only */
-    unsigned host_flags;         /* CU_MEMHOSTREGISTER_ */
-    bool pooled, freeing;        /* by cuMemAllocAsync and cuMemFreeAsync */
-    int opens;                   /* by cuIpcOpenMemHandle */
+    struct memory *memory; /* a reference; NULL for host memory */
+    char *host;            /* host memory only */
+    unsigned host_flags;   /* CU_MEMHOSTREGISTER_ */
+    bool pooled, freeing;  /* by cuMemAllocAsync and cuMemFreeAsync */
+    bool absent; /* a graph's, outside the span from its allocation node to its free node */
+    void *graph; /* the handle of the capture that allocated it */
+    int nodes;   /* the copies of those two nodes, which keep its address */
+    int opens;   /* by cuIpcOpenMemHandle */
     uint8_t access[MAX_DEVICES]; /* CUmemAccess_flags, set by cuMemSetAccess */
 };
 
@@ -32,6 +35,7 @@ struct mapping *space_map(enum kind kind, struct context *context, CUdeviceptr b
 /* Maps all of `memory` at a new address, or releases it and fails. */
 CUresult space_map_anywhere(enum kind kind, struct context *context, struct memory *memory,
                             struct mapping **result);
+CUresult space_allocate(struct context *context, size_t bytes, CUdeviceptr *address);
 void space_unmap(void *mapping);
 
 struct mapping *space_overlap(CUdeviceptr address, uint64_t bytes); /* any one, or NULL */

@@ -305,3 +305,34 @@ TEST(a_stream_s_id_is_never_used_again)
     OK(cuStreamGetId(new_stream(), &ids[4]));
     assert_true(ids[0] == ids[1] && ids[1] != ids[2] && ids[2] != ids[3] && ids[3] != ids[4]);
 }
+
+TEST(a_graph_s_allocation_is_fresh_at_each_launch_and_gone_between_them)
+{
+    keep_stderr();
+    begin(GLOBAL);
+    CUdeviceptr scratch;
+    OK(cuMemAllocAsync(&scratch, 4, stream));
+    CUgraphNode allocation = capture_of(stream).nodes[0];
+    OK(cuMemcpyDtoDAsync(words + 4, scratch, 4, stream));
+    CUgraphNode copy = capture_of(stream).nodes[0];
+    OK(LAUNCH(.kernel = "store", .to = scratch, .value = 7, .stream = stream));
+    OK(cuMemcpyDtoDAsync(words, scratch, 4, stream));
+    OK(cuMemFreeAsync(scratch, stream));
+    FAILS(INVALID_VALUE, cuMemFreeAsync(words, stream));
+    CUgraph graph = capture_of(stream).graph;
+    FAILS(INVALID_VALUE, cuGraphRemoveDependencies(graph, &allocation, &copy, NULL, 1));
+    OK(end());
+
+    CUgraphExec executable;
+    OK(cuGraphInstantiate(&executable, graph, 0));
+    FAILS(NOT_SUPPORTED, cuGraphInstantiate(&executable, graph, 0));
+    OK(cuGraphDestroy(graph));
+    for (int launch = 0; launch < 2; launch++)
+        OK(cuGraphLaunch(executable, NULL));
+    assert_int_equal(word_at(words), 7);
+    assert_int_not_equal(word_at(words + 4), 7);
+    FAILS(ILLEGAL_ADDRESS, store(scratch, 1));
+    assert_int_equal(cudasim_live("allocations"), 2);
+    OK(cuGraphExecDestroy(executable));
+    assert_int_equal(cudasim_live("allocations"), 1);
+}

@@ -6,6 +6,7 @@
 
 #include "backend/shm/trade.h"
 #include "base/clock.h"
+#include "base/interrupt.h"
 
 #define SPINS 32
 #define YIELDS 4
@@ -132,6 +133,10 @@ static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int64_t start)
 
     while (!oh_shm_arrived(shm, peer)) {
         bool late = timeout_ms != ONEHOP_FOREVER && (oh_now_ns() - start) / 1000000 >= timeout_ms;
+        if (nap.tv_nsec > FIRST_NAP_NS && oh_is_interrupted && oh_is_interrupted())
+            return oh_bootstrap_fail(shm->world->bootstrap, ONEHOP_ERR_ABORTED, shm->rank,
+                                     "rank %d was interrupted while it waited for rank %d",
+                                     shm->rank, peer);
         OH_TRY(check_peers(shm));
         if (late && !oh_shm_arrived(shm, peer))
             return oh_bootstrap_fail_timeout(shm->world->bootstrap, peer);

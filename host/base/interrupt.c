@@ -1,0 +1,3 @@
+#include "base/interrupt.h"
+
+bool (*oh_is_interrupted)(void);

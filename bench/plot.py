@@ -101,7 +101,7 @@ def draw_grid(axes: Axes, pairs: Pairs, grid: Grid) -> None:
 
 
 def draw_pairs(pairs: Pairs) -> Figure:
-    figure = Figure(figsize=(6.4 * len(pairs.grids), 5.8), layout="constrained")
+    figure = Figure(figsize=(6.4 * len(pairs.grids), 5.8), layout="compressed")
     for index, grid in enumerate(pairs.grids):
         draw_grid(figure.add_subplot(1, len(pairs.grids), index + 1), pairs, grid)
     if pairs.flagged:
@@ -138,7 +138,8 @@ def plot(files: list[Path], output: Path, collective: str | None, title: str | N
     figure = draw_chart(picture) if isinstance(picture, Chart) else draw_pairs(picture)
     figure.suptitle(printable(title) if title else picture.title, size="medium")
     drawn = io.BytesIO()
-    figure.savefig(drawn, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)
+    undated = {"Date": None} if kind == "svg" else None
+    figure.savefig(drawn, format=kind, dpi=130, bbox_inches="tight", metadata=undated)
     output.write_bytes(drawn.getvalue())
 
 

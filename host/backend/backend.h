@@ -3,6 +3,7 @@
 #define OH_BACKEND_H
 
 #include "base/call.h"
+#include "base/log.h"
 #include "bootstrap/bootstrap.h"
 #include "plan/routes.h"
 
@@ -34,6 +35,12 @@ static inline int oh_first_departure(const oh_world *world)
         if (atomic_load(&health->left[rank]))
             return rank;
     return -1;
+}
+
+static inline void oh_warn_of_late_rank(const oh_world *world, int peer)
+{
+    oh_log(OH_LOG_WARN, world->rank, "a call has waited over %g s for rank %d, and waits on",
+           (double)world->settings.warn_ms / 1000, peer);
 }
 
 #define OH_PATH_BYTES 64

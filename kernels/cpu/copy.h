@@ -9,13 +9,14 @@
 
 /* A turn of a main loop keeps this many vectors in registers. */
 #define STEP_VECTORS 4
-#define LONG_RANGE_BYTES 4096
+#define SHORTEST_HALVED_BYTES (32 << 10)
+#define LONGEST_HALVED_BYTES (128 << 10)
 /* How far to read ahead in memory, where the CPU's own prefetcher stops at the end of each page. */
 #define MEMORY_AHEAD_BYTES 3072
 
-/* A main loop takes its steps from the two halves of a long range in turn. The CPU then prefetches
- * both, which keeps more of a peer's lines on their way. Many sources, and streaming stores, do
- * better in order. */
+/* A main loop may take its steps from the two halves of a range in turn. The CPU then prefetches
+ * both, which keeps more of a distant peer's lines on their way. Order is better for a range that
+ * fits the first cache, for one that overflows the second, for many sources and for streaming. */
 typedef struct {
     size_t at, other; /* the offsets of this step and the next */
     size_t stride, steps_left, end;
@@ -26,7 +27,7 @@ INLINE walk start_walk(size_t offset, size_t bytes, size_t step, bool in_order)
     const size_t steps = (bytes - offset) / step;
     const size_t end = offset + steps * step;
 
-    if (in_order || end - offset < LONG_RANGE_BYTES)
+    if (in_order || bytes < SHORTEST_HALVED_BYTES || bytes > LONGEST_HALVED_BYTES)
         return (walk){offset, offset + step, 2 * step, steps, end};
     return (walk){offset, offset + (steps + 1) / 2 * step, step, steps, end};
 }

@@ -6,8 +6,6 @@
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/formats.h"
 
-#define PEER_AHEAD_BYTES 1024
-
 /* Keeps each operand unless the other is below it. A tie or a NaN keeps both, and their union is
  * -0 for zeros of both signs, and a NaN if either is one. */
 #define FLOAT_MIN(a, b)                                                                            \
@@ -135,24 +133,25 @@ INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, 
 {
     const int vectors = STEP_VECTORS / parts_of(dtype);
     const size_t step = vectors * VECTOR_BYTES;
-    walk steps = start_walk(offset, fold->bytes, step, fold->stream || fold->count > 2);
+    /* Widening takes so many instructions that the CPU would have few of a peer's lines on their
+     * way. */
+    const bool reads_ahead = parts_of(dtype) > 1 && fold->count == 2;
+    walk steps =
+        start_walk(offset, fold->bytes, step, fold->stream || fold->count > 2 || reads_ahead);
 
     for (; steps.steps_left; steps = walk_on(steps)) {
-        /* Widening takes so many instructions that the CPU would have few lines on their way. */
-        if (parts_of(dtype) > 1 && fold->count == 2) {
-            read_ahead(fold->sources[0] + steps.at, vectors, PEER_AHEAD_BYTES);
-            read_ahead(fold->sources[1] + steps.at, vectors, PEER_AHEAD_BYTES);
-        }
+        if (reads_ahead)
+            read_ahead(fold->sources[!fold->own] + steps.at, vectors, OH_PEER_AHEAD_BYTES);
         fold_step(dtype, op, fold, steps.at, vectors, VECTOR_BYTES, fold->stream);
     }
     return steps.end;
 }
 
 /* The same loop with the sources known, for the commonest call: two ranks' sum of floats. A sum of
- * two commutes, so a source that changes can always be the second. */
+ * two commutes, so the peer's can always be the second. */
 INLINE size_t add_pair_steps(onehop_dtype dtype, const oh_fold *fold, size_t offset, oh_leave leave)
 {
-    const int first = leave ? fold->own : 0;
+    const int first = fold->own;
     char *const sources[] = {fold->sources[first], fold->sources[1 - first]};
     const oh_fold pair = {
         .sources = sources,
@@ -197,18 +196,37 @@ INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
         end_streaming();
 }
 
+/* Apart from fold_all, which takes longer than this to set itself up. */
+INLINE void fold_short(onehop_dtype dtype, onehop_op op, const oh_fold *fold)
+{
+    for (size_t offset = 0, piece; offset < fold->bytes; offset += piece) {
+        vector result;
+
+        piece = next_piece(fold->bytes - offset);
+        fold_pieces(dtype, op, fold, offset, 1, piece, &result);
+        store_piece(fold->output + offset, result, piece);
+    }
+}
+
 #define EACH_DTYPE(X)                                                                              \
     X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) X(F16) X(F32) X(F64) X(BF16) X(F8E4M3) X(F8E5M2)
 #define DEFINE_FOLD(dtype, op)                                                                     \
     static void fold_##dtype##_##op(const oh_fold *fold)                                           \
     {                                                                                              \
         fold_all(ONEHOP_##dtype, ONEHOP_##op, fold);                                               \
+    }                                                                                              \
+    static void fold_short_##dtype##_##op(const oh_fold *fold)                                     \
+    {                                                                                              \
+        fold_short(ONEHOP_##dtype, ONEHOP_##op, fold);                                             \
     }
 #define DEFINE_FOLDS(dtype)                                                                        \
     DEFINE_FOLD(dtype, SUM) DEFINE_FOLD(dtype, PROD) DEFINE_FOLD(dtype, MAX) DEFINE_FOLD(dtype, MIN)
-#define LIST_FOLDS(dtype)                                                                          \
-    [ONEHOP_##dtype] = {fold_##dtype##_SUM, fold_##dtype##_PROD, fold_##dtype##_MAX,               \
-                        fold_##dtype##_MIN},
+#define LIST_OPS(name)                                                                             \
+    {                                                                                              \
+        name##_SUM, name##_PROD, name##_MAX, name##_MIN                                            \
+    }
+#define LIST_FOLDS(dtype) [ONEHOP_##dtype] = LIST_OPS(fold_##dtype),
+#define LIST_SHORT_FOLDS(dtype) [ONEHOP_##dtype] = LIST_OPS(fold_short_##dtype),
 
 EACH_DTYPE(DEFINE_FOLDS)
 

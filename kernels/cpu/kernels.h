@@ -7,6 +7,9 @@
 #include "base/call.h"
 #include "base/settings.h"
 
+/* A fold of two sources of small floats asks for the peer's lines this far ahead of its place. */
+#define OH_PEER_AHEAD_BYTES 1024
+
 /* What a fold leaves in each source that it has read, `own` aside. */
 typedef enum {
     OH_LEAVE_UNCHANGED,
@@ -30,6 +33,8 @@ typedef struct {
     const char *name;
     /* By type and operation. ONEHOP_AVG is ONEHOP_SUM with `average`. */
     void (*fold[OH_DTYPE_COUNT][ONEHOP_AVG])(const oh_fold *fold);
+    /* The same, quicker for less than a cache line. It ignores `stream` and `leave`. */
+    void (*fold_short[OH_DTYPE_COUNT][ONEHOP_AVG])(const oh_fold *fold);
     /* The buffers do not overlap. */
     void (*copy)(char *to, const char *from, size_t bytes, bool stream);
     /* Two copies in one pass: `slot` to `output`, and `input` to `slot`. */

@@ -8,7 +8,8 @@
 
 #define KERNELS(set_name)                                                                          \
     {                                                                                              \
-        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)}, .copy = copy, .relay = relay,        \
+        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)},                                      \
+        .fold_short = {EACH_DTYPE(LIST_SHORT_FOLDS)}, .copy = copy, .relay = relay,                \
         .normalize = normalize                                                                     \
     }
 

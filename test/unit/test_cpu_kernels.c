@@ -15,7 +15,7 @@
 
 #define ROOM (128 << 10)
 #define MARGIN 128
-#define LONG_COUNT 4500 /* long enough, in any type, to be walked in two halves */
+#define LONG_BYTES 36000 /* long enough to be walked in two halves */
 #define UNTOUCHED 0xa5
 
 static const oh_cpu_kernels *kernels_or_skip(void **state)
@@ -71,7 +71,7 @@ static size_t random_slack(void)
 static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop_op op, int ranks,
                        size_t count)
 {
-    static uint64_t expected[LONG_COUNT];
+    static uint64_t expected[LONG_BYTES];
     char *sources[ONEHOP_MAX_RANKS];
     const size_t bytes = count * oh_dtype_bytes(dtype);
     const bool wild = random_bits() % 2;
@@ -94,7 +94,8 @@ static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop
     fold.stream = random_bits() % 2;
     fold.output = random_bits() % 4 ? place(0, bytes, random_slack()) : sources[fold.own];
 
-    kernels->fold[dtype][fold.average ? ONEHOP_SUM : op](&fold);
+    const bool is_short = bytes < 64 && fold.leave == OH_LEAVE_UNCHANGED && random_bits() % 2;
+    (is_short ? kernels->fold_short : kernels->fold)[dtype][fold.average ? ONEHOP_SUM : op](&fold);
     assert_elements(oh_op_name(op), dtype, fold.output, expected, count);
     for (int rank = 0; rank < ranks; rank++) {
         if (rank != fold.own && fold.leave == OH_LEAVE_RESULT)
@@ -115,7 +116,8 @@ static void folds_give_the_reference_bits(void **state)
                 check_fold(kernels, dtype, op, 2, count);
                 check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 7), count);
             }
-            check_fold(kernels, dtype, op, 2, LONG_COUNT - random_bits() % 256);
+            check_fold(kernels, dtype, op, 2,
+                       LONG_BYTES / oh_dtype_bytes(dtype) - random_bits() % 256);
             check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333);
         }
     }
@@ -125,7 +127,7 @@ static void copies_are_exact_at_every_length_and_alignment(void **state)
 {
     const oh_cpu_kernels *kernels = kernels_or_skip(state);
 
-    for (size_t bytes = 0; bytes < 6000; bytes += 1 + bytes / 128) {
+    for (size_t bytes = 0; bytes < LONG_BYTES; bytes += 1 + bytes / (bytes < 2000 ? 128 : 16)) {
         for (int turn = 0; turn < 8; turn++) {
             char *from = place(0, bytes, random_slack());
             char *to = place(1, bytes, random_slack());

@@ -44,9 +44,7 @@ static void warn_of_late_rank(oh_cuda *cuda)
     uint32_t late = __atomic_load_n(&cuda->pinned->mailbox.late, __ATOMIC_RELAXED);
 
     if (late && !atomic_exchange(&cuda->warned, true))
-        oh_log(OH_LOG_WARN, cuda->world->rank,
-               "a call has waited over %g s for rank %u, and waits on",
-               (double)cuda->world->settings.warn_ms / 1000, late - 1);
+        oh_warn_of_late_rank(cuda->world, (int)late - 1);
 }
 
 void oh_cuda_relay(void *state)

@@ -14,6 +14,7 @@ typedef struct {
     oh_shm *shm;
     void (*fold)(const oh_fold *);
     bool average, stream;
+    bool widens; /* the type is narrower than its accumulator */
 } job;
 
 static size_t least(size_t a, size_t b)
@@ -21,19 +22,16 @@ static size_t least(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-/* Where this rank now holds `bytes` for each peer. */
-INLINE char **held(oh_shm *shm, size_t bytes)
-{
-    return bytes <= OH_SHM_NOTE_BYTES ? oh_shm_held(shm)->notes : oh_shm_held(shm)->slots;
-}
-
 /* Folds the slots, with `own` in this rank's place. */
 INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
 {
-    if (fold->bytes > OH_SHM_LINE_BYTES && fold->bytes <= SHORT_SLOT_BYTES)
-        for (OH_EACH_PEER(peer, work->shm))
-            for (size_t offset = 0; offset < fold->bytes; offset += OH_SHM_LINE_BYTES)
-                __builtin_prefetch(slots[peer] + offset);
+    const size_t wanted = fold->bytes <= SHORT_SLOT_BYTES ? fold->bytes
+                          : work->widens                  ? OH_PEER_AHEAD_BYTES
+                                                          : 0;
+
+    for (OH_EACH_PEER(peer, work->shm))
+        for (size_t offset = 0; offset < wanted; offset += OH_SHM_LINE_BYTES)
+            __builtin_prefetch(slots[peer] + offset);
     slots[work->shm->rank] = (char *)own;
     fold->sources = slots;
     fold->count = work->shm->world_size;
@@ -55,10 +53,11 @@ INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, 
         round = least(left, shm->slot_bytes);
         if (!filled)
             for (OH_EACH_PEER(peer, shm))
-                shm->kernels->copy(held(shm, bytes)[peer], send + peer * stride, round, false);
+                shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + peer * stride, round,
+                                   false);
         OH_TRY(oh_shm_trade(shm));
         filled = left >= 2 * round;
-        reduce(work, held(shm, bytes), send + shm->rank * stride,
+        reduce(work, oh_shm_held(shm)->slots, send + shm->rank * stride,
                &(oh_fold){.output = recv,
                           .bytes = round,
                           .leave = filled ? OH_LEAVE_REFILL : OH_LEAVE_UNCHANGED,
@@ -82,11 +81,10 @@ static span round_after(span last, size_t most, size_t buffer_bytes)
 }
 
 /* A round is shared out in whole cache lines, so the last ranks may get less, or nothing. */
-static span share_of(const oh_shm *shm, span round, int rank)
+static span share_of(span round, int rank, uint32_t ranks)
 {
     const uint32_t lines = (round.bytes + OH_SHM_LINE_BYTES - 1) / OH_SHM_LINE_BYTES;
-    const size_t each =
-        (size_t)((lines + shm->world_size - 1) / shm->world_size) * OH_SHM_LINE_BYTES;
+    const size_t each = (size_t)((lines + ranks - 1) / ranks) * OH_SHM_LINE_BYTES;
     const size_t before = least(rank * each, round.bytes);
 
     return (span){round.start + before, least(each, round.bytes - before)};
@@ -116,11 +114,12 @@ static onehop_status two_shot(const job *work, const char *send, char *recv, siz
     for (span last = {0, 0}, next;; last = next) {
         next = round_after(last, shm->world_size * shm->slot_bytes, bytes);
         for (OH_EACH_PEER(peer, shm))
-            turn_over(work, oh_shm_held(shm)->slots[peer], recv, share_of(shm, last, peer), send,
-                      share_of(shm, next, peer));
+            turn_over(work, oh_shm_held(shm)->slots[peer], recv,
+                      share_of(last, peer, shm->world_size), send,
+                      share_of(next, peer, shm->world_size));
         if (next.bytes == 0)
             return ONEHOP_OK;
-        const span mine = share_of(shm, next, shm->rank);
+        const span mine = share_of(next, shm->rank, shm->world_size);
         OH_TRY(oh_shm_trade(shm));
         reduce(
             work, oh_shm_held(shm)->slots, send + mine.start,
@@ -129,10 +128,41 @@ static onehop_status two_shot(const job *work, const char *send, char *recv, siz
     }
 }
 
+/* Where ranks share CPUs, each wait costs a switch to every one of them. So only the hubs reduce,
+ * and the others wait once. A hub gives each slot back under the old epoch, which leaves every pair
+ * of ranks as it was, whether they have traded or not. */
+static onehop_status two_shot_at_hubs(const job *work, const char *send, char *recv, size_t bytes)
+{
+    oh_shm *shm = work->shm;
+    char *const *lent = oh_shm_held(shm)->slots;
+    const span whole = {0, bytes};
+    const bool is_hub = shm->rank < shm->hubs;
+
+    for (OH_EACH_PEER_BELOW(hub, shm, shm->hubs))
+        turn_over(work, lent[hub], recv, (span){0}, send, share_of(whole, hub, shm->hubs));
+    oh_shm_send(shm, shm->epoch + 1, shm->hubs);
+    if (is_hub) {
+        const span mine = share_of(whole, shm->rank, shm->hubs);
+        OH_TRY(oh_shm_take_over(shm));
+        reduce(
+            work, oh_shm_held(shm)->slots, send + mine.start,
+            &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
+    }
+    oh_shm_send(shm, shm->epoch - 1, is_hub ? shm->world_size : 0);
+    OH_TRY(oh_shm_receive(shm, shm->hubs));
+    for (OH_EACH_PEER_BELOW(hub, shm, shm->hubs))
+        turn_over(work, lent[hub], recv, share_of(whole, hub, shm->hubs), send, (span){0});
+    return ONEHOP_OK;
+}
+
 INLINE onehop_status all_reduce(const job *work, const char *send, char *recv, size_t bytes)
 {
-    if (bytes <= work->shm->one_shot_bytes)
+    const oh_shm *shm = work->shm;
+
+    if (bytes <= shm->one_shot_bytes)
         return one_shot(work, send, 0, recv, bytes);
+    if (bytes <= shm->hubs * shm->slot_bytes)
+        return two_shot_at_hubs(work, send, recv, bytes);
     return two_shot(work, send, recv, bytes);
 }
 
@@ -144,7 +174,7 @@ static onehop_status all_gather(oh_shm *shm, const char *send, char *recv, size_
     for (span last = {0, 0}, next;; last = next) {
         next = round_after(last, shm->slot_bytes, bytes);
         for (OH_EACH_PEER(peer, shm))
-            turn_over(&work, held(shm, bytes)[peer], recv + peer * bytes, last, send, next);
+            turn_over(&work, oh_shm_held(shm)->slots[peer], recv + peer * bytes, last, send, next);
         if (next.bytes == 0)
             return ONEHOP_OK;
         oh_shm_hand_over(shm);
@@ -190,7 +220,8 @@ INLINE onehop_status run_reduction(oh_shm *shm, const oh_call *call, size_t byte
     const oh_shape *shape = &call->shape;
     const bool average = shape->op == ONEHOP_AVG;
     const job work = {shm, shm->kernels->fold[shape->dtype][average ? ONEHOP_SUM : shape->op],
-                      average, bytes >= STREAM_BYTES && shape->collective != OH_RMSNORM};
+                      average, bytes >= STREAM_BYTES && shape->collective != OH_RMSNORM,
+                      shape->dtype > ONEHOP_U8 && oh_dtype_bytes(shape->dtype) < sizeof(float)};
 
     if (shape->collective == OH_ALL_REDUCE)
         return all_reduce(&work, call->send, call->recv, bytes);
@@ -199,13 +230,8 @@ INLINE onehop_status run_reduction(oh_shm *shm, const oh_call *call, size_t byte
     return rmsnorm(&work, shape, call->rmsnorm);
 }
 
-onehop_status oh_shm_run(void *state, const oh_call *call)
+onehop_status oh_shm_run_long(oh_shm *shm, const oh_call *call, size_t bytes)
 {
-    oh_shm *shm = state;
-    const size_t bytes = call->shape.count * oh_dtype_bytes(call->shape.dtype);
-
-    shm->kind = oh_shm_kind(&call->shape);
-    shm->count = call->shape.count;
     if (bytes == 0)
         return oh_shm_trade(shm);
     if (call->shape.collective == OH_ALL_GATHER)

@@ -10,7 +10,6 @@
 
 /* Larger slots gain nothing: all that a rank holds should stay in its core's own cache. */
 #define HAND_BYTES (256 << 10)
-#define LARGEST_SLOT_BYTES (64 << 10)
 #define USUAL_LEAST_SLOT_BYTES (16 << 10)
 #define LEAST_SLOT_BYTES (4 * OH_SHM_LINE_BYTES)
 /* Keeps the slots' same offsets out of the same cache sets. */
@@ -37,7 +36,7 @@ onehop_status oh_shm_lay_out(oh_shm *shm)
     const size_t limit = shm->world->settings.max_buffer_bytes;
     const int peers = shm->world_size - 1;
 
-    shm->slot_bytes = LARGEST_SLOT_BYTES;
+    shm->slot_bytes = HAND_BYTES;
     while (shm->slot_bytes > USUAL_LEAST_SLOT_BYTES && peers * shm->slot_bytes > HAND_BYTES)
         shm->slot_bytes /= 2;
     for (;; shm->slot_bytes /= 2) {

@@ -43,8 +43,10 @@ typedef struct {
     uint64_t count;
     const oh_cpu_kernels *kernels;
     size_t slot_bytes;
-    size_t one_shot_bytes;              /* the largest all-reduce that is one-shot */
-    unsigned spins;                     /* before a wait takes its slow path */
+    size_t one_shot_bytes; /* the largest all-reduce that is one-shot */
+    int hubs;       /* where ranks outnumber CPUs, one for each CPU: the lowest ranks. Else 0 */
+    bool warned;    /* of a late rank */
+    unsigned spins; /* before a wait takes its slow path */
     unsigned yield_ban, next_yield_ban; /* in waits: see wait.c */
     const oh_world *world;
     char *memory; /* every rank's region, in rank order */
@@ -64,16 +66,22 @@ void oh_shm_unmap(oh_shm *shm);
 
 /* wait.c */
 
-/* The slow part of a wait for `peer`'s side of the current trade. Fails the communicator. */
-onehop_status oh_shm_wait(oh_shm *shm, int peer);
+/* The slow part of a wait for `peer`'s side of the current trade, in which this rank hears from the
+ * peers below `senders`. Fails the communicator. */
+onehop_status oh_shm_wait(oh_shm *shm, int peer, int senders);
 /* Wakes the peer that sleeps on a header which this rank has just sent. */
 void oh_shm_wake(oh_shm *shm, oh_shm_header *header);
 /* Puts the CPU that this rank is on in its bell, and returns it. */
 int oh_shm_tell_cpu(oh_shm *shm);
 
-/* collectives.c */
+/* notes.c */
 
 onehop_status oh_shm_run(void *state, const oh_call *call);
+
+/* collectives.c */
+
+/* The calls that notes cannot carry. `bytes` is the call's count in bytes. */
+onehop_status oh_shm_run_long(oh_shm *shm, const oh_call *call, size_t bytes);
 bool oh_shm_is_two_shot(const oh_shm *shm, const oh_shape *shape);
 
 static inline oh_shm_hand *oh_shm_held(oh_shm *shm)
@@ -81,11 +89,14 @@ static inline oh_shm_hand *oh_shm_held(oh_shm *shm)
     return &shm->hands[shm->epoch & 1];
 }
 
+static inline bool oh_shm_shows(const oh_shm_header *header, uint32_t epoch)
+{
+    return atomic_load_explicit(&header->epoch, memory_order_acquire) == epoch;
+}
+
 static inline bool oh_shm_arrived(oh_shm *shm, int peer)
 {
-    const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
-
-    return atomic_load_explicit(&header->epoch, memory_order_acquire) == shm->epoch;
+    return oh_shm_shows(oh_shm_held(shm)->headers[peer], shm->epoch);
 }
 
 #endif

@@ -6,9 +6,10 @@
 #include "base/error.h"
 
 /* for (OH_EACH_PEER(peer, shm)): every rank but this one. */
-#define OH_EACH_PEER(peer, shm)                                                                    \
+#define OH_EACH_PEER(peer, shm) OH_EACH_PEER_BELOW(peer, shm, (shm)->world_size)
+#define OH_EACH_PEER_BELOW(peer, shm, end)                                                         \
     int(peer) = (shm)->rank == 0;                                                                  \
-    (peer) < (shm)->world_size;                                                                    \
+    (peer) < (end);                                                                                \
     (peer) += 1 + ((peer) + 1 == (shm)->rank)
 
 /* All of a shape but its count. */
@@ -35,7 +36,10 @@ static inline bool oh_shm_matches(oh_shm *shm, int peer)
 /* Returns whether the peer has arrived. */
 static inline bool oh_shm_spin(oh_shm *shm, int peer)
 {
-    for (unsigned spins = shm->spins; !oh_shm_arrived(shm, peer); spins--) {
+    const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
+    const uint32_t epoch = shm->epoch;
+
+    for (unsigned spins = shm->spins; !oh_shm_shows(header, epoch); spins--) {
         if (spins == 0)
             return false;
 #ifdef __x86_64__
@@ -47,35 +51,47 @@ static inline bool oh_shm_spin(oh_shm *shm, int peer)
     return true;
 }
 
-/* The first half of a trade: gives away every slot that this rank holds. Never waits. */
-static inline void oh_shm_hand_over(oh_shm *shm)
+/* Moves to the next or the previous epoch, and gives the peers below `receivers` the slots that
+ * this rank holds for them. Never waits. */
+static inline void oh_shm_send(oh_shm *shm, uint32_t epoch, int receivers)
 {
     oh_shm_header *const *headers = oh_shm_held(shm)->headers;
-    const uint32_t epoch = ++shm->epoch;
 
-    for (OH_EACH_PEER(peer, shm)) {
+    shm->epoch = epoch;
+    for (OH_EACH_PEER_BELOW(peer, shm, receivers)) {
         headers[peer]->kind = shm->kind;
         headers[peer]->count = shm->count;
         atomic_store_explicit(&headers[peer]->epoch, epoch, memory_order_release);
     }
     /* No fence comes between: see sleep_until_arrival in wait.c. */
     atomic_signal_fence(memory_order_seq_cst);
-    for (OH_EACH_PEER(peer, shm))
+    for (OH_EACH_PEER_BELOW(peer, shm, receivers))
         if (atomic_load_explicit(&shm->bells[peer]->awaited, memory_order_relaxed) ==
             (uint32_t)shm->rank + 1)
             oh_shm_wake(shm, headers[peer]);
 }
 
-/* The second half: returns once this rank holds the peers' slots. */
-static inline onehop_status oh_shm_take_over(oh_shm *shm)
+/* Returns once this rank holds the slots that the peers below `senders` send in this epoch. */
+static inline onehop_status oh_shm_receive(oh_shm *shm, int senders)
 {
-    for (OH_EACH_PEER(peer, shm)) {
+    for (OH_EACH_PEER_BELOW(peer, shm, senders)) {
         if (!oh_shm_spin(shm, peer))
-            OH_TRY(oh_shm_wait(shm, peer));
+            OH_TRY(oh_shm_wait(shm, peer, senders));
         if (!oh_shm_matches(shm, peer))
             return oh_shm_fail_mismatch(shm, peer);
     }
     return ONEHOP_OK;
+}
+
+/* The two halves of a trade. */
+static inline void oh_shm_hand_over(oh_shm *shm)
+{
+    oh_shm_send(shm, shm->epoch + 1, shm->world_size);
+}
+
+static inline onehop_status oh_shm_take_over(oh_shm *shm)
+{
+    return oh_shm_receive(shm, shm->world_size);
 }
 
 static inline onehop_status oh_shm_trade(oh_shm *shm)

@@ -28,15 +28,15 @@ onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer)
     return oh_bootstrap_fail(shm->world->bootstrap, ONEHOP_ERR_MISMATCH, peer, "%s", text);
 }
 
-/* Looks at every peer, so that one slow rank does not hide another's death or mismatch. */
-static onehop_status check_peers(oh_shm *shm)
+/* Looks at every sender, so that one slow rank does not hide another's death or mismatch. */
+static onehop_status check_peers(oh_shm *shm, int senders)
 {
     oh_bootstrap *bootstrap = shm->world->bootstrap;
     const oh_health *health = oh_bootstrap_health(bootstrap);
 
     if (atomic_load(&health->status))
         return oh_bootstrap_status(bootstrap, NULL);
-    for (OH_EACH_PEER(peer, shm)) {
+    for (OH_EACH_PEER_BELOW(peer, shm, senders)) {
         /* In this order: a rank may send its part, and then leave. */
         bool left = atomic_load(&health->left[peer]);
         bool arrived = oh_shm_arrived(shm, peer);
@@ -59,8 +59,9 @@ int oh_shm_tell_cpu(oh_shm *shm)
 }
 
 /* How long a wait may spin: not at all if a rank that it needs is on our CPU, and briefly if any
- * is. A rank that has moved misleads us only until it next waits, or wakes someone. */
-static int64_t spin_budget_ns(oh_shm *shm)
+ * is. A rank that waits for hubs cannot tell who is needed. A rank that has moved misleads us only
+ * until it next waits, or wakes someone. */
+static int64_t spin_budget_ns(oh_shm *shm, int senders)
 {
     const int cpu = oh_shm_tell_cpu(shm);
     int64_t budget = SPIN_NS;
@@ -68,7 +69,7 @@ static int64_t spin_budget_ns(oh_shm *shm)
     for (OH_EACH_PEER(peer, shm)) {
         if (atomic_load_explicit(&shm->bells[peer]->cpu, memory_order_relaxed) != cpu)
             continue;
-        if (!oh_shm_arrived(shm, peer))
+        if (shm->rank >= senders || !oh_shm_arrived(shm, peer))
             return 0;
         budget = CROWDED_SPIN_NS;
     }
@@ -95,12 +96,12 @@ static int64_t yield(oh_shm *shm, int64_t before)
 
 /* Returns whether the peer has arrived. Yields are few, because they do nothing for a rank that is
  * asleep, or in another scheduling group, as each session is on many systems. */
-static bool wait_awake(oh_shm *shm, int peer, int64_t start)
+static bool wait_awake(oh_shm *shm, int peer, int senders, int64_t start)
 {
     int64_t now = start;
 
     for (int yields = 0;;) {
-        const int64_t budget = spin_budget_ns(shm);
+        const int64_t budget = spin_budget_ns(shm, senders);
         shm->spins = budget ? SPINS : 0;
         if (now - start < budget) {
             now = oh_now_ns();
@@ -123,41 +124,61 @@ void oh_shm_wake(oh_shm *shm, oh_shm_header *header)
     syscall(SYS_futex, &header->epoch, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
+/* A hub is not to blame while it waits for another rank. */
+static int culprit(const oh_shm *shm, int peer, int senders)
+{
+    const int further = (int)atomic_load(&shm->bells[peer]->awaited) - 1;
+
+    return senders < shm->world_size && further >= 0 && further != shm->rank ? further : peer;
+}
+
+static bool has_passed(int64_t limit_ms, int64_t waited_ms)
+{
+    return limit_ms != ONEHOP_FOREVER && waited_ms >= limit_ms;
+}
+
 /* A sender has no fence between storing its header and reading our bell, so it can miss the bell
  * while its store is still on the way. The store then has until the kernel reads the header to
  * land. If it ever takes longer, the cost is one nap, since naps end by themselves. */
-static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int64_t start)
+static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int senders, int64_t start)
 {
-    const int64_t timeout_ms = shm->world->settings.timeout_ms;
+    const oh_settings *settings = &shm->world->settings;
+    _Atomic uint32_t *epoch = &oh_shm_held(shm)->headers[peer]->epoch;
+    /* What the header shows until the peer writes it. A hub's answer steps back. */
+    const uint32_t stale = senders < shm->world_size ? shm->epoch + 1 : shm->epoch - 1;
     struct timespec nap = {.tv_nsec = FIRST_NAP_NS};
 
     while (!oh_shm_arrived(shm, peer)) {
-        bool late = timeout_ms != ONEHOP_FOREVER && (oh_now_ns() - start) / 1000000 >= timeout_ms;
+        const int64_t waited_ms = (oh_now_ns() - start) / 1000000;
+        const bool late = has_passed(settings->timeout_ms, waited_ms);
         if (nap.tv_nsec > FIRST_NAP_NS && oh_is_interrupted && oh_is_interrupted())
             return oh_bootstrap_fail(shm->world->bootstrap, ONEHOP_ERR_ABORTED, shm->rank,
                                      "rank %d was interrupted while it waited for rank %d",
                                      shm->rank, peer);
-        OH_TRY(check_peers(shm));
+        OH_TRY(check_peers(shm, senders));
         if (late && !oh_shm_arrived(shm, peer))
-            return oh_bootstrap_fail_timeout(shm->world->bootstrap, peer);
-        /* Until the peer writes it, the header is as we sent it in the last trade. */
-        syscall(SYS_futex, &oh_shm_held(shm)->headers[peer]->epoch, FUTEX_WAIT, shm->epoch - 1,
-                &nap, NULL, 0);
+            return oh_bootstrap_fail_timeout(shm->world->bootstrap, culprit(shm, peer, senders));
+        if (!shm->warned && has_passed(settings->warn_ms, waited_ms)) {
+            shm->warned = true;
+            oh_warn_of_late_rank(shm->world, culprit(shm, peer, senders));
+        }
+        syscall(SYS_futex, epoch, FUTEX_WAIT, stale, &nap, NULL, 0);
         if (nap.tv_nsec < LONGEST_NAP_NS)
             nap.tv_nsec *= 2;
     }
     return ONEHOP_OK;
 }
 
-onehop_status oh_shm_wait(oh_shm *shm, int peer)
+onehop_status oh_shm_wait(oh_shm *shm, int peer, int senders)
 {
     _Atomic uint32_t *awaited = &shm->bells[shm->rank]->awaited;
     const int64_t start = oh_now_ns();
 
-    if (wait_awake(shm, peer, start))
+    if (wait_awake(shm, peer, senders, start))
         return ONEHOP_OK;
     atomic_store(awaited, peer + 1);
-    onehop_status status = sleep_until_arrival(shm, peer, start);
+    /* After a failure the bell stays, for `culprit`. */
+    OH_TRY(sleep_until_arrival(shm, peer, senders, start));
     atomic_store_explicit(awaited, 0, memory_order_relaxed);
-    return status;
+    return ONEHOP_OK;
 }

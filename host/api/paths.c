@@ -33,7 +33,7 @@ void oh_log_counts(onehop_comm *comm)
 {
     onehop_info info = ONEHOP_INFO_INIT;
 
-    if (oh_logs(OH_LOG_INFO) && !onehop_comm_info(comm, &info))
+    if (oh_logs(OH_LOG_INFO) && !oh_log_has_counts && !onehop_comm_info(comm, &info))
         oh_log(OH_LOG_INFO, info.rank,
                "calls by path: one-shot %" PRIu64 ", two-shot %" PRIu64 ", NCCL %" PRIu64
                ", declined %" PRIu64,

@@ -166,8 +166,9 @@ static void discard(oh_member *member)
     if (member->ours) {
         oh_cuda_has_drained = oh_order_drain(&member->order);
         log_counts(member);
+        oh_log_has_counts = true;
         onehop_comm_destroy(member->ours);
-        oh_cuda_has_drained = false;
+        oh_cuda_has_drained = oh_log_has_counts = false;
     }
     oh_order_close(&member->order);
     pthread_cond_destroy(&member->changed);

@@ -118,7 +118,7 @@ static oh_stage join(oh_member *member, onehop_config *config, onehop_comm **com
         oh_members_count_at_exit();
         return OH_ON;
     }
-    oh_cuda_has_drained = true;
+    oh_cuda_has_drained = oh_log_has_counts = true;
     onehop_comm_destroy(*comm);
     *comm = NULL;
     if (!member->cancelled)

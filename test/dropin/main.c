@@ -1,0 +1,147 @@
+/* app SCENARIO MAKING ENDING FIRST_RANK RANKS_HERE WORLD_SIZE FOLDER */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "test/dropin/app.h"
+
+const char *making, *ending;
+int first_rank, ranks_here, world_size;
+static const char *folder;
+
+void fail(const char *file, int line, const char *what, long value)
+{
+    fflush(stdout);
+    fprintf(stderr, "FAILED on rank %d, %s:%d: %s gave %ld; last error: %s\n", first_rank, file,
+            line, what, value, ncclGetLastError(NULL));
+    _exit(1);
+}
+
+static void post(int number, int from, const void *data, size_t bytes)
+{
+    char draft[4096];
+    char name[4096];
+
+    snprintf(draft, sizeof draft, "%s/draft-%d", folder, from);
+    snprintf(name, sizeof name, "%s/%d-%d", folder, number, from);
+    FILE *file = fopen(draft, "w");
+    CHECK(file && fwrite(data, bytes, 1, file) && !fclose(file) && !rename(draft, name));
+}
+
+static void collect(int number, int from, void *data, size_t bytes)
+{
+    char name[4096];
+    FILE *file;
+
+    snprintf(name, sizeof name, "%s/%d-%d", folder, number, from);
+    while (!(file = fopen(name, "r")))
+        usleep(1000);
+    CHECK(fread(data, bytes, 1, file) && !fclose(file));
+}
+
+static int exchanges;
+
+void share(void *data, size_t bytes)
+{
+    if (first_rank == 0)
+        post(exchanges, 0, data, bytes);
+    collect(exchanges++, 0, data, bytes);
+}
+
+void meet(void)
+{
+    char nothing = 0;
+
+    for (int i = 0; i < ranks_here; i++)
+        post(exchanges, first_rank + i, &nothing, 1);
+    for (int from = 0; from < world_size; from++)
+        collect(exchanges, from, &nothing, 1);
+    exchanges++;
+}
+
+CUcontext context_of(int device)
+{
+    static CUcontext contexts[MOST_RANKS];
+
+    if (!contexts[device])
+        ZERO(cuDevicePrimaryCtxRetain(&contexts[device], device));
+    return contexts[device];
+}
+
+CUstream new_stream(const rank *self)
+{
+    CUstream stream;
+    CUcontext popped;
+
+    ZERO(cuCtxPushCurrent(self->context));
+    ZERO(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    ZERO(cuCtxPopCurrent(&popped));
+    return stream;
+}
+
+static void exercise(team *world)
+{
+    team_exercise(world);
+}
+
+static void nothing(team *world)
+{
+    (void)world;
+}
+
+/* For a real GPU, where starting is what takes time. Each of 2 processes has 61 calls to give. */
+static void tour(team *world)
+{
+    team_exercise(world);
+    mixed_groups(world);
+    nested_groups(world);
+    streams(world);
+    graphs(world);
+    puts("the tour is over");
+}
+
+static scenario *find_scenario(const char *name)
+{
+#define ROW(name)                                                                                  \
+    {                                                                                              \
+#name, name                                                                                \
+    }
+    static const struct {
+        const char *name;
+        scenario *run;
+    } scenarios[] = {
+        ROW(exercise),         ROW(answers),        ROW(sizes),           ROW(splits),
+        ROW(shrinks),          ROW(dozens),         ROW(nested_groups),   ROW(mixed_groups),
+        ROW(crossed_groups),   ROW(spoiled_groups), ROW(many_groups),     ROW(streams),
+        ROW(graphs),           ROW(one_graph),      ROW(nothing),         ROW(tour),
+        ROW(peer_never_calls), ROW(end_in_capture), ROW(peer_dies),       ROW(ranks_disagree),
+        ROW(peer_is_late),     ROW(abort_spinning), ROW(abort_when_done), ROW(shrink_after_death),
+        ROW(abort_creation)};
+
+    for (int i = 0; i < LENGTH(scenarios); i++)
+        if (!strcmp(scenarios[i].name, name))
+            return scenarios[i].run;
+    fail(__FILE__, __LINE__, name, 0);
+}
+
+int main(int argc, char **argv)
+{
+    team world;
+
+    CHECK(argc == 8);
+    making = argv[2];
+    ending = argv[3];
+    first_rank = (int)strtol(argv[4], NULL, 10);
+    ranks_here = (int)strtol(argv[5], NULL, 10);
+    world_size = (int)strtol(argv[6], NULL, 10);
+    folder = argv[7];
+    setvbuf(stdout, NULL, _IOLBF, 0);
+
+    ZERO(cuInit(0));
+    team_make(&world);
+    buffers_open();
+    find_scenario(argv[1])(&world);
+    if (world.count)
+        team_end(&world);
+    return 0;
+}

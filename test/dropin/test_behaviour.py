@@ -1,0 +1,149 @@
+"""An unmodified program gets NCCL's answers, and its qualifying calls run on onehop."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+SMALL_LIMITS = {"ONEHOP_TUNING": str(Path(__file__).parents[1] / "faults/small-limits.txt")}
+BOTH_KINDS = pytest.mark.parametrize("making", ["rank", "nonblocking"])
+
+
+def counts(done):
+    """Ours by our count, and NCCL's by its own, if they are the same in every process."""
+    [same] = {(one.ours, one.by_nccl) for one in done}
+    return same
+
+
+@pytest.mark.parametrize("version", ["22809", "23007"])
+def test_queries_refusals_and_other_collectives_are_as_without_it(jobs, version):
+    done = jobs.compare("answers", 3, env={"CUDASIM_NCCL_VERSION": version})
+    assert f"version {version}, rank 2 of 3, device 2" in done[2].out
+    # One of NCCL's six has no communicator to be counted on.
+    assert counts(done) == (7, 6) and done[0].passed == 5
+    assert "passes all-reduce of 0 x fp32 to NCCL: it is empty" in done[0].log
+    assert "to NCCL: its operation is one that the application made" in done[0].log
+
+
+def test_large_calls_go_to_nccl_and_the_log_says_why(jobs):
+    done = jobs.compare("sizes", env=SMALL_LIMITS)
+    assert counts(done) == (3, 3) and done[0].passed == 3
+    for collective in ("all-reduce", "all-gather", "reduce-scatter"):
+        assert re.search(f"passes {collective} of 1024 x fp32 to NCCL: .*4 KiB", done[1].log)
+        assert re.search(f"{collective} of 4092 B: (one|two)-shot", done[1].log)
+
+
+def test_with_fallback_off_every_size_is_ours(jobs):
+    assert counts(jobs.run("sizes", env=SMALL_LIMITS | {"ONEHOP_FALLBACK": "never"})) == (6, 0)
+
+
+def test_it_is_silent_by_default(jobs):
+    done = jobs.run("exercise", env={"ONEHOP_LOG": ""})
+    assert [(one.messages, one.by_nccl) for one in done] == [([], 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("making", "ending", "size", "processes"),
+    [
+        ("rank", "destroy", 3, 3),
+        ("rank", "never", 2, 2),
+        ("config", "finalize", 2, 2),
+        ("scalable", "abort", 3, 3),
+        ("grouped", "revoke", 2, 2),
+        ("nonblocking", "finalize", 2, 2),
+        ("nonblocking-scalable", "revoke-abort", 2, 2),
+        ("all", "destroy", 4, 1),
+        ("grouped-all", "grouped-abort", 2, 1),
+        ("grouped", "grouped-finalize", 4, 2),
+        ("nonblocking", "grouped-finalize", 3, 1),
+        ("grouped-nonblocking", "abort", 4, 2),
+    ],
+)
+def test_every_way_to_make_and_end_a_communicator(jobs, making, ending, size, processes):
+    leaks = {} if ending == "never" else {"CUDASIM_LEAKS": "report"}
+    done = jobs.compare(
+        "exercise", size, making=making, ending=ending, processes=processes, env=leaks
+    )
+    each = size // processes * (3 + ("finalize" in ending))
+    assert counts(done) == (each, "revoke" in ending)
+    assert not any(re.search("modules|events", one.log) for one in done)
+
+
+@pytest.mark.parametrize(("making", "processes"), [("rank", 4), ("nonblocking", 4), ("all", 1)])
+def test_splits_of_every_shape_run_on_onehop(jobs, making, processes):
+    done = jobs.compare("splits", 4, making=making, processes=processes)
+    # Four communicators of all 4 ranks and one of 3. The one of a single rank is plain NCCL.
+    assert sum(one.ours for one in done) == 3 * (4 * 4 + 3)
+    assert sum(one.by_nccl for one in done) == 3
+    assert "its size is 1, not 2 to 72" in "".join(one.log for one in done)
+
+
+@BOTH_KINDS
+def test_a_shrink_runs_on_onehop_and_so_does_a_later_split(jobs, making):
+    done = jobs.compare("shrinks", 4, making=making)
+    assert [(one.ours, one.by_nccl) for one in done] == [(6, 0), (6, 0), (3, 0), (3, 0)]
+
+
+def test_each_of_dozens_costs_its_buffer_and_leaves_nothing(jobs):
+    def bytes_each(done):
+        return int(re.search(r"bytes each: (\d+)", done[0].log)[1])
+
+    plain = jobs.run("dozens", drop_in=())
+    done = jobs.run("dozens", env={"ONEHOP_MAX_BUFFER_BYTES": ""})
+    assert counts(done) == (24 + 3, 0)
+    assert bytes_each(done) - bytes_each(plain) == 32 << 20
+    assert done[0].out == plain[0].out == "left over: 0 bytes, 0 things\n"
+
+
+@pytest.mark.parametrize(("making", "processes"), [("rank", 3), ("all", 1), ("nonblocking", 1)])
+def test_nested_groups_wait_for_the_outermost_end(jobs, making, processes):
+    done = jobs.compare("nested_groups", 3, making=making, processes=processes)
+    assert counts(done) == (60 // processes, 0)
+
+
+@pytest.mark.parametrize(
+    ("making", "processes", "version"),
+    [("rank", 3, "22809"), ("nonblocking", 3, "22809"), ("all", 1, "21805"), ("rank", 3, "29900")],
+)
+def test_groups_mixed_with_sends_keep_the_fast_path(jobs, making, processes, version):
+    env = {"CUDASIM_NCCL_VERSION": version}
+    assert counts(jobs.run("mixed_groups", 3, making=making, processes=processes, env=env)) == (
+        3,
+        0,
+    )
+
+
+def test_ranks_may_group_two_communicators_in_different_orders(jobs):
+    assert counts(jobs.compare("crossed_groups")) == (2, 0)
+
+
+def test_a_failed_or_simulated_group_runs_nothing(jobs):
+    done = jobs.compare("spoiled_groups")
+    assert "ncclGroupEnd(): 4" in done[0].out and done[0].ours == 3
+
+
+@pytest.mark.parametrize(("version", "groups"), [("22809", []), ("23007", ["20"])])
+def test_an_nccl_that_leaks_in_empty_groups_is_given_none(jobs, version, groups):
+    done = jobs.run("many_groups", env={"CUDASIM_NCCL_VERSION": version})
+    assert counts(done) == (20, 0)
+    assert re.findall(r"NCCL count: ncclGroupEnd (\d+)", done[0].log) == groups
+
+
+@BOTH_KINDS
+def test_calls_stay_in_order_as_streams_change(jobs, making):
+    assert counts(jobs.compare("streams", making=making)) == (16, 0)
+
+
+@BOTH_KINDS
+def test_graphs_stay_in_order_with_eager_calls_and_their_replays_are_counted(jobs, making):
+    assert counts(jobs.compare("graphs", making=making)) == (1 + 3 * 6, 0)
+
+
+def test_without_graph_mixing_a_graph_gets_no_event_nodes(jobs):
+    env = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "CUDASIM_FAIL": "cuGraphAddEventRecordNode"}
+    assert counts(jobs.run("one_graph", env=env)) == (3, 0)
+
+
+@pytest.mark.parametrize("ending", ["destroy", "abort"])
+def test_ending_a_communicator_does_not_spoil_a_capture(jobs, ending):
+    assert counts(jobs.compare("end_in_capture", ending=ending)) == (7, 0)

@@ -1,0 +1,143 @@
+"""Errors in NCCL's terms, and jobs that must run on plain NCCL."""
+
+import re
+import signal
+
+import pytest
+
+QUIET = {"ONEHOP_LOG": ""}
+NEVER = {"ONEHOP_FALLBACK": "never"}
+REMOTE = "remote process exited"
+TWO_HOSTS = {
+    index: {"CUDASIM_HOST": str(index // 2), "ONEHOP_HOST_ID": f"host{index // 2}"}
+    for index in range(4)
+}
+
+
+def messages(done):
+    return [line for one in done for line in one.messages]
+
+
+def test_a_dead_rank_is_an_asynchronous_error_that_names_it(jobs):
+    done = jobs.run("peer_dies", 3, ending="abort", statuses={2: -signal.SIGKILL})
+    for one in done[:2]:
+        state, last, following, later = one.out.splitlines()
+        assert REMOTE in state and REMOTE in following
+        assert re.match("last error: onehop: .*rank 2", last)
+        assert "onehop" not in later and "group" in later
+
+
+def test_ranks_that_disagree_see_both_sides_and_can_still_destroy(jobs):
+    for one in jobs.run("ranks_disagree"):
+        assert re.search(r"state: invalid usage.*\nlast error: onehop: .*64.*65", one.out)
+
+
+def test_a_late_rank_is_waited_for_and_named_once(jobs):
+    done = jobs.run("peer_is_late", env=QUIET | {"ONEHOP_WARN_AFTER": "100ms"})
+    [warning] = messages(done)
+    assert "rank 1" in warning
+
+
+def test_a_late_rank_is_an_error_only_with_a_timeout(jobs):
+    done = jobs.run("peer_never_calls", env={"ONEHOP_TIMEOUT": "2s"})
+    assert re.search(f"state: {REMOTE}.*\nlast error: onehop: .*rank 1", done[0].out)
+
+
+def test_abort_releases_a_spinning_kernel(jobs):
+    assert "rank 0 aborted" in jobs.run("abort_spinning", ending="abort")[0].log
+
+
+def test_an_abort_after_the_last_call_troubles_nobody(jobs):
+    done = jobs.compare("abort_when_done", ending="abort", env=QUIET)
+    assert done[1].out == "state: 0\n" and not messages(done)
+
+
+def test_the_survivors_of_a_death_shrink_and_go_on_with_onehop(jobs):
+    done = jobs.run("shrink_after_death", 3, ending="abort", statuses={2: -signal.SIGKILL})
+    for one in done[:2]:
+        assert "communicator 2 ran 3 one-shot" in one.log and one.by_nccl == 0
+
+
+def test_a_creation_that_cannot_finish_can_be_aborted(jobs):
+    assert jobs.compare("abort_creation")[0].ours == 3
+
+
+@pytest.mark.parametrize(
+    ("having", "making"), [((0, 2), "rank"), ((1, 2), "nonblocking"), ((1,), "grouped")]
+)
+def test_if_only_some_ranks_have_it_the_job_runs_on_nccl_and_says_so(jobs, having, making):
+    done = jobs.run("exercise", 3, making=making, drop_in=having, env=QUIET)
+    assert [one.by_nccl for one in done] == [3] * 3
+    [warning] = messages(done)
+    missing = min({0, 1, 2} - set(having))
+    assert f"plain NCCL: only {len(having)} of its 3 ranks" in warning
+    assert f"rank {missing} is not among them" in warning
+
+
+def test_it_says_so_once_and_a_child_whose_ranks_all_have_it_is_ours(jobs):
+    done = jobs.run("splits", 4, drop_in=(0, 1, 2), env=QUIET)
+    assert len(messages(done)) == 1
+    # Ranks 0 and 2 are together in three children. Rank 2 is also alone in one.
+    assert [one.by_nccl for one in done] == [6, 15, 6, 15]
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ({"CUDASIM_FAIL": "cuModuleLoadData"}, "cuModuleLoadData"),
+        ({"ONEHOP_ALGORITHM": "two-shot"}, "ONEHOP_ALGORITHM=two-shot"),
+        ({"ONEHOP_SHARING": "fabric"}, "fabric"),
+    ],
+)
+def test_if_set_up_fails_on_one_rank_all_run_on_nccl(jobs, own, cause):
+    done = jobs.run("exercise", 3, own={1: own}, env=QUIET)
+    assert [one.by_nccl for one in done] == [3] * 3
+    [warning] = [line for line in messages(done) if "plain NCCL" in line]
+    assert cause in warning
+
+
+def test_a_bad_setting_is_named_once_and_nobody_waits_for_its_rank(jobs):
+    bad = {"ONEHOP_TIMEOUT": "soon"}
+    [warning] = messages(jobs.run("exercise", 3, env=QUIET | bad))
+    assert 'plain NCCL: ONEHOP_TIMEOUT is "soon"' in warning
+    assert [one.by_nccl for one in jobs.run("exercise", 3, own={1: bad})] == [3] * 3
+
+
+@pytest.mark.parametrize("making", ["rank", "nonblocking", "grouped"])
+def test_with_fallback_off_a_failed_set_up_is_an_error(jobs, making):
+    own = {1: {"CUDASIM_FAIL": "cuModuleLoadData"}}
+    for one in jobs.run("exercise", making=making, env=NEVER, own=own, statuses={0: 1, 1: 1}):
+        assert re.search("FAILED.* gave 2; last error: onehop: .*cuModuleLoadData.*never", one.log)
+
+
+def test_with_fallback_off_a_rank_that_lacks_it_is_an_error(jobs):
+    done = jobs.run("nothing", ending="never", drop_in=(0,), env=NEVER, statuses={0: 1})
+    assert re.search("last error: onehop: only 1 of its 2 ranks", done[0].log)
+
+
+def test_an_nccl_before_2_18_is_left_alone(jobs):
+    done = jobs.run("exercise", env=QUIET | {"CUDASIM_NCCL_VERSION": "21701"})
+    [warning] = messages(done)
+    assert "2.18 or later" in warning and done[0].by_nccl == 3
+
+
+def test_across_hosts_only_the_children_within_one_are_ours_unless_promised(jobs):
+    env = QUIET | {"CUDASIM_MACHINE": "nvl16"}
+    done = jobs.run("shrinks", 4, own=TWO_HOSTS, env=env)
+    assert [one.by_nccl for one in done] == [3] * 4
+    assert [line.count("ONEHOP_MULTI_HOST=1") for line in messages(done)] == [1, 1]
+
+
+@pytest.mark.parametrize("making", ["rank", "nonblocking"])
+def test_across_hosts_one_hidden_call_sets_it_up(jobs, making):
+    env = {"CUDASIM_MACHINE": "nvl16", "ONEHOP_MULTI_HOST": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    done = jobs.run("shrinks", 4, making=making, own=TWO_HOSTS, env=env)
+    assert [(one.ours, one.by_nccl) for one in done] == [(6, 2), (6, 2), (3, 2), (3, 2)]
+    assert "sharing by fabric" in done[0].log
+
+
+def test_across_hosts_one_ranks_bad_setting_sends_all_to_nccl(jobs):
+    env = {"CUDASIM_MACHINE": "nvl16", "ONEHOP_MULTI_HOST": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    own = TWO_HOSTS | {3: TWO_HOSTS[3] | {"ONEHOP_TIMEOUT": "soon"}}
+    for one in jobs.run("exercise", 4, own=own, env=env):
+        assert one.by_nccl == 1 + 3 and "plain NCCL: rank 3: ONEHOP_TIMEOUT" in one.log

@@ -1,4 +1,4 @@
-"""An engine in miniature: opens NCCL at the path in VLLM_NCCL_SO_PATH with ctypes, and sums over two
+"""An engine in miniature: opens NCCL at the path in VLLM_NCCL_SO_PATH, and sums over two
 GPUs from one thread. Given a file, it first loads that as its NCCL, as PyTorch does."""
 
 import ctypes

@@ -30,7 +30,7 @@ if "ONEHOP_TEST_NCCL" in os.environ:
 
 def exported(library):
     listed = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
-    return {line.split()[2] for line in listed.splitlines()}
+    return set(re.findall(r" [TW] (\w+)", listed))
 
 
 @pytest.mark.parametrize("which", FOLDERS)

@@ -39,11 +39,13 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
         return ONEHOP_OK;
 
     int fd = oh_bind(&endpoint);
-    if (fd < 0) {
+    if (fd >= 0)
+        endpoint = oh_endpoint_of(fd);
+    if (fd < 0 || endpoint.any.sa_family == AF_UNSPEC) {
+        oh_socket_close(&fd);
         address[0] = '\0';
         return oh_fail_system("reserve a TCP port");
     }
-    endpoint = oh_endpoint_of(fd);
     oh_port_hold(fd, oh_endpoint_port(&endpoint));
     char *end = strchr(address, '\0');
     *end = '@';
@@ -74,14 +76,16 @@ static onehop_status resolve(oh_place *place, const char *host, int port)
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
     struct addrinfo *found;
 
-    if (getaddrinfo(host, NULL, &hints, &found)) {
+    int error = getaddrinfo(host, NULL, &hints, &found);
+    if (error == EAI_NONAME) {
         hints.ai_flags = 0;
-        int error = getaddrinfo(host, NULL, &hints, &found);
-        if (error)
-            return oh_fail(ONEHOP_ERR_ARGUMENT, "the address's host \"%s\" cannot be resolved: %s",
-                           host, gai_strerror(error));
-        place->any_interface = strcasecmp(host, "localhost") != 0;
+        error = getaddrinfo(host, NULL, &hints, &found);
+        place->is_host_name = strcasecmp(host, "localhost") != 0;
     }
+    if (error)
+        return oh_fail(error == EAI_MEMORY ? ONEHOP_ERR_SYSTEM : ONEHOP_ERR_ARGUMENT,
+                       "the address's host \"%s\" cannot be resolved: %s", host,
+                       gai_strerror(error));
     for (struct addrinfo *one = found; one && place->count < OH_PLACE_ENDPOINTS;
          one = one->ai_next) {
         place->endpoints[place->count] = oh_endpoint_from(one->ai_addr);
@@ -120,14 +124,27 @@ static onehop_status set_tcp(oh_place *place, char *text, const char *secret, si
     return resolve(place, text, (int)port);
 }
 
+/* What is left of a made address may hold its secret, which must reach neither a message nor a
+ * name server. */
+static bool is_part_of_made(const char *text)
+{
+    return strcasestr(text, "onehop:/") || strchr(text, '@');
+}
+
+static onehop_status fail_damaged(void)
+{
+    return oh_fail(ONEHOP_ERR_ARGUMENT,
+                   "the address is cut short or changed: pass the whole string "
+                   "from onehop_make_address");
+}
+
 static onehop_status set_made(oh_place *place, char *secret)
 {
     size_t digits = strspn(secret, "0123456789abcdef");
 
-    if (digits != OH_HEX_BYTES - 1 || (secret[digits] && secret[digits] != '@'))
-        return oh_fail(ONEHOP_ERR_ARGUMENT,
-                       "the address is cut short or changed: pass the whole string from "
-                       "onehop_make_address");
+    if (digits != OH_HEX_BYTES - 1 || (secret[digits] && secret[digits] != '@') ||
+        (secret[digits] && is_part_of_made(secret + digits + 1)))
+        return fail_damaged();
     if (secret[digits])
         return set_tcp(place, secret + digits + 1, secret, digits);
     snprintf(place->label, sizeof place->label, "a made address on this host");
@@ -194,6 +211,8 @@ static onehop_status set_given(oh_place *place, oh_span given, const oh_join *jo
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the address has stray characters before " SCHEME);
     if (made)
         return set_made(place, text + strlen(SCHEME));
+    if (is_part_of_made(text))
+        return fail_damaged();
     if (strchr(text, ':'))
         return set_tcp(place, text, token, strlen(token));
     return set_bare(place, text, join, launcher);

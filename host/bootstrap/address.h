@@ -11,7 +11,7 @@ typedef struct {
     oh_endpoint endpoints[OH_PLACE_ENDPOINTS]; /* one Unix name, or what a host name resolves to */
     int count;
     bool tcp;
-    bool any_interface;                    /* a host name: other hosts may resolve it differently */
+    bool is_host_name;                     /* other hosts may resolve it differently */
     oh_digest key;                         /* what the ranks prove that they know */
     char label[ONEHOP_ADDRESS_BYTES + 32]; /* for messages; free of secrets */
     const char *cure; /* for ranks that never meet, to end a message with; may be empty */

@@ -62,7 +62,7 @@ static void release(oh_bootstrap *self)
 static onehop_status meet(oh_meeting *meeting, const oh_join *join)
 {
     meeting->settings = join->settings;
-    oh_card_fill(&meeting->card, join);
+    OH_TRY(oh_card_fill(&meeting->card, join));
     OH_TRY(oh_place_find(join, &meeting->place));
     OH_TRY(oh_meet(meeting));
     if (join->world_size > 1)

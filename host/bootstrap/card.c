@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "bootstrap/descriptors.h"
+
 static uint64_t short_hash(const void *data, size_t bytes)
 {
     oh_digest digest = oh_hash(data, bytes);
@@ -16,21 +18,26 @@ static uint64_t short_hash(const void *data, size_t bytes)
     return value;
 }
 
-/* A host is where abstract names reach: one network namespace of one running kernel. */
-static uint64_t host_identity(const char *host_id)
+/* A host is where abstract names reach: one network namespace of one running kernel. A sandbox may
+ * hide both from all its ranks; a shortage would hide them from one, and set it on a host apart. */
+static onehop_status identify_host(const char *host_id, uint64_t *identity)
 {
     char kernel[80] = "";
     char text[256];
     struct stat network = {0};
     int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    int error = fd < 0 || read(fd, kernel, sizeof kernel - 1) < 0 ? errno : 0;
 
-    if (fd < 0 || read(fd, kernel, sizeof kernel - 1) <= 0)
-        gethostname(kernel, sizeof kernel - 1);
     if (fd >= 0)
         close(fd);
-    stat("/proc/thread-self/ns/net", &network);
+    if (!*kernel)
+        gethostname(kernel, sizeof kernel - 1);
+    if (stat("/proc/thread-self/ns/net", &network) && !oh_is_shortage(error))
+        error = errno;
     snprintf(text, sizeof text, "%s %llu %s", kernel, (unsigned long long)network.st_ino, host_id);
-    return short_hash(text, strlen(text));
+    *identity = short_hash(text, strlen(text));
+    errno = error;
+    return oh_is_shortage(error) ? oh_fail_system("find out which host this is") : ONEHOP_OK;
 }
 
 /* Containers repeat process ids, and a fork repeats the random bytes that exec provides. */
@@ -39,7 +46,7 @@ static uint64_t process_identity(void)
     return short_hash((const void *)getauxval(AT_RANDOM), 16) + getpid();
 }
 
-void oh_card_fill(oh_card *card, const oh_join *join)
+onehop_status oh_card_fill(oh_card *card, const oh_join *join)
 {
     _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit on a card");
 
@@ -51,8 +58,8 @@ void oh_card_fill(oh_card *card, const oh_join *join)
     snprintf(card->terms[1], OH_TERM_BYTES, "a world size of %d", join->world_size);
     snprintf(card->terms[2], OH_TERM_BYTES, "%s", join->terms ? join->terms : "");
     oh_settings_agreed(join->settings, &card->terms[3]);
-    card->contact.host = host_identity(join->settings->host_id);
     card->contact.process = process_identity();
+    return identify_host(join->settings->host_id, &card->contact.host);
 }
 
 onehop_status oh_card_compare(const oh_card *one, const oh_card *other)

@@ -7,7 +7,7 @@
 #include "bootstrap/protocol.h"
 
 /* Everything but the listeners. */
-void oh_card_fill(oh_card *card, const oh_join *join);
+onehop_status oh_card_fill(oh_card *card, const oh_join *join);
 
 /* ONEHOP_ERR_MISMATCH, showing both sides, unless the two can be in one communicator. */
 onehop_status oh_card_compare(const oh_card *one, const oh_card *other);

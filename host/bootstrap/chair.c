@@ -76,7 +76,10 @@ static void receive_visitor(chair *self, oh_visitor *visitor, const oh_hello *he
         return;
     }
     oh_welcome welcome = {oh_welcome_proof(key, hello), self->meeting->card.rank};
-    oh_link_send(&visitor->link, OH_WELCOME, &welcome, sizeof welcome, -1);
+    if (!oh_link_send(&visitor->link, OH_WELCOME, &welcome, sizeof welcome, -1)) {
+        oh_link_close(&visitor->link); /* it will come again */
+        return;
+    }
     self->watched[self->count] = (struct pollfd){visitor->link.fd, POLLIN, 0};
     self->guests[self->count++] = (guest){visitor->link, hello->card.rank, false};
 
@@ -130,6 +133,7 @@ static onehop_status hear(chair *self, guest *one)
         self->relaying = verdict.status;
         return oh_verdict_status(&verdict);
     }
+    OH_TRY(oh_link_status(&one->link));
     return one->link.ended ? oh_fail_left_meeting(one->rank) : ONEHOP_OK;
 }
 

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 
@@ -26,15 +27,20 @@ static inline struct timespec oh_timespec(int64_t nanoseconds)
     return (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};
 }
 
-/* poll() that goes on after a signal. It looks once even if the deadline has passed. */
+/* poll() that goes on after a signal, or while the kernel is short of memory. It looks once even if
+ * the deadline has passed. */
 static inline int oh_poll(struct pollfd *watched, int count, int64_t deadline)
 {
-    for (;;) {
+    for (int failures = 0;;) {
         int64_t left = deadline - oh_now_ns();
         struct timespec limit = oh_timespec(left > 0 ? left : 0);
         int ready = ppoll(watched, count, deadline == OH_NEVER ? NULL : &limit, NULL);
-        if (ready >= 0 || errno != EINTR)
+        if (ready >= 0 || (errno != EINTR && errno != ENOMEM))
             return ready;
+        if (errno == ENOMEM && left <= 0 && failures++)
+            return ready;
+        if (errno == ENOMEM)
+            usleep(1000);
     }
 }
 

@@ -3,6 +3,9 @@
 #ifndef OH_BOOTSTRAP_DESCRIPTORS_H
 #define OH_BOOTSTRAP_DESCRIPTORS_H
 
+#include <errno.h>
+#include <stdbool.h>
+
 #include "onehop.h"
 
 /* In a process that has closed stdin, stdout or stderr, a new descriptor takes that number, and
@@ -26,6 +29,12 @@ void oh_port_release(int port);
 
 /* Raises the soft limit on open files, as far as it may go, unless it is at least `count`. */
 void oh_allow_descriptors(size_t count);
+
+/* Whether an errno says that this process or host is short of something: no peer is to blame. */
+static inline bool oh_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
+}
 
 /* Sets the last error to "cannot <action>: <errno's text>", with the cure if descriptors ran out.
  */

@@ -45,9 +45,7 @@ static onehop_status admit(oh_door *door, int listener)
     visitor.link = oh_link_on(oh_answer(listener));
     if (visitor.link.ended) {
         /* Any other failure is that one connection's own. */
-        if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)
-            return oh_fail_system("accept a connection");
-        return ONEHOP_OK;
+        return oh_is_shortage(errno) ? oh_fail_system("accept a connection") : ONEHOP_OK;
     }
     if (door->greets)
         oh_link_send(&visitor.link, OH_GREETING, &visitor.challenge, sizeof visitor.challenge, -1);
@@ -57,15 +55,19 @@ static onehop_status admit(oh_door *door, int listener)
     return ONEHOP_OK;
 }
 
-static void hear(oh_door *door, int index, oh_visitor *visitor, void *body)
+/* A connection that this process fails to read may be a rank's. One that waits for a greeting tries
+ * again; one that has knocked does not. */
+static onehop_status hear(oh_door *door, int index, oh_visitor *visitor, void *body)
 {
     oh_message *message = oh_link_receive(&door->waiting[index].link, door->bytes);
+    onehop_status status = message ? ONEHOP_OK : oh_link_status(&door->waiting[index].link);
 
     if (oh_message_read(message, door->kind, body, door->bytes))
         *visitor = take(door, index);
     else if (message || door->waiting[index].link.ended)
         turn_away(door, index);
     oh_message_free(message);
+    return door->greets ? ONEHOP_OK : status;
 }
 
 onehop_status oh_door_wait(oh_door *door, struct pollfd *others, int count, int64_t deadline,
@@ -89,7 +91,7 @@ onehop_status oh_door_wait(oh_door *door, struct pollfd *others, int count, int6
      */
     for (int i = door->waiting_count - 1; i >= 0; i--) {
         if (waiting[i].revents)
-            hear(door, i, visitor, body);
+            OH_TRY(hear(door, i, visitor, body));
         if (!visitor->link.ended)
             return ONEHOP_OK;
     }

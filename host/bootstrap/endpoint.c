@@ -86,9 +86,10 @@ void oh_endpoint_text(const oh_endpoint *endpoint, char text[OH_ENDPOINT_TEXT_BY
              oh_endpoint_port(endpoint));
 }
 
-static void set_option(int fd, int level, int option, int value)
+/* Every option is one that we can do without where the system lacks it. */
+static bool set_option(int fd, int level, int option, int value)
 {
-    setsockopt(fd, level, option, &value, sizeof value);
+    return !setsockopt(fd, level, option, &value, sizeof value) || !oh_is_shortage(errno);
 }
 
 static int give_up(int fd, int error)
@@ -105,10 +106,10 @@ int oh_bind(const oh_endpoint *endpoint)
     if (fd < 0)
         return -1;
     /* Also lets a restarted job have a port whose old connections linger. */
-    if (endpoint->any.sa_family != AF_UNIX)
-        set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (endpoint->any.sa_family == AF_INET6)
-        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (endpoint->any.sa_family != AF_UNIX && !set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1))
+        return give_up(fd, errno);
+    if (endpoint->any.sa_family == AF_INET6 && !set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0))
+        return give_up(fd, errno);
     return bind(fd, &endpoint->any, length_of(endpoint)) ? give_up(fd, errno) : fd;
 }
 
@@ -118,18 +119,35 @@ int oh_listen(const oh_endpoint *endpoint)
     return fd >= 0 && listen(fd, SOMAXCONN) ? give_up(fd, errno) : fd;
 }
 
+static int check_user(int fd)
+{
+    struct ucred peer;
+
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}))
+        return give_up(fd, errno);
+    return peer.uid == geteuid() ? fd : give_up(fd, EACCES);
+}
+
+static bool keep_alive(int fd)
+{
+    return set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1) &&
+           set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_SECONDS) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, SILENCE_SECONDS / PROBE_SECONDS - 1) &&
+           set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
+}
+
 static int prepare(int fd)
 {
     oh_endpoint near = oh_endpoint_of(fd);
     oh_endpoint far = {0};
-    struct ucred peer;
 
-    if (near.any.sa_family == AF_UNIX) {
-        if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) ||
-            peer.uid != geteuid())
-            return give_up(fd, EACCES);
-        return fd;
-    }
+    /* A socket of unknown kind might be a Unix one, whose user must be checked. */
+    if (near.any.sa_family == AF_UNSPEC)
+        return give_up(fd, errno);
+    if (near.any.sa_family == AF_UNIX)
+        return check_user(fd);
     /* Dialling a local port that nobody has yet can connect a socket to itself. It is reset, since
      * a lingering close would keep that port from its owner. */
     getpeername(fd, &far.any, &(socklen_t){sizeof far});
@@ -137,13 +155,7 @@ static int prepare(int fd)
         setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
         return give_up(fd, ECONNREFUSED);
     }
-    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_SECONDS);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, SILENCE_SECONDS / PROBE_SECONDS - 1);
-    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
-    return fd;
+    return keep_alive(fd) ? fd : give_up(fd, errno);
 }
 
 int oh_dial(const oh_endpoint *endpoint, int64_t deadline)
@@ -155,8 +167,9 @@ int oh_dial(const oh_endpoint *endpoint, int64_t deadline)
     int error = connect(fd, &endpoint->any, length_of(endpoint)) ? errno : 0;
     if (error == EINPROGRESS) {
         error = ETIMEDOUT;
-        if (oh_poll(&(struct pollfd){fd, POLLOUT, 0}, 1, deadline) > 0)
-            getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+        if (oh_poll(&(struct pollfd){fd, POLLOUT, 0}, 1, deadline) > 0 &&
+            getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}))
+            error = errno;
     }
     return error ? give_up(fd, error) : prepare(fd);
 }

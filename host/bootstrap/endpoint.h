@@ -20,7 +20,7 @@ oh_endpoint oh_endpoint_local(const oh_digest *name);
 oh_endpoint oh_endpoint_loopback(void);
 oh_endpoint oh_endpoint_from(const struct sockaddr *address);
 
-/* This end of a socket. */
+/* This end of a socket; AF_UNSPEC, with errno, if the system does not tell. */
 oh_endpoint oh_endpoint_of(int fd);
 
 /* For TCP endpoints. */

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "bootstrap/descriptors.h"
 
 /* The kernel's IFF_LOWER_UP, which libc does not name. IFF_RUNNING trails it by up to a second. */
 #define HAS_CARRIER (1 << 16)
@@ -55,8 +56,11 @@ onehop_status oh_interface_choose(const char *filter, oh_endpoint *endpoint)
     bool found = false;
 
     /* A sandbox may hide the interfaces, which is as if there were none. */
-    if (getifaddrs(&all))
+    if (getifaddrs(&all)) {
+        if (oh_is_shortage(errno))
+            return oh_fail_system("list the network interfaces");
         all = NULL;
+    }
     *endpoint = (oh_endpoint){0};
     if (*filter)
         found = find(all, filter, endpoint);

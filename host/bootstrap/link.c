@@ -105,16 +105,39 @@ static ssize_t send_part(int fd, oh_message *message)
     return sendmsg(fd, &parcel, MSG_NOSIGNAL);
 }
 
-/* Whether the send that just failed is worth repeating later. */
-static bool should_wait(oh_link *link)
+onehop_status oh_link_status(const oh_link *link)
 {
-    if (errno != ETOOMANYREFS && errno != ENOBUFS) {
+    if (!link->error)
+        return ONEHOP_OK;
+    errno = link->error;
+    return oh_fail_system("exchange a message with a peer");
+}
+
+/* Whoever waits on either end sees the link end. */
+static void break_off(oh_link *link)
+{
+    link->error = errno;
+    shutdown(link->fd, SHUT_RDWR);
+    oh_queue_clear(&link->unsent);
+    errno = link->error;
+}
+
+static bool is_peer_gone(int error)
+{
+    return error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ETIMEDOUT ||
+           error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH || error == ENOTCONN;
+}
+
+/* Whether the send that just failed is worth repeating later. */
+static bool should_wait(oh_link *link, const oh_message *message)
+{
+    if (message->fd < 0 || (errno != ETOOMANYREFS && !oh_is_shortage(errno))) {
         link->congested_until = 0;
         return errno == EAGAIN || errno == EINTR;
     }
     if (!link->congested_until)
         link->congested_until = oh_deadline(CONGESTION_MS);
-    return errno == ENOBUFS || oh_now_ns() < link->congested_until;
+    return oh_now_ns() < link->congested_until;
 }
 
 void oh_link_flush(oh_link *link)
@@ -123,11 +146,14 @@ void oh_link_flush(oh_link *link)
         oh_message *message = link->unsent.first;
         ssize_t sent = send_part(link->fd, message);
 
-        if (sent < 0 && should_wait(link))
+        if (sent < 0 && should_wait(link, message))
             return;
         link->congested_until = 0;
         if (sent < 0 && message->fd < 0) {
-            oh_queue_clear(&link->unsent);
+            if (is_peer_gone(errno))
+                oh_queue_clear(&link->unsent);
+            else
+                break_off(link);
             return;
         }
         /* It has gone; or a sandbox refuses it, and then the bytes go without it. */
@@ -150,8 +176,10 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
     if (link->ended)
         return true;
     oh_message *message = new_message(bytes);
-    if (!message)
+    if (!message) {
+        break_off(link);
         return false;
+    }
     message->header = (oh_header){kind, (uint32_t)bytes};
     if (bytes)
         memcpy(message->body, body, bytes);
@@ -163,7 +191,9 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
     }
     oh_queue_push(&link->unsent, message);
     oh_link_flush(link);
-    return true;
+    if (link->error)
+        errno = link->error;
+    return !link->error;
 }
 
 /* The kernel drops a descriptor in the same way whether it is forbidden or finds no room. */
@@ -213,6 +243,8 @@ static bool fill(oh_link *link, size_t body_bytes)
 
         if (got <= 0) {
             link->ended = got == 0 || (errno != EAGAIN && errno != EINTR);
+            if (got < 0 && link->ended && !is_peer_gone(errno))
+                link->error = errno;
             return false;
         }
         take_descriptors(link->fd, message, &parcel);
@@ -227,6 +259,7 @@ static bool receive_header(oh_link *link, size_t most)
         link->arriving = new_message(0);
     if (!link->arriving) {
         link->ended = true;
+        link->error = ENOMEM;
         return false;
     }
     if (link->arriving->done >= sizeof(oh_header))
@@ -238,6 +271,8 @@ static bool receive_header(oh_link *link, size_t most)
     oh_message *grown = bytes <= most ? realloc(link->arriving, sizeof *grown + bytes) : NULL;
     if (grown)
         link->arriving = grown;
+    else if (bytes <= most)
+        link->error = ENOMEM;
     link->ended = !grown;
     return grown != NULL;
 }

@@ -19,7 +19,7 @@ void oh_warn_if_slow(oh_meeting *meeting, const char *awaited)
 
 oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status)
 {
-    if (status == ONEHOP_ERR_SYSTEM)
+    if (status == ONEHOP_ERR_SYSTEM || status == ONEHOP_ERR_ARGUMENT)
         oh_set_error("rank %d: %s", meeting->card.rank, onehop_last_error());
     return oh_verdict_of(status, -1);
 }
@@ -33,12 +33,33 @@ static int listen_everywhere(int port)
     return fd < 0 && errno != EADDRINUSE ? oh_listen(&v4) : fd;
 }
 
+static bool is_own_outer_address(oh_endpoint endpoint)
+{
+    oh_endpoint_set_port(&endpoint, 0);
+    int fd = oh_endpoint_is_loopback(&endpoint) ? -1 : oh_bind(&endpoint);
+    bool is_own = fd >= 0;
+
+    oh_socket_close(&fd);
+    return is_own;
+}
+
+/* A name that means loopback here, or a router's address, says nothing of where ranks will come. */
+static bool needs_every_interface(const oh_place *place)
+{
+    for (int i = 0; place->is_host_name && i < place->count; i++)
+        if (is_own_outer_address(place->endpoints[i]))
+            return false;
+    return place->is_host_name;
+}
+
 /* Leaves the entrance with no listener if somebody else has the address. */
 static onehop_status open_entrance(const oh_place *place, oh_door *entrance)
 {
-    for (int i = 0; i < (place->any_interface ? 1 : place->count); i++) {
-        int fd = place->any_interface ? listen_everywhere(oh_endpoint_port(&place->endpoints[0]))
-                                      : oh_listen(&place->endpoints[i]);
+    bool everywhere = needs_every_interface(place);
+
+    for (int i = 0; i < (everywhere ? 1 : place->count); i++) {
+        int fd = everywhere ? listen_everywhere(oh_endpoint_port(&place->endpoints[0]))
+                            : oh_listen(&place->endpoints[i]);
         if (fd >= 0)
             oh_door_add(entrance, fd);
         else if (errno == EADDRINUSE && !entrance->listener_count)
@@ -119,6 +140,18 @@ static onehop_status keep_trying(oh_meeting *meeting, oh_door *entrance)
     }
 }
 
+/* The chair's last word can reach some ranks and not others. Those hear of it as a relayed error.
+ */
+static void withdraw(oh_meeting *meeting, onehop_status status)
+{
+    oh_verdict verdict = oh_verdict_of(status, -1);
+
+    for (int peer = 0; peer < ONEHOP_MAX_RANKS; peer++) {
+        oh_link_send(&meeting->links[peer], OH_VERDICT, &verdict, sizeof verdict, -1);
+        oh_link_close(&meeting->links[peer]);
+    }
+}
+
 onehop_status oh_meet(oh_meeting *meeting)
 {
     oh_door entrance = {.kind = OH_HELLO, .bytes = sizeof(oh_hello), .greets = true};
@@ -136,8 +169,8 @@ onehop_status oh_meet(oh_meeting *meeting)
     if (meeting->place.tcp && meeting->card.rank == 0)
         oh_port_release(oh_endpoint_port(&meeting->place.endpoints[0]));
     oh_door_close(&meeting->door);
-    for (int peer = 0; status && peer < ONEHOP_MAX_RANKS; peer++)
-        oh_link_close(&meeting->links[peer]);
+    if (status)
+        withdraw(meeting, status);
     /* An attempt that came too early is no failure of the caller's. */
     if (!status)
         oh_set_error("%s", before.text);

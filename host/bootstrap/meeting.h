@@ -32,9 +32,8 @@ onehop_status oh_meet(oh_meeting *meeting);
 onehop_status oh_chair(oh_meeting *meeting, oh_door *entrance);
 onehop_status oh_attend(oh_meeting *meeting, oh_link *chair, bool *again);
 
-/* Opens the door and writes it on the card. `route` is this end of the connection to the chair, or
- * NULL on the chair. */
-onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_endpoint *route);
+/* Opens the door and writes it on the card. The link is NULL on the chair itself. */
+onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_link *chair);
 
 /* Links this rank to every other on the roster. If one of `lifelines` hangs up, it stops early and
  * returns ONEHOP_OK: the verdict is waiting there. */
@@ -43,7 +42,7 @@ onehop_status oh_mesh_connect(oh_meeting *meeting, struct pollfd *lifelines, int
 /* Says whom this rank is waiting for: once, and only when the wait has grown long. */
 void oh_warn_if_slow(oh_meeting *meeting, const char *awaited);
 
-/* A failure as the others should hear it: a system error says whose it is. */
+/* A failure as the others should hear it: one of this rank's own says whose it is. */
 oh_verdict oh_own_verdict(const oh_meeting *meeting, onehop_status status);
 
 #define oh_fail_left_meeting(rank)                                                                 \

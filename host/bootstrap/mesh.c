@@ -7,7 +7,7 @@
 #include "bootstrap/meeting.h"
 
 /* Where other hosts can reach this rank; AF_UNSPEC if it will dial them all itself. */
-static onehop_status choose_tcp(const oh_meeting *meeting, const oh_endpoint *route,
+static onehop_status choose_tcp(const oh_meeting *meeting, const oh_link *chair,
                                 oh_endpoint *endpoint)
 {
     *endpoint = (oh_endpoint){0};
@@ -16,14 +16,16 @@ static onehop_status choose_tcp(const oh_meeting *meeting, const oh_endpoint *ro
             *endpoint = oh_endpoint_loopback();
     } else if (meeting->settings->interface[0]) {
         return oh_interface_choose(meeting->settings->interface, endpoint);
-    } else if (route) {
-        *endpoint = *route;
+    } else if (chair) {
+        *endpoint = oh_endpoint_of(chair->fd);
+        if (endpoint->any.sa_family == AF_UNSPEC)
+            return oh_fail_system("find this end of a connection");
         oh_endpoint_set_port(endpoint, 0);
     }
     return ONEHOP_OK;
 }
 
-onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_endpoint *route)
+onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_link *chair)
 {
     oh_contact *contact = &meeting->card.contact;
 
@@ -38,13 +40,15 @@ onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_endpoint *route)
         return oh_fail_system("listen on a Unix socket");
     oh_door_add(&meeting->door, fd);
 
-    OH_TRY(choose_tcp(meeting, route, &endpoint));
+    OH_TRY(choose_tcp(meeting, chair, &endpoint));
     if (endpoint.any.sa_family != AF_UNSPEC) {
         fd = oh_listen(&endpoint);
         if (fd < 0)
             return oh_fail_system("listen on a TCP port");
         oh_door_add(&meeting->door, fd);
         endpoint = oh_endpoint_of(fd);
+        if (endpoint.any.sa_family == AF_UNSPEC)
+            return oh_fail_system("find the TCP port that it listens on");
     }
     memcpy(&contact->tcp, &endpoint, sizeof contact->tcp);
     return ONEHOP_OK;
@@ -54,7 +58,8 @@ static oh_endpoint tcp_of(const oh_contact *contact)
 {
     oh_endpoint endpoint = {0};
 
-    memcpy(&endpoint, &contact->tcp, sizeof contact->tcp);
+    if (contact->tcp.sin6_family == AF_INET || contact->tcp.sin6_family == AF_INET6)
+        memcpy(&endpoint, &contact->tcp, sizeof contact->tcp);
     return endpoint;
 }
 
@@ -93,7 +98,7 @@ static onehop_status dial_failure(const oh_endpoint *endpoint, int rank, int pee
     char text[OH_ENDPOINT_TEXT_BYTES];
     int error = errno;
 
-    if (error == EMFILE || error == ENFILE)
+    if (oh_is_shortage(error))
         return oh_fail_system("connect to a peer");
     if (error == EACCES && endpoint->any.sa_family == AF_UNIX)
         return oh_fail(ONEHOP_ERR_SYSTEM, "rank %d runs on the same host as another user", peer);

@@ -55,10 +55,26 @@ static oh_message *file_messages(oh_bootstrap *self, oh_peer *peer)
             break;
         }
     }
-    if (peer->link.ended)
-        oh_link_close(&peer->link);
     pthread_mutex_unlock(&self->lock);
     return message;
+}
+
+/* A link that this process could not keep up is its own failure, not the peer's death. */
+static void note_end(oh_bootstrap *self, int rank)
+{
+    oh_link *link = &self->peers[rank].link;
+
+    pthread_mutex_lock(&self->lock);
+    onehop_status status = oh_link_status(link);
+    link->ended = !status; /* so that the error goes out on this link too */
+    pthread_mutex_unlock(&self->lock);
+    if (status)
+        oh_bootstrap_fail(self, status, self->rank, "rank %d %s", self->rank, onehop_last_error());
+
+    pthread_mutex_lock(&self->lock);
+    oh_link_close(link);
+    pthread_mutex_unlock(&self->lock);
+    note_departure(self, rank, false);
 }
 
 static void read_peer(oh_bootstrap *self, int rank)
@@ -73,7 +89,7 @@ static void read_peer(oh_bootstrap *self, int rank)
             note_departure(self, rank, true);
     }
     if (peer->link.ended)
-        note_departure(self, rank, false);
+        note_end(self, rank);
 }
 
 /* Sends what is queued and lists what to wait for. Returns how long the wait may be. */

@@ -147,7 +147,19 @@ static onehop_status refresh(onehop_comm *comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
     if (comm->backend && comm->backend->poll)
         comm->backend->poll(comm->state);
+    if (comm->fallback)
+        comm->fallback->poll(comm->fallback_state);
     return ONEHOP_OK;
+}
+
+/* A caller who has heard of a failure may replay a graph at once, so the device hears of it first.
+ */
+static onehop_status status_of(onehop_comm *comm, int *culprit)
+{
+    if (!atomic_load(&comm->health->status))
+        return ONEHOP_OK;
+    refresh(comm);
+    return oh_bootstrap_status(comm->world.bootstrap, culprit);
 }
 
 onehop_status onehop_comm_abort(onehop_comm *comm)
@@ -155,13 +167,13 @@ onehop_status onehop_comm_abort(onehop_comm *comm)
     OH_TRY(refresh(comm));
     oh_bootstrap_fail(comm->world.bootstrap, ONEHOP_ERR_ABORTED, comm->world.rank,
                       "rank %d aborted the communicator", comm->world.rank);
-    return ONEHOP_OK;
+    return refresh(comm);
 }
 
 onehop_status onehop_comm_status(onehop_comm *comm)
 {
     OH_TRY(refresh(comm));
-    return oh_bootstrap_status(comm->world.bootstrap, NULL);
+    return status_of(comm, NULL);
 }
 
 onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info)
@@ -177,7 +189,7 @@ onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info)
         .device = comm->world.device,
         .sharing = ONEHOP_SHARING_NONE,
     };
-    if (oh_bootstrap_status(comm->world.bootstrap, &info->failed_rank) == ONEHOP_OK)
+    if (status_of(comm, &info->failed_rank) == ONEHOP_OK)
         info->failed_rank = -1;
     oh_count_calls(comm, info);
     if (comm->backend)

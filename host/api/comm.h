@@ -29,7 +29,7 @@ static inline onehop_status oh_comm_run(onehop_comm *comm, const oh_call *call, 
                                         bool held)
 {
     if (__builtin_expect(atomic_load_explicit(&comm->health->status, memory_order_relaxed), 0))
-        return oh_bootstrap_status(comm->world.bootstrap, NULL);
+        return onehop_comm_status(comm);
     _Atomic uint64_t *made = &comm->made[call->shape.collective][path];
     uint64_t before = atomic_load_explicit(made, memory_order_relaxed);
     atomic_store_explicit(made, before + 1, memory_order_relaxed);

@@ -124,8 +124,8 @@ static onehop_status release(void)
             note(&first, fallback->release());
     }
     for (entry *held = entries(); held < end; held++)
-        if (held->barrier)
-            note(&first, oh_bootstrap_wait(held->comm->world.bootstrap));
+        if (held->barrier && oh_bootstrap_wait(held->comm->world.bootstrap))
+            note(&first, onehop_comm_status(held->comm));
     free(group.heap);
     group.heap = NULL;
     group.count = 0;
@@ -151,6 +151,7 @@ onehop_status onehop_barrier(onehop_comm *comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
     if (oh_group_depth)
         return oh_group_hold(comm, NULL, 0);
-    OH_TRY(oh_bootstrap_arrive(comm->world.bootstrap));
-    return oh_bootstrap_wait(comm->world.bootstrap);
+    bool failed =
+        oh_bootstrap_arrive(comm->world.bootstrap) || oh_bootstrap_wait(comm->world.bootstrap);
+    return failed ? onehop_comm_status(comm) : ONEHOP_OK;
 }

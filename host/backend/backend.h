@@ -63,7 +63,8 @@ typedef struct {
      * thread's `release` runs all that are held. */
     onehop_status (*hold)(void *state, const oh_call *call);
     onehop_status (*release)(void);
-    /* Optional: hands a failure that the device has recorded to oh_bootstrap_fail. Any thread. */
+    /* Optional: hands a failure that the device has recorded to oh_bootstrap_fail. If the
+     * communicator has failed, whatever is launched afterwards gives NaN. Any thread. */
     void (*poll)(void *state);
     /* Fills in sharing, multicast and buffer_bytes; and its paths' counts, if graphs replay them.
      */

@@ -45,6 +45,7 @@ static onehop_status open_device(oh_world *world, oh_cuda *cuda)
 {
     CUcontext context = NULL;
 
+    OH_TRY(oh_cuda_reserve_parking(cuda));
     OH_TRY(oh_cuda_open());
     OH_TRY(choose_device(world));
     OH_TRY(OH_CU(DeviceGet, &cuda->device, world->device));
@@ -73,6 +74,8 @@ static bool has_buffer(const oh_cuda *cuda)
 /* All but our own buffer. */
 static void release(oh_cuda *cuda)
 {
+    if (cuda->stream)
+        oh_cu.StreamSynchronize(cuda->stream);
     if (has_buffer(cuda))
         oh_shared_close_imports(&cuda->shared);
     if (cuda->own_states)
@@ -184,8 +187,10 @@ static void abandon(oh_world *world, oh_cuda *cuda)
         oh_bootstrap_goodbye(world->bootstrap);
         oh_cuda_park(cuda);
         world->bootstrap = NULL;
-    } else if (cuda->context) {
-        oh_cu.DevicePrimaryCtxRelease(cuda->device);
+    } else {
+        if (cuda->context)
+            oh_cu.DevicePrimaryCtxRelease(cuda->device);
+        free(cuda->parking_place);
     }
     free(cuda);
 }
@@ -197,7 +202,7 @@ static onehop_status create(oh_world *world, void **state)
         return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
 
     cuda->world = world;
-    cuda->counts_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    cuda->stream_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     onehop_status status = open_and_set_up(world, cuda);
     if (status) {
         abandon(world, cuda);

@@ -1,17 +1,13 @@
 /* Failures, between the kernels and the host. */
 #include "backend/cuda/state.h"
 
-void oh_cuda_poll(void *state)
+static void report_failure(const oh_cuda *cuda)
 {
-    const oh_cuda *cuda = state;
     const oh_mailbox *mailbox = &cuda->pinned->mailbox;
     oh_bootstrap *bootstrap = cuda->world->bootstrap;
     uint32_t failure = __atomic_load_n(&mailbox->failure, __ATOMIC_ACQUIRE);
     int peer = (int)(failure >> 8);
 
-    /* Failing runs the watch's hook, which comes back here. */
-    if (atomic_load(&oh_bootstrap_health(bootstrap)->status))
-        return;
     switch ((oh_cause)(failure & 0xff)) {
     case OH_CAUSE_NONE:
     case OH_CAUSE_STOPPED:
@@ -39,6 +35,22 @@ void oh_cuda_poll(void *state)
     }
 }
 
+void oh_cuda_poll(void *state)
+{
+    oh_cuda *cuda = state;
+    const oh_health *health = oh_bootstrap_health(cuda->world->bootstrap);
+    oh_mailbox *mailbox = &cuda->pinned->mailbox;
+
+    /* Failing runs the watch's hook, which comes back here. */
+    if (!atomic_load(&health->status))
+        report_failure(cuda);
+    if (!atomic_load(&health->status))
+        return;
+    __atomic_store_n(&mailbox->stop, 1, __ATOMIC_RELEASE);
+    if (!__atomic_load_n(&mailbox->failure, __ATOMIC_RELAXED))
+        oh_cuda_seal(cuda);
+}
+
 static void warn_of_late_rank(oh_cuda *cuda)
 {
     uint32_t late = __atomic_load_n(&cuda->pinned->mailbox.late, __ATOMIC_RELAXED);
@@ -55,8 +67,6 @@ void oh_cuda_relay(void *state)
 
     oh_cuda_poll(state);
     warn_of_late_rank(cuda);
-    if (atomic_load(&health->status))
-        __atomic_store_n(&mailbox->stop, 1, __ATOMIC_RELEASE);
     for (int rank = 0; rank < cuda->world->world_size; rank++)
         if (atomic_load(&health->left[rank]))
             __atomic_fetch_or(&mailbox->left[rank / 32], UINT32_C(1) << rank % 32,

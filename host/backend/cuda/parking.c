@@ -12,8 +12,8 @@
  * More ranks are further apart. */
 #define GRACE_MS(world_size) (100 + 25 * (world_size))
 
-typedef struct parked {
-    struct parked *next;
+typedef struct oh_parked {
+    struct oh_parked *next;
     oh_shared shared;
     oh_bootstrap *bootstrap;
     CUcontext context;
@@ -68,16 +68,24 @@ void oh_cuda_arrive(void)
     pthread_mutex_unlock(&lock);
 }
 
+onehop_status oh_cuda_reserve_parking(oh_cuda *cuda)
+{
+    cuda->parking_place = malloc(sizeof(parked));
+    return cuda->parking_place ? ONEHOP_OK
+                               : oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
+}
+
 void oh_cuda_park(const oh_cuda *cuda)
 {
     parked entry = {NULL, cuda->shared, cuda->world->bootstrap, cuda->context};
     parked *kept = NULL;
 
-    /* With no memory for the entry the buffer leaks, which harms no peer. */
-    if (oh_shared_must_outlive_peers(&entry.shared))
-        kept = malloc(sizeof *kept);
-    else
+    if (oh_shared_must_outlive_peers(&entry.shared)) {
+        kept = cuda->parking_place;
+    } else {
         let_go(&entry);
+        free(cuda->parking_place);
+    }
 
     pthread_mutex_lock(&lock);
     if (kept) {

@@ -30,15 +30,17 @@ typedef struct {
     const oh_world *world;
     CUdevice device;
     CUmodule module;
-    CUstream stream; /* for creation */
+    CUstream stream; /* for creation, and for counts.c */
     CUdeviceptr pinned_on_device;
     CUdeviceptr own_states; /* where the buffer is not in device memory */
     size_t buffer_bytes;
     oh_gpu gpus[ONEHOP_MAX_RANKS];
     oh_shared shared;
-    pthread_mutex_t counts_lock;
+    pthread_mutex_t stream_lock;              /* once creation is over */
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
+    bool sealed;                              /* under the same lock */
     atomic_bool warned;
+    struct oh_parked *parking_place;
 } oh_cuda;
 
 /* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
@@ -58,14 +60,16 @@ onehop_status oh_cuda_connect(oh_cuda *cuda);
  * same answer, and all their kernels have ended. */
 onehop_status oh_cuda_prove(oh_cuda *cuda);
 
-/* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure; `relay`
- * also tells the kernels of the communicator's health. */
+/* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure, and
+ * tells the kernels of any other; `relay` also tells them who has left. */
 void oh_cuda_poll(void *state);
 void oh_cuda_relay(void *state);
 
 /* parking.c. Takes over the buffer, the bootstrap and a reference to the primary context, and lets
  * go of them once no peer can touch the buffer. */
 void oh_cuda_park(const oh_cuda *cuda);
+/* Comes first, so that parking cannot fail. A rank that is never parked frees the place. */
+onehop_status oh_cuda_reserve_parking(oh_cuda *cuda);
 /* Counts a rank that will be parked one day. Both also free what is parked and no longer needed. */
 void oh_cuda_arrive(void);
 
@@ -77,5 +81,7 @@ onehop_status oh_cuda_agree_on_limits(oh_world *world);
 /* counts.c. Reading is for any thread, and gives the last counts if the device does not answer. */
 onehop_status oh_cuda_zero_counts(oh_cuda *cuda);
 void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls);
+/* Once the communicator has failed, from any thread: every later kernel gives NaN. */
+void oh_cuda_seal(oh_cuda *cuda);
 
 #endif

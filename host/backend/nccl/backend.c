@@ -33,7 +33,7 @@ static void unload_marks(const oh_nccl *self)
 }
 
 /* All that a rank can do alone. */
-static onehop_status prepare(oh_nccl *self, const oh_world *world)
+static onehop_status prepare(oh_nccl *self, const oh_world *world, bool *started)
 {
     CUcontext context = NULL;
     CUstreamCaptureMode mode;
@@ -49,10 +49,11 @@ static onehop_status prepare(oh_nccl *self, const oh_world *world)
     OH_TRY(oh_cuda_enter(context, &mode));
     onehop_status status = load_marks(self);
     oh_cuda_leave(mode);
-    return status;
+    return status ?: oh_keeper_start(self, started);
 }
 
-/* Asking for an id starts a thread that ends only once all ranks have come, so it comes last. */
+/* Asking for an id starts a thread that ends only once all ranks have come, and a rank that joins
+ * cannot be called back. So these two come after all else that can fail. */
 static onehop_status share_id(oh_nccl *self, const oh_world *world)
 {
     int versions[ONEHOP_MAX_RANKS];
@@ -83,11 +84,11 @@ static onehop_status create(oh_world *world, void **state)
 
     if (!self)
         return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
-    onehop_status status = oh_agree(world, prepare(self, world));
+    onehop_status status = oh_agree(world, prepare(self, world, &started));
     if (!status)
         status = share_id(self, world);
     if (!status)
-        status = oh_keeper_start(self, &started);
+        status = oh_keeper_join(self);
     if (!status) {
         world->routes.keeps_fp8 =
             self->nccl.version < OH_NCCL_FIRST_WITH_FP8 || world->machine.architecture < 90;
@@ -117,6 +118,14 @@ static void destroy(void *state)
     end(self, atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status));
 }
 
+static void poll_health(void *state)
+{
+    const oh_nccl *self = state;
+
+    if (atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status))
+        __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+}
+
 static void info(void *state, onehop_info *out)
 {
     const oh_nccl *self = state;
@@ -132,5 +141,6 @@ const oh_backend oh_backend_nccl = {
     .run = oh_nccl_run,
     .hold = oh_nccl_hold,
     .release = oh_nccl_release,
+    .poll = poll_health,
     .info = info,
 };

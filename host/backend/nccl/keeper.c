@@ -16,6 +16,8 @@
 /* For a caller to come out of NCCL. One that is stuck there is released only by the abort. */
 #define CALLER_GRACE_MS 100
 #define ENDING_GRACE_MS 2000
+/* A keeper that is still joining when it is dismissed most likely waits for a rank that is gone. */
+#define JOINING_GRACE_MS 200
 
 typedef struct {
     uint64_t calls;
@@ -97,35 +99,57 @@ static void free_all(oh_nccl *self)
     free(self);
 }
 
+/* Under the lock, as are the next two. */
+static void announce(oh_nccl *self, onehop_status status, oh_keeper_state next)
+{
+    if (status)
+        snprintf(self->refusal, sizeof self->refusal, "%s", onehop_last_error());
+    self->keeper = status ? OH_KEEPER_REFUSED : next;
+    pthread_cond_broadcast(&self->changed);
+}
+
+static bool join(oh_nccl *self)
+{
+    while (self->keeper == OH_KEEPER_WAITING && self->world)
+        pthread_cond_wait(&self->changed, &self->lock);
+    if (self->keeper == OH_KEEPER_WAITING) {
+        announce(self, ONEHOP_OK, OH_KEEPER_DONE);
+        return false;
+    }
+    pthread_mutex_unlock(&self->lock);
+    onehop_status status =
+        OH_NCCL(&self->nccl, CommInitRank, &self->comm, self->world_size, self->id, self->rank);
+    pthread_mutex_lock(&self->lock);
+    announce(self, status, OH_KEEPER_READY);
+    return !status;
+}
+
+static void watch_and_end(oh_nccl *self)
+{
+    bool failed = watch(self);
+
+    pthread_mutex_unlock(&self->lock);
+    if (failed)
+        abort_comm(self);
+    else
+        self->nccl.CommDestroy(self->comm);
+    pthread_mutex_lock(&self->lock);
+    announce(self, ONEHOP_OK, OH_KEEPER_DONE);
+}
+
 static void *keep(void *argument)
 {
     oh_nccl *self = argument;
     CUstreamCaptureMode mode;
-
     onehop_status status = oh_cuda_enter(self->context, &mode);
-    bool entered = !status;
-    if (entered)
-        status =
-            OH_NCCL(&self->nccl, CommInitRank, &self->comm, self->world_size, self->id, self->rank);
 
     pthread_mutex_lock(&self->lock);
-    snprintf(self->refusal, sizeof self->refusal, "%s", onehop_last_error());
-    self->keeper = status ? OH_KEEPER_REFUSED : OH_KEEPER_READY;
-    pthread_cond_broadcast(&self->changed);
-    if (!status) {
-        bool failed = watch(self);
-        pthread_mutex_unlock(&self->lock);
-        if (failed)
-            abort_comm(self);
-        else
-            self->nccl.CommDestroy(self->comm);
-        pthread_mutex_lock(&self->lock);
-        self->keeper = OH_KEEPER_DONE;
-        pthread_cond_broadcast(&self->changed);
-    }
+    announce(self, status, OH_KEEPER_WAITING);
+    if (!status && join(self))
+        watch_and_end(self);
     bool orphaned = self->orphaned;
     pthread_mutex_unlock(&self->lock);
-    if (entered)
+    if (!status)
         oh_cuda_leave(mode);
     if (orphaned)
         free_all(self);
@@ -170,10 +194,23 @@ onehop_status oh_keeper_start(oh_nccl *self, bool *started)
     self->world_size = world->world_size;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
-    onehop_status status = oh_thread_start(&self->thread, "onehop-nccl", keep, self);
-    *started = !status;
-    OH_TRY(oh_agree(world, status));
-    return await_join(self, world);
+    OH_TRY(oh_thread_start(&self->thread, "onehop-nccl", keep, self));
+    *started = true;
+
+    pthread_mutex_lock(&self->lock);
+    while (self->keeper == OH_KEEPER_STARTING)
+        pthread_cond_wait(&self->changed, &self->lock);
+    bool refused = self->keeper == OH_KEEPER_REFUSED;
+    pthread_mutex_unlock(&self->lock);
+    return refused ? oh_fail(ONEHOP_ERR_CUDA, "%s", self->refusal) : ONEHOP_OK;
+}
+
+onehop_status oh_keeper_join(oh_nccl *self)
+{
+    pthread_mutex_lock(&self->lock);
+    announce(self, ONEHOP_OK, OH_KEEPER_JOINING);
+    pthread_mutex_unlock(&self->lock);
+    return await_join(self, self->world);
 }
 
 void oh_keeper_dismiss(oh_nccl *self, bool failed)
@@ -187,10 +224,11 @@ void oh_keeper_dismiss(oh_nccl *self, bool failed)
 
 void oh_keeper_release(oh_nccl *self)
 {
-    const int64_t deadline = oh_deadline(ENDING_GRACE_MS);
     const pthread_t thread = self->thread;
 
     pthread_mutex_lock(&self->lock);
+    const int64_t deadline =
+        oh_deadline(self->keeper == OH_KEEPER_JOINING ? JOINING_GRACE_MS : ENDING_GRACE_MS);
     while (self->keeper <= OH_KEEPER_READY && oh_now_ns() < deadline)
         wait_until(self, deadline);
     bool orphaned = self->orphaned = self->keeper <= OH_KEEPER_READY;

@@ -10,6 +10,8 @@
 #include "kernels/gpu/arguments.h"
 
 typedef enum {
+    OH_KEEPER_STARTING,
+    OH_KEEPER_WAITING, /* for the id */
     OH_KEEPER_JOINING,
     OH_KEEPER_READY,
     OH_KEEPER_REFUSED,
@@ -47,9 +49,10 @@ typedef struct oh_nccl {
     char refusal[OH_MESSAGE_BYTES];
 } oh_nccl;
 
-/* keeper.c. Collective: starts the keeper, and returns once NCCL's communicator is made on all
- * ranks or refused on one. *started: it must be dismissed, whatever the outcome. */
+/* keeper.c. *started: it must be dismissed, whatever the outcome. */
 onehop_status oh_keeper_start(oh_nccl *self, bool *started);
+/* Collective: returns once NCCL's communicator is made on all ranks, or refused on one. */
+onehop_status oh_keeper_join(oh_nccl *self);
 /* From here on the keeper touches neither the world nor the marks. */
 void oh_keeper_dismiss(oh_nccl *self, bool failed);
 /* Waits a while for it to end NCCL's communicator. Frees `self`, then or later. */

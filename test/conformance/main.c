@@ -28,6 +28,7 @@ static const struct {
     {"epochs", epochs_tests},
     {"mismatch", mismatch_tests},
     {"failures", failures_tests},
+    {"failures", aftermath_tests},
 };
 
 static const suite_test first_test = TEST(the_world_forms_in_the_expected_mode, 0);

@@ -37,7 +37,7 @@ typedef struct {
 extern const suite_test types_tests[], values_tests[], shapes_tests[], huge_tests[], reuse_tests[],
     epochs_tests[], buffers_tests[], graphs_tests[], full_graphs_tests[], workload_tests[],
     rmsnorm_tests[], groups_tests[], input_tests[], mismatch_tests[], failures_tests[],
-    fallback_tests[];
+    aftermath_tests[], fallback_tests[];
 
 typedef enum { EFFORT_QUICK, EFFORT_NORMAL, EFFORT_WIDE } effort_level;
 

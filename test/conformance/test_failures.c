@@ -1,6 +1,6 @@
 /* A rank that dies, leaves, never comes or is slow. It is the last one, unless a test says so.
  *
- * Nothing is timed: a death that goes unnoticed shows as a timeout in place of a lost peer. */
+ * Nothing here is timed: a death that goes unnoticed shows as a timeout in place of a lost peer. */
 #include <pthread.h>
 #include <signal.h>
 #include <unistd.h>

@@ -2,9 +2,6 @@
 #include <argp.h>
 #include <fnmatch.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "test/faults/scenario.h"
 
@@ -23,18 +20,6 @@ static error_t take_option(int key, char *value, struct argp_state *state)
     else
         return ARGP_ERR_UNKNOWN;
     return 0;
-}
-
-static void forget_settings(void)
-{
-    for (char **entry = environ; *entry;) {
-        char name[256];
-        snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
-        if (fnmatch("@(ONEHOP|NCCL|CUDASIM|CUDA_VISIBLE)_*", name, FNM_EXTMATCH) || unsetenv(name))
-            entry++;
-        else
-            entry = environ;
-    }
 }
 
 static void run(void **state)
@@ -75,7 +60,7 @@ int main(int argc, char **argv)
     size_t count = 0;
 
     argp_parse(&parser, argc, argv, 0, NULL, NULL);
-    forget_settings();
+    forget_variables();
     for (int i = 0; lists[i]; i++)
         for (const scenario *each = lists[i]; each->name; each++)
             if (each->is_long == wants_long && !fnmatch(pattern, each->name, 0) &&

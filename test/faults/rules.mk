@@ -4,6 +4,26 @@ TESTS      += test-faults
 LONG_TESTS += test-long-faults
 .PHONY: test-faults test-long-faults
 
+# A copy of the library whose calls to the system go through hooks.c. The harness's own do not.
+SYSTEM_FAULTS := $(BUILD)/test/faults/system/system-faults
+HOOKED_LIB    := $(BUILD)/test/faults/system/libonehop-hooked.a
+TEST_BUILDS   += $(SYSTEM_FAULTS)
+TESTS         += test-system-faults
+LONG_TESTS    += test-long-system-faults
+.PHONY: test-system-faults test-long-system-faults
+
+$(HOOKED_LIB): test/faults/system/hook-library $(call objects,test/faults/system/hooks.c) $(STATIC_LIB)
+	mkdir -p $(@D) && CC="$(CC)" $^ $@
+
+$(SYSTEM_FAULTS): $(call objects,$(wildcard test/faults/system/*.c)) $(SUPPORT_OBJECTS) $(HOOKED_LIB)
+	$(LINK) $^ $(SUPPORT_LIBS)
+
+test-system-faults: $(SYSTEM_FAULTS) $(if $(NVCC),sim) ## each system call fails once; nothing leaks
+	LD_LIBRARY_PATH=$(SIM_DIR) $(SYSTEM_FAULTS)
+
+test-long-system-faults: $(SYSTEM_FAULTS) $(if $(NVCC),sim)
+	LD_LIBRARY_PATH=$(SIM_DIR) $(SYSTEM_FAULTS) --long
+
 ifneq ($(NVCC),)
 
 FAULTS := $(BUILD)/test/faults/faults

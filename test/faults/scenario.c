@@ -66,23 +66,13 @@ static int open_descriptors(const rank *self)
     return count;
 }
 
-static void apply(const char *settings)
-{
-    char *rest = strdupa(settings ?: "");
-
-    for (char *value; (value = strsep(&rest, " ")) && *value;) {
-        const char *name = strsep(&value, "=");
-        setenv(name, value, 1);
-    }
-}
-
 /* Sets up the process, and gives the number of its descriptors. */
 static int prepare(const rank *self, const scenario *given)
 {
     dup2(log_fd, STDERR_FILENO);
-    apply("ONEHOP_LOG=info CUDASIM_LOG=1");
-    apply(given->settings);
-    apply(self->number < LENGTH(given->own) ? given->own[self->number] : NULL);
+    apply_variables("ONEHOP_LOG=info CUDASIM_LOG=1");
+    apply_variables(given->settings);
+    apply_variables(self->number < LENGTH(given->own) ? given->own[self->number] : NULL);
     if (driver_holds(NULL) < 0)
         rank_fail(self, "these tests need the simulated driver in LD_LIBRARY_PATH");
     /* The driver keeps descriptors of its own. If it does not start, the body will see. */

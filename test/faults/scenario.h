@@ -7,6 +7,7 @@
 #include "test/support/call.h"
 #include "test/support/device.h"
 #include "test/support/team.h"
+#include "test/support/variables.h"
 
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "test/faults/scenario.h"
+#include "test/support/survivors.h"
 
 #define NCCL_SYSTEM_ERROR 2
 
@@ -30,14 +31,18 @@ static void lose_a_rank(rank *self, const scenario *given)
     call large;
 
     prepare(self, given, ONEHOP_FOREVER, &large);
-    if (self->number != 1)
+    onehop_config next = rank_config(self);
+    next.fallback = ONEHOP_FALLBACK_NCCL;
+    if (self->number != 0)
         CHECK_OK(self, call_start(self, &large));
     rank_meet(self);
-    if (self->number == 1)
-        rank_kill(self, 1);
-    check_failure(self, &large, ONEHOP_ERR_PEER_LOST, "rank 1 died");
-    CHECK(self, rank_info(self).failed_rank == 1);
-    CHECK_OK(self, onehop_comm_destroy(self->comm));
+    if (self->number == 0)
+        rank_kill(self, 0);
+    device_wait(self);
+    check_death_was_prompt(self);
+    check_failure(self, &large, ONEHOP_ERR_PEER_LOST, "rank 0 died");
+    CHECK(self, rank_info(self).failed_rank == 0);
+    go_on_without(self, 0, next, large);
     CHECK(self, IN_NCCL(cudasim_nccl_live)("communicators") == 0);
     /* Nothing collective can follow a death. */
     rank_kill(self, self->number);
@@ -48,8 +53,14 @@ static void fail_a_replay(rank *self, const scenario *given)
     call large;
 
     prepare(self, given, ONEHOP_FOREVER, &large);
+    call calls[] = {large,
+                    {ALL_GATHER, 4099, ONEHOP_F8E4M3, .misalign = 1},
+                    {REDUCE_SCATTER, 1100, ONEHOP_F64, .in_place = true},
+                    {ALL_REDUCE, 8, ONEHOP_F16}};
+    calls_place(self, calls, LENGTH(calls));
+    calls_fill(self, calls, LENGTH(calls));
     graph_begin(self);
-    calls_submit(self, &large, 1);
+    calls_submit(self, calls, LENGTH(calls));
     graph replayed = graph_end(self);
     graph_instantiate(self, &replayed);
     if (self->number != 1)
@@ -57,12 +68,13 @@ static void fail_a_replay(rank *self, const scenario *given)
     rank_meet(self);
     if (self->number == 1)
         CHECK_OK(self, onehop_comm_abort(self->comm));
-    else
-        check_failure(self, &large, ONEHOP_ERR_ABORTED, "rank 1 aborted");
+    for (int i = 0; self->number != 1 && i < LENGTH(calls); i++)
+        check_failure(self, &calls[i], ONEHOP_ERR_ABORTED, "rank 1 aborted");
 
-    calls_fill(self, &large, 1);
+    calls_fill(self, calls, LENGTH(calls));
     graph_launch(self, &replayed);
-    check_failure(self, &large, ONEHOP_ERR_ABORTED, "rank 1 aborted");
+    for (int i = 0; i < LENGTH(calls); i++)
+        check_failure(self, &calls[i], ONEHOP_ERR_ABORTED, "rank 1 aborted");
     graph_destroy(self, &replayed);
 }
 
@@ -116,7 +128,7 @@ static void refuse_a_call(rank *self, const scenario *given)
         CHECK_OK(self, call_start(self, &large));
     rank_meet(self);
     if (self->number == 1)
-        CHECK_STATUS(self, call_start(self, &large), ONEHOP_ERR_NCCL, "ncclAllReduce failed");
+        CHECK_STATUS(self, call_start(self, &large), ONEHOP_ERR_NCCL, given->call);
     check_failure(self, &large, ONEHOP_ERR_NCCL, "rank 1");
 }
 
@@ -180,8 +192,10 @@ static void warn_of_a_late_rank(rank *self, const scenario *given)
 #define ON_TWO_HOSTS TWO_SERVERS, SHARES_BY(NONE), .hosts = 2
 
 const scenario nccl_scenarios[] = {
-    {"a death ends NCCL's call, and is named", lose_a_rank, 2, ON_ONE_HOST},
-    {"a death on another host ends NCCL's call, and is named", lose_a_rank, 4, ON_TWO_HOSTS},
+    {"a death ends NCCL's call within a second, and the rest go on", lose_a_rank, 3, SMALL_LIMITS,
+     WITH_MULTICAST(VMM)},
+    {"a death on another host ends NCCL's call within a second, and the rest go on", lose_a_rank, 4,
+     ON_TWO_HOSTS},
     {"an abort leaves NaN in this and every later replay of NCCL's call", fail_a_replay, 2,
      ON_ONE_HOST},
     {"NCCL's call times out", skip_a_call, 2, ON_TWO_HOSTS, .is_long = true},
@@ -189,7 +203,11 @@ const scenario nccl_scenarios[] = {
      ON_TWO_HOSTS},
     {"NCCL's asynchronous error reaches every rank", break_the_network, 2, ON_ONE_HOST},
     {"a call that NCCL refuses on one rank fails all", refuse_a_call, 2, ON_ONE_HOST,
-     .own = {[1] = "CUDASIM_FAIL=ncclAllReduce@2"}},
+     .own = {[1] = "CUDASIM_FAIL=ncclAllReduce@2"}, .call = "ncclAllReduce failed"},
+    {"so does a group that it will not start", refuse_a_call, 2, ON_ONE_HOST,
+     .own = {[1] = "CUDASIM_FAIL=ncclGroupStart@2"}, .call = "ncclGroupStart failed"},
+    {"so does a group that it will not end", refuse_a_call, 2, ON_ONE_HOST,
+     .own = {[1] = "CUDASIM_FAIL=ncclGroupEnd@2"}, .call = "ncclGroupEnd failed"},
     {"an abort releases a host that is inside NCCL", abort_the_first_call, 2, ON_ONE_HOST},
     {"a graph with NCCL's call may outlive the communicator", outlive_the_communicator, 2,
      ON_ONE_HOST, .is_long = true},

@@ -105,6 +105,31 @@ static void lose_a_launch(rank *self, const scenario *given)
     CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_CUDA, "rank 1 could not launch");
 }
 
+/* Rank 0's part of the lost call lies ready in rank 1's buffer, and has the shape of the replay's.
+ */
+static void replay_after_a_lost_launch(rank *self, const scenario *given)
+{
+    call one = {ALL_REDUCE, 64, ONEHOP_F32};
+
+    connect_and_call(self, given);
+    calls_place(self, &one, 1);
+    calls_fill(self, &one, 1);
+    graph_begin(self);
+    calls_submit(self, &one, 1);
+    graph made = graph_end(self);
+    graph_instantiate(self, &made);
+    if (self->number == 0) {
+        CHECK_OK(self, call_start(self, &one));
+    } else {
+        sleep_ms(100);
+        refuse_next_launch();
+        CHECK_STATUS(self, call_start(self, &one), ONEHOP_ERR_CUDA);
+        graph_launch(self, &made);
+    }
+    call_check_failed(self, &one);
+    graph_destroy(self, &made);
+}
+
 static void fill_the_device(rank *self, const scenario *given)
 {
     call calls[CALLS];
@@ -128,6 +153,8 @@ const scenario stream_scenarios[] = {
      WITH_MULTICAST(VMM)},
     {"calls that overlap are an error on all ranks", overlap_two_calls, 3, WITH_MULTICAST(VMM)},
     {"a refused launch is an error on all ranks", lose_a_launch, 3, WITH_MULTICAST(VMM)},
+    {"no replay takes the place of a refused launch", replay_after_a_lost_launch, 2,
+     SHARES_BY(VMM)},
     {"the smallest device sets the grid of all", fill_the_device, 3, .own = {[1] = "CUDASIM_SMS=2"},
      WITH_MULTICAST(VMM, " 1 lanes")},
     {"ranks on one small device share its room", fill_the_device, 3,

@@ -30,6 +30,8 @@ typedef struct board {
     rank_body *body; /* NULL: exit */
     _Alignas(max_align_t) char argument[TEAM_ARGUMENT_BYTES];
     uint64_t identity, shared_value;
+    _Atomic int64_t killed_at_ns;
+    atomic_bool was_late; /* the run is to be made again */
     char made_address[ONEHOP_ADDRESS_BYTES];
     onehop_comm *comms[ONEHOP_MAX_RANKS];
     seat seats[ONEHOP_MAX_RANKS];

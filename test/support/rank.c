@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "test/support/board.h"
 #include "test/support/device.h"
 #include "test/support/values.h"
@@ -209,6 +210,7 @@ pid_t rank_process(const rank *self, int peer)
 void rank_kill(const rank *self, int peer)
 {
     self->board->seats[peer].doomed = true;
+    self->board->killed_at_ns = oh_now_ns();
     CHECK(self, kill(rank_process(self, peer), SIGKILL) == 0);
 }
 

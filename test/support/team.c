@@ -14,6 +14,7 @@
 #include "test/support/device.h"
 
 #define DEFAULT_DEADLINE_S 300
+#define TRIES_TO_BE_IN_TIME 5
 
 /* In the ranks' processes */
 
@@ -186,7 +187,8 @@ static void report(const board *shared, seat_state outcome)
     }
 }
 
-static void dispatch(team *ranks, rank_body *body)
+/* Whether the ranks were in time. */
+static bool dispatch(team *ranks, rank_body *body)
 {
     board *shared = ranks->board;
     int count = shared->spec.ranks;
@@ -200,6 +202,7 @@ static void dispatch(team *ranks, rank_body *body)
     /* Threads exit as one process, which the first seat stands for. */
     bool one_exit = !body && shared->spec.layout != LAYOUT_PROCESSES;
     seat_state outcome = await_seats(shared, one_exit ? 1 : count);
+    bool was_late = atomic_exchange(&shared->was_late, false);
     report(shared, outcome);
     for (int number = 0; number < count; number++)
         intact = intact && !shared->seats[number].doomed;
@@ -209,18 +212,23 @@ static void dispatch(team *ranks, rank_body *body)
         skip();
     if (outcome != SEAT_IDLE)
         fail();
+    return !was_late;
 }
 
 void team_run(team *ranks, rank_body *body, const void *argument, size_t bytes)
 {
     assert_in_range(bytes, 0, TEAM_ARGUMENT_BYTES);
-    if (!ranks->board)
-        start(ranks);
-    if (!ranks->board)
-        return;
-    if (bytes)
-        memcpy(ranks->board->argument, argument, bytes);
-    dispatch(ranks, body);
+    for (int tries = 0; tries < TRIES_TO_BE_IN_TIME; tries++) {
+        if (!ranks->board)
+            start(ranks);
+        if (!ranks->board)
+            return;
+        if (bytes)
+            memcpy(ranks->board->argument, argument, bytes);
+        if (dispatch(ranks, body))
+            return;
+    }
+    fail_msg("some rank was late in each of %d tries", TRIES_TO_BE_IN_TIME);
 }
 
 void team_stop(team *ranks)

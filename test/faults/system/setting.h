@@ -1,0 +1,59 @@
+/* A back end and a way to meet, on which the tests of this program run. */
+#ifndef TEST_FAULTS_SYSTEM_SETTING_H
+#define TEST_FAULTS_SYSTEM_SETTING_H
+
+#include <stdatomic.h>
+
+#include "test/support/call.h"
+#include "test/support/team.h"
+#include "test/support/variables.h"
+
+typedef enum { AT_A_NAME, AT_A_PORT, AT_A_MADE_ADDRESS } meeting_kind;
+
+typedef struct {
+    const char *name;
+    int ranks;
+    meeting_kind meeting;
+    bool cuda;
+    const char *variables; /* "NAME=value NAME=value" */
+    int hosts;
+    bool is_quick; /* make test runs it too */
+} setting;
+
+/* What the ranks of a sweep share. */
+typedef struct {
+    atomic_bool listening;
+    atomic_int created;
+    atomic_int failures; /* ranks whose first try failed */
+} scoreboard;
+
+typedef struct {
+    setting on;
+    bool is_long;
+    scoreboard *score;
+} trial;
+
+/* Collective: sets up the process, and gives a config whose address serves again and again. */
+onehop_config setting_enter(rank *self, const setting *on);
+
+/* Collective: all ranks are in one mode, and a small and a large call are right. */
+void check_communicator(rank *self);
+
+typedef struct {
+    long descriptors, threads, shared_mappings, heap_blocks, driver_objects, nccl_objects;
+} holdings;
+
+/* With no communicator left: what the process holds for good. */
+holdings settled_holdings(const rank *self);
+
+/* With no communicator left: the process holds what it held before. `after` is for the message. */
+void check_holdings(const rank *self, const holdings *before, const char *after);
+
+/* Lines of /proc/self/maps that hold `word`. */
+long count_mappings(const rank *self, const char *word);
+
+/* The tests' bodies, whose argument is a trial. */
+void fail_each_system_call(rank *self, const void *argument);
+void create_and_destroy_many_times(rank *self, const void *argument);
+
+#endif

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/descriptors.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "bootstrap/descriptors.h"
 #include "bootstrap/interface.h"
 #include "bootstrap/launcher.h"
 

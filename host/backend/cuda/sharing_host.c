@@ -5,7 +5,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "bootstrap/descriptors.h"
+#include "base/descriptors.h"
 
 static onehop_status map(oh_shared *shared, int rank, bool same_process, const oh_handle *handle)
 {

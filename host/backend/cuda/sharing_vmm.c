@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "bootstrap/descriptors.h"
+#include "base/descriptors.h"
 
 static CUmemAllocationHandleType handle_type(const oh_shared *shared)
 {

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "backend/shm/trade.h"
-#include "bootstrap/descriptors.h"
+#include "base/descriptors.h"
 
 /* Larger slots gain nothing: all that a rank holds should stay in its core's own cache. */
 #define HAND_BYTES (256 << 10)

@@ -14,8 +14,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/descriptors.h"
 #include "bootstrap/bootstrap.h"
-#include "bootstrap/descriptors.h"
 #include "bootstrap/launcher.h"
 
 static oh_launcher launcher;

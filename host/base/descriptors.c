@@ -1,4 +1,4 @@
-#include "bootstrap/descriptors.h"
+#include "base/descriptors.h"
 
 #include <fcntl.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* The sockets that this process holds for onehop. All are non-blocking and close on exec, and a
  * forked child closes its copies at once, so that it cannot keep its parent's rank alive. */
-#ifndef OH_BOOTSTRAP_DESCRIPTORS_H
-#define OH_BOOTSTRAP_DESCRIPTORS_H
+#ifndef OH_BASE_DESCRIPTORS_H
+#define OH_BASE_DESCRIPTORS_H
 
 #include <errno.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 GPU_CHECK := $(BUILD)/gpu-check
 GPU_CHECK_PROGRAMS := $(BUILD)/test/conformance/conformance $(BUILD)/bin/onehop-bench \
-                      $(BUILD)/bin/onehop-run $(BUILD)/test/unit/test_cpu_kernels
+                      $(BUILD)/bin/onehop-run $(BUILD)/bin/onehop-probe $(BUILD)/test/unit/test_cpu_kernels
 
 # The programs are the ones that the other tests run, less their debugging information, with the
 # libraries that a bare machine lacks.

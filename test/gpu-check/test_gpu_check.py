@@ -30,7 +30,7 @@ def run(folder, env, *arguments):
 
 def test_the_folder_is_small_and_needs_only_the_c_library(folder):
     assert sum(path.stat().st_size for path in folder.rglob("*")) < FOLDER_LIMIT
-    for program in ("conformance", "onehop-bench", "test_cpu_kernels"):
+    for program in ("conformance", "onehop-bench", "onehop-probe", "test_cpu_kernels"):
         dynamic = subprocess.check_output(["readelf", "-d", folder / program], text=True)
         needed = set(re.findall(r"NEEDED.*\[(.*)\]", dynamic))
         missing = {name for name in needed if not (folder / "lib" / name).exists()}
@@ -44,7 +44,7 @@ def test_every_step_passes_or_says_why_it_is_skipped(folder, one_gpu, tmp_path):
     assert done.returncode == 0
 
     skipped = {name for name, verdict in verdicts.items() if verdict == "SKIP"}
-    expected = {"one-process/multicast", "sanitizer", "huge"}
+    expected = {"probe/nvidia-smi", "one-process/multicast", "sanitizer", "huge"}
     assert {name for name in skipped if "/fabric/" not in name} == expected
     assert verdicts["processes/fabric/one-shot"] == "SKIP"
     assert verdicts["processes/ipc/two-shot"] == verdicts["benchmark/2-ranks"] == "PASS"

@@ -140,6 +140,10 @@ static onehop_status read_topology(const char *path, hwloc_topology_t topology,
     OH_TRY(probe_load_xml(path, topology));
     OH_TRY(probe_add_gpus_on_the_bus(topology, survey));
     probe_sort_gpus(survey);
+    for (int i = 1; i < survey->count; i++)
+        if (survey->gpus[i].pci == survey->gpus[i - 1].pci)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "it has two GPUs at %s",
+                           probe_address(survey->gpus[i].pci).text);
     OH_TRY(take_names(topology, "nvml", survey));
     OH_TRY(take_names(topology, "cuda", survey));
     for (int i = 0; i < survey->count; i++)

@@ -103,10 +103,10 @@ static onehop_status introduce(const probe_team *team, const probe_options *opti
             first = peer;
         }
     }
-    int turn = count ? (launcher->local_rank >= 0 ? launcher->local_rank : local_rank) % count : 0;
-    const probe_gpu *gpu = count && options->gpus ? &survey->gpus[chosen[turn]] : NULL;
-    for (int i = 0; !gpu && i < count; i++)
-        if (survey->gpus[chosen[i]].ordinal == turn)
+    int turn = launcher->local_rank >= 0 ? launcher->local_rank : local_rank;
+    const probe_gpu *gpu = NULL;
+    for (int i = 0; i < count; i++)
+        if ((options->gpus ? i : survey->gpus[chosen[i]].ordinal) == turn % count)
             gpu = &survey->gpus[chosen[i]];
     for (int i = 0; i < (options->gpus ? count : survey->count); i++)
         team->findings->shown[options->gpus ? chosen[i] : i] = true;

@@ -1,0 +1,85 @@
+"""The table of paths, against what a real communicator's onehop_explain says."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TUNING = """onehop-tuning 1
+gpu = NVIDIA H100 80GB HBM3 (simulated)
+links = nvswitch
+multicast = on
+ranks = 3
+two-shot-above = 10 KiB
+all-reduce-below = 3 MiB
+all-gather-below = 0
+reduce-scatter-below = unlimited
+"""
+
+
+def ends_of(ranges):
+    """The calls at both ends of each range, with the range's path."""
+    split = {each["collective"] for each in ranges if each["general"]}
+    for each in ranges:
+        if each["collective"] == "all-reduce-rmsnorm":
+            continue
+        types = {"i8": 1} if each["general"] else {"f16": 2}
+        types |= {} if each["collective"] in split else {"i8": 1}
+        most = 1 << 34 if each["max_bytes"] is None else each["max_bytes"]
+        for dtype, size in types.items():
+            for count in (-(-each["min_bytes"] // size), most // size):
+                yield (each["collective"], dtype, count), each["path"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "limits", "obstacle"),
+    [
+        ({}, "fitted", None),
+        ({"ONEHOP_FALLBACK": "decline", "CUDASIM_MACHINE": "nvlink-pairs"}, "fitted", None),
+        ({"ONEHOP_FALLBACK": "never", "ONEHOP_ALGORITHM": "two-shot"}, "fitted", None),
+        ({"ONEHOP_NCCL_LIBRARY": "/nonexistent"}, "fitted", "no-nccl"),
+        ({"NCCL_P2P_DISABLE": "1"}, "fitted", "p2p-disabled"),
+        ({"CUDASIM_NVML": "0"}, "fitted", "no-nvml"),
+        ({"ONEHOP_TUNING": "tuning"}, "measured", None),
+        ({"ONEHOP_TUNING": "tuning", "ONEHOP_MULTICAST": "off"}, "fitted", "tuning"),
+    ],
+)
+def test_the_table_is_what_the_library_does(
+    simulated, simulator, build, clean_env, tmp_path, monkeypatch, variables, limits, obstacle
+):
+    build = build.resolve()
+    monkeypatch.chdir(tmp_path)
+    Path("tuning").write_text(TUNING)
+    report = simulated("--gpus", "0-2", **variables)
+    assert report["paths"]["limits"] == limits
+    assert list(report.obstacles) == ([obstacle] if obstacle else [])
+
+    calls, paths = zip(*ends_of(report["paths"]["ranges"]), strict=True)
+    explained = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name("explain.py"), build / "lib/libonehop.so", "3"],
+        input=json.dumps(calls),
+        env=clean_env | simulator | variables,
+        text=True,
+    )
+    assert tuple(explained.split()) == paths
+    assert len(paths) >= 12
+
+
+def test_the_printed_table_has_the_tuning_files_sizes(probe, simulator, tmp_path):
+    (tmp_path / "tuning").write_text(TUNING)
+    report = probe("--gpus", "0-2", **simulator, ONEHOP_TUNING=tmp_path / "tuning")
+    assert (
+        "one-shot two-shot NCCL all-reduce up to 10 KiB below 3 MiB from 3 MiB "
+        "other types and ops up to 10 KiB below 768 KiB from 768 KiB "
+        "all-gather - - any size reduce-scatter any size - -"
+    ) in report.words
+    assert "measurements" in report.words
+
+
+@pytest.mark.parametrize("variable", ["ONEHOP_TUNING", "ONEHOP_FALLBACK"])
+def test_a_setting_that_the_library_would_refuse_is_refused(probe, variable):
+    report = probe(**{variable: "/nonexistent"})
+    assert (report.status, report.output) == (64, "")
+    assert "/nonexistent" in report.errors

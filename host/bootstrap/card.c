@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "bootstrap/descriptors.h"
+#include "base/descriptors.h"
 
 static uint64_t short_hash(const void *data, size_t bytes)
 {

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TOOLKIT = Path(os.environ.get("CUDA_HOME") or "/nonexistent")
+PACKAGED_NCCL = Path(sysconfig.get_path("purelib")) / "nvidia/nccl"
 SYSTEM = [Path("/usr/lib64"), *Path("/usr/lib").glob("*-linux-gnu")]
 LIBRARIES = {
     "cu": ["stubs/libcuda.so", "libcuda.so.1"],
@@ -65,7 +67,7 @@ def signatures(prefix):
 @pytest.mark.parametrize("prefix", LIBRARIES)
 def test_the_real_library_exports_every_symbol(prefix):
     folders = [Path(p) for p in os.environ.get("ONEHOP_TEST_LIBRARIES", "").split(":") if p]
-    folders += [TOOLKIT / "lib64", *SYSTEM]
+    folders += [TOOLKIT / "lib64", PACKAGED_NCCL / "lib", *SYSTEM]
     found = [f / name for f in folders for name in LIBRARIES[prefix] if (f / name).exists()]
     if not found:
         pytest.skip(f"no {LIBRARIES[prefix][-1]} or stub here, or in ONEHOP_TEST_LIBRARIES")
@@ -96,11 +98,10 @@ def test_nvml_is_declared_as_in_its_header(build):
     hold(claims, ["nvml.h", "driver/nvml.h"], [build / "include"])
 
 
-def test_nccl_is_declared_as_in_its_header():
-    if not any(
-        (folder / "nccl.h").exists() for folder in (TOOLKIT / "include", Path("/usr/include"))
-    ):
-        pytest.skip("there is no nccl.h here")
+@pytest.mark.parametrize("home", [TOOLKIT, PACKAGED_NCCL], ids=["toolkit", "package"])
+def test_nccl_is_declared_as_in_its_header(home):
+    if not (home / "include/nccl.h").exists() or not TOOLKIT.exists():
+        pytest.skip(f"it needs {home}/include/nccl.h, and the toolkit's headers")
     text = product_text()
     claims = signatures("nccl") + [
         "OH_NCCL_SUCCESS == (int)ncclSuccess && OH_NCCL_IN_PROGRESS == (int)ncclInProgress",
@@ -114,7 +115,7 @@ def test_nccl_is_declared_as_in_its_header():
         claims.append(f"alike<{result} (*)({arguments}), decltype(&{symbol})>()")
     for value, name in re.findall(r"#define \w+ (\d+) /\* (NCCL_\w+) \*/", text):
         claims.append(f"{value} == {name}")
-    hold(claims, ["nccl.h", "driver/nccl.h"], [TOOLKIT / "include"])
+    hold(claims, ["nccl.h", "driver/nccl.h"], [home / "include", TOOLKIT / "include"])
 
 
 @pytest.mark.parametrize(

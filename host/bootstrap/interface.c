@@ -4,9 +4,9 @@
 #include <net/if.h>
 #include <string.h>
 
+#include "base/descriptors.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "bootstrap/descriptors.h"
 
 /* The kernel's IFF_LOWER_UP, which libc does not name. IFF_RUNNING trails it by up to a second. */
 #define HAS_CARRIER (1 << 16)

@@ -6,7 +6,7 @@ MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
 ARM_PACKAGES   := $(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu \
                   libc6-dev-arm64-cross qemu-user)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(MPI_PACKAGES) libcmocka-dev libzstd-dev spin pkg-config \
-                  $(ARM_PACKAGES) iproute2 python3-venv
+                  $(ARM_PACKAGES) iproute2 python3-venv abigail-tools cmake git
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 AGAIN    := --no-print-directory

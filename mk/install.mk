@@ -1,12 +1,38 @@
-VERSION := $(shell sed -n 's/^.define ONEHOP_VERSION_[A-Z]* //p' include/onehop.h | paste -sd .)
+# What leaves the checkout: the installed tree, the source archive and the recorded interface.
 
-.PHONY: install
-install: $(STATIC_LIB) $(SHARED_LIB) $(ADAPTERS) $(PROGRAMS) ## the header, libraries and programs, under DESTDIR and PREFIX
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/onehop.h
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(STATIC_LIB) $(BUILD)/lib/$(SONAME) $(ADAPTERS)
-	ln -sf $(SONAME) "$(DESTDIR)$(PREFIX)/lib/libonehop.so"
-	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
-	mkdir -p "$(DESTDIR)$(PREFIX)/lib/pkgconfig"
-	printf '%s\n' "prefix=$(PREFIX)" '' 'Name: onehop' 'Description: Small collectives in one hop' \
-	    'Version: $(VERSION)' 'Cflags: -I$${prefix}/include' 'Libs: -L$${prefix}/lib -lonehop' \
-	    'Libs.private: -pthread' >"$(DESTDIR)$(PREFIX)/lib/pkgconfig/onehop.pc"
+VERSION := $(shell sed -n 's/^.define ONEHOP_VERSION_[A-Z]* //p' include/onehop.h | paste -sd .)
+TARGET   = $(DESTDIR)$(PREFIX)
+FINDERS := $(patsubst mk/%.in,$(BUILD)/package/%,$(wildcard mk/*.in))
+ARCHIVE := $(BUILD)/onehop-$(VERSION).tar.gz
+ABIDW   := abidw --headers-dir include --drop-private-types --exported-interfaces-only \
+           --no-architecture --no-corpus-path --no-comp-dir-path --no-show-locs --no-elf-needed
+
+.PHONY: install install-built dist record-abi $(FINDERS)
+$(FINDERS): $(BUILD)/package/%: mk/%.in
+	mkdir -p $(@D) && rm -f $@
+	sed 's/@VERSION@/$(VERSION)/; s/@SONAME@/$(SONAME)/; s|@PREFIX@|$(PREFIX)|' $< >$@
+
+install: ## install missing packages, build, and install under DESTDIR and PREFIX
+	@mk/install-packages $(BUILD_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s install-built
+
+install-built: all $(FINDERS)
+	install -D -m 644 -t "$(TARGET)/include" include/onehop.h
+	install -D -m 644 -t "$(TARGET)/lib" $(STATIC_LIB) $(BUILD)/lib/$(SONAME) $(ADAPTERS)
+	ln -sf $(SONAME) "$(TARGET)/lib/libonehop.so"
+	install -D -t "$(TARGET)/bin" $(PROGRAMS)
+	install -D -m 644 -t "$(TARGET)/lib/pkgconfig" $(filter %.pc,$(FINDERS))
+	install -D -m 644 -t "$(TARGET)/lib/cmake/onehop" $(filter %.cmake,$(FINDERS))
+	$(if $(DESTDIR)$(filter-out 0,$(shell id -u)),,-ldconfig)
+	@echo "onehop: installed $(VERSION) under $(TARGET)"
+
+dist: ## the tracked files, as build/onehop-VERSION.tar.gz
+	@mkdir -p $(BUILD)
+	@git ls-files -z --error-unmatch . >$(BUILD)/dist-files || \
+	    { echo "onehop: make dist needs a git checkout" >&2; exit 1; }
+	@tar -czf $(ARCHIVE) --transform 's,^,onehop-$(VERSION)/,S' --owner 0 --group 0 \
+	    --null -T $(BUILD)/dist-files
+	@echo $(ARCHIVE)
+
+record-abi: $(SHARED_LIB) ## after a compatible change to onehop.h: update host/onehop.abi
+	$(ABIDW) --out-file host/onehop.abi $<

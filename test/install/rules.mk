@@ -1,5 +1,5 @@
 TESTS += test-install
 
 .PHONY: test-install
-test-install: $(STATIC_LIB) $(SHARED_LIB) $(PROGRAMS)
+test-install: all $(if $(NVCC),sim)
 	ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest test/install

@@ -1,7 +1,8 @@
-"""What a user gets from `make install`, and from a build with no nvcc."""
+"""What a user gets from `make install` and `make dist`, and from a build with no nvcc."""
 
-import os
 import re
+import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -33,11 +34,43 @@ def test_an_example_builds_by_pkg_config_and_runs(staged, clean_env, tmp_path, c
         "PKG_CONFIG_SYSROOT_DIR": str(staged),
         "LD_LIBRARY_PATH": str(prefix / "lib"),
     }
-    flags = output("pkg-config", "--cflags", "--libs", "onehop", env=env).split()
+    flags = shlex.split(output("pkg-config", "--cflags", "--libs", "onehop", env=env))
     source = ROOT / "examples/launcher.c"
     output(*compiler, "-Wall", "-Werror", source, "-o", tmp_path / "example", *flags)
     printed = output(prefix / "bin/onehop-run", "-n", "3", tmp_path / "example", env=env)
     assert len(printed.splitlines()) == 3
+
+
+def test_a_cmake_project_finds_the_package(staged, clean_env, tmp_path):
+    prefix = staged / "opt/x"
+    shutil.copy(ROOT / "examples/launcher.c", tmp_path)
+    shutil.copy(ROOT / "examples/CMakeLists.txt", tmp_path)
+    output("cmake", "-S", tmp_path, "-B", tmp_path / "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output("cmake", "--build", tmp_path / "out")
+    printed = output(prefix / "bin/onehop-run", "-n", "2", tmp_path / "out/launcher", env=clean_env)
+    assert printed.count("the sums are 2 and 1") == 2
+
+
+def test_a_program_on_the_cuda_runtime_builds_and_runs(staged, build, clean_env, tmp_path):
+    if not (build / "sim/libcudart.so.13").exists():
+        pytest.skip("this build has no simulated runtime")
+    prefix = staged / "opt/x"
+    program = tmp_path / "runtime"
+    paths = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lonehop"]
+    nvcc = [shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc", "-Werror", "all-warnings"]
+    output(*nvcc, "-cudart", "shared", ROOT / "examples/runtime.cu", "-o", program, *paths)
+    env = clean_env | {"LD_LIBRARY_PATH": f"{build}/sim:{prefix}/lib"}
+    printed = output(prefix / "bin/onehop-run", "-n", "3", program, env=env)
+    assert printed.count("the last sum is 21504") == 3
+
+
+def test_the_interface_is_the_recorded_one(staged):
+    prefix = staged / "opt/x"
+    if ".debug_info" not in output("readelf", "-S", prefix / "lib/libonehop.so"):
+        pytest.skip("abidiff needs a build with -g")
+    options = ["--harmless", "--no-architecture", "--exported-interfaces-only"]
+    private = ["--headers-dir2", prefix / "include", "--drop-private-types"]
+    output("abidiff", *options, *private, ROOT / "host/onehop.abi", prefix / "lib/libonehop.so")
 
 
 def test_the_library_exports_the_header_and_needs_libc_alone(staged):
@@ -50,9 +83,15 @@ def test_the_library_exports_the_header_and_needs_libc_alone(staged):
     assert [name for name in needed if not name.startswith("ld-")] == ["libc.so.6"]
 
 
-def test_a_build_without_nvcc_says_so_and_serves_the_cpu(clean_env, tmp_path):
-    jobs = f"-j{os.cpu_count()}"
-    printed = output("make", "-s", jobs, "NVCC=", "CFLAGS=-O0", f"BUILD={tmp_path}", cwd=ROOT)
+@pytest.mark.timeout(600)
+def test_the_archive_installs_without_nvcc_says_so_and_serves_the_cpu(clean_env, tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("make dist needs a git checkout")
+    archive = output("make", "-s", "dist", f"BUILD={tmp_path}", cwd=ROOT).split()[-1]
+    output("tar", "-xf", archive, cwd=tmp_path)
+    source = archive.removesuffix(".tar.gz")
+    settings = ["NVCC=", "CFLAGS=-O0", "BUILD=build", f"DESTDIR={tmp_path}", "PREFIX="]
+    printed = output("make", "install", *settings, cwd=source)
     assert "CPU back end only" in printed
     bench = [tmp_path / "bin/onehop-bench", "-n", "2", "--elements", "64"]
     assert "is right" in output(*bench, env=clean_env)

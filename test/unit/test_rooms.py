@@ -1,0 +1,58 @@
+"""Includes go one way: adapter, api, plan, back end, kernel. docs/architecture.md has the rooms."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SEARCHED = [ROOT, ROOT / "include", ROOT / "host", ROOT / "kernels/gpu"]
+BACK_END = "host/backend host/bootstrap host/base"
+PROGRAM = "host/api host/plan host/topo host/driver host/backend/cuda " + BACK_END
+
+# What a room may include, beside itself and the public header. A folder is in the longest name here
+# that it starts with.
+MAY_INCLUDE = {
+    "include": "",
+    "examples": "",
+    "host/base": "",
+    "host/driver": "host/base",
+    "host/bootstrap": "host/base",
+    "host/topo": "host/driver host/base",
+    "host/plan": "host/topo kernels/gpu host/base",
+    "host/backend": "host/plan host/bootstrap host/base",
+    "host/backend/shm": "kernels/cpu " + BACK_END,
+    "host/backend/cuda": "kernels/gpu host/plan host/topo host/driver " + BACK_END,
+    "host/backend/nccl": "kernels/gpu host/driver " + BACK_END,
+    "host/api": "host/plan " + BACK_END,
+    "host/adapter/nccl": "host/driver host/base",
+    "host/adapter/torch": "host/driver host/base",
+    "kernels/cpu": "host/base",
+    "kernels/gpu": "",
+    "tools": PROGRAM,
+    "bench": "tools kernels/cpu kernels/gpu " + PROGRAM,
+}
+
+
+def room_of(path):
+    rooms = [room for room in MAY_INCLUDE if path.is_relative_to(ROOT / room)]
+    return max(rooms, key=len, default=str(path.parent.relative_to(ROOT)))
+
+
+def includes():
+    for top in {room.split("/")[0] for room in MAY_INCLUDE}:
+        for path in (ROOT / top).rglob("*"):
+            if path.suffix in (".c", ".h", ".cu", ".cuh"):
+                for name in re.findall(r'^\s*#\s*include "(.*)"', path.read_text(), re.MULTILINE):
+                    places = [folder / name for folder in [path.parent, *SEARCHED]]
+                    yield path, next(place for place in places if place.exists()).resolve()
+
+
+def test_no_room_includes_one_that_it_may_not():
+    found = list(includes())
+    wrong = [
+        f"{path.relative_to(ROOT)} includes {target.relative_to(ROOT)}"
+        for path, target in found
+        if room_of(target)
+        not in (room_of(path), "include", *MAY_INCLUDE.get(room_of(path), "").split())
+    ]
+    assert len(found) > 100
+    assert wrong == []

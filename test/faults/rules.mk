@@ -12,14 +12,16 @@ TESTS         += test-system-faults
 LONG_TESTS    += test-long-system-faults
 .PHONY: test-system-faults test-long-system-faults
 
-$(HOOKED_LIB): test/faults/system/hook-library $(call objects,test/faults/system/hooks.c) $(STATIC_LIB)
-	mkdir -p $(@D) && CC="$(CC)" $^ $@
+$(HOOKED_LIB): $(call objects,test/faults/system/hooks.c) $(STATIC_LIB)
+	mkdir -p $(@D) && nm --defined-only $< | sed -n 's/.* hooked_\(.*\)/\1 hooked_\1/p' >$@.names
+	objcopy --redefine-syms=$@.names $(STATIC_LIB) $@
 
 $(SYSTEM_FAULTS): $(call objects,$(wildcard test/faults/system/*.c)) $(SUPPORT_OBJECTS) $(HOOKED_LIB)
 	$(LINK) $^ $(SUPPORT_LIBS)
 
 test-system-faults: $(SYSTEM_FAULTS) $(if $(NVCC),sim) ## each system call fails once; nothing leaks
 	LD_LIBRARY_PATH=$(SIM_DIR) $(SYSTEM_FAULTS)
+	test/faults/system/check-hooks $(HOOKED_LIB)
 
 test-long-system-faults: $(SYSTEM_FAULTS) $(if $(NVCC),sim)
 	LD_LIBRARY_PATH=$(SIM_DIR) $(SYSTEM_FAULTS) --long

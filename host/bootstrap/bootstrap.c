@@ -61,10 +61,16 @@ static void release(oh_bootstrap *self)
 
 static onehop_status meet(oh_meeting *meeting, const oh_join *join)
 {
-    meeting->settings = join->settings;
+    oh_settings joining = *join->settings;
+
     OH_TRY(oh_card_fill(&meeting->card, join));
     OH_TRY(oh_place_find(join, &meeting->place));
-    OH_TRY(oh_meet(meeting));
+    if (oh_join_limit_ms)
+        joining.timeout_ms = oh_join_limit_ms;
+    meeting->settings = &joining;
+    onehop_status status = oh_meet(meeting);
+    meeting->settings = join->settings;
+    OH_TRY(status);
     if (join->world_size > 1)
         oh_log(OH_LOG_INFO, join->rank, "%d ranks joined at %s", join->world_size,
                meeting->place.label);

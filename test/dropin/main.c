@@ -89,7 +89,8 @@ static void nothing(team *world)
     (void)world;
 }
 
-/* For a real GPU, where starting is what takes time. Each of 2 processes has 61 calls to give. */
+/* For a real GPU, where starting is what takes time. With 2 processes, each makes 61 small
+ * collectives. */
 static void tour(team *world)
 {
     team_exercise(world);

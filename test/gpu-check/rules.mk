@@ -1,14 +1,20 @@
 GPU_CHECK := $(BUILD)/gpu-check
 GPU_CHECK_PROGRAMS := $(BUILD)/test/conformance/conformance $(BUILD)/bin/onehop-bench \
                       $(BUILD)/bin/onehop-run $(BUILD)/bin/onehop-probe $(BUILD)/test/unit/test_cpu_kernels
+GPU_CHECK_DROP_IN  := test/dropin/on-gpu test/dropin/torch_job.py $(DROPIN_TEST)/app $(DROP_IN_BY_PATH)
 
 # The programs are the ones that the other tests run, less their debugging information, with the
 # libraries that a bare machine lacks.
-$(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS)
+$(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CHECK_DROP_IN))
 	rm -rf $(@D) && mkdir -p $(@D)/lib
 	install -s $(GPU_CHECK_PROGRAMS) $(@D)
 	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson|hwloc|udev)/ { print $$3 }' | sort -u | \
 	    xargs cp -L -t $(@D)/lib
+ifneq ($(NVCC),)
+	install -D -t $(@D)/drop-in $(filter test/%,$(GPU_CHECK_DROP_IN))
+	install -D -s -t $(@D)/drop-in/bin $(DROPIN_TEST)/app $(BUILD)/bin/onehop-run
+	install -D -s -t $(@D)/drop-in/lib $(DROP_IN) $(DROP_IN_BY_PATH)
+endif
 	install $< $@
 
 TEST_BUILDS += $(GPU_CHECK)/run

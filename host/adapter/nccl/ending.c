@@ -8,7 +8,7 @@ int oh_member_poll(oh_member *member, int *state)
     pthread_mutex_lock(&member->lock);
     int result = oh_real.CommGetAsyncError(member->handle, state);
     if (!result && *state == OH_NCCL_SUCCESS && member->owed) {
-        status = oh_order_end(&member->order);
+        status = oh_order_end_any(&member->order);
         member->owed = false;
     }
     pthread_mutex_unlock(&member->lock);
@@ -54,7 +54,7 @@ void oh_member_cancel(oh_member *member)
     member->stage = OH_PLAIN;
     bool in_hand = member->busy || member->owed;
     if (member->owed) {
-        oh_order_end(&member->order);
+        oh_order_end_any(&member->order);
         member->owed = false;
     }
     pthread_cond_broadcast(&member->changed);

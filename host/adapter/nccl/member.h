@@ -6,8 +6,9 @@
 #include <pthread.h>
 
 #include "adapter/nccl/order.h"
-#include "adapter/nccl/real.h"
+#include "adapter/nccl/request.h"
 #include "adapter/nccl/roll.h"
+#include "base/call.h"
 
 typedef enum {
     OH_ON,       /* qualifying calls are ours */
@@ -20,13 +21,11 @@ typedef enum {
 /* What waits for the end of the outermost group, in this order. */
 typedef enum { OH_START, OH_AWAIT, OH_FLUSH, OH_RETIRE, OH_DUTIES } oh_duty;
 
+/* For one collective, type and operation. The library's limits are sizes, so its answer for one
+ * count holds for all on that side of it, and need not be asked again. */
 typedef struct {
-    onehop_collective collective;
-    int dtype, op;
-    const void *send;
-    void *recv;
-    size_t count;
-} oh_request;
+    size_t ours_up_to, declined_from; /* 0 until one is known */
+} oh_known;
 
 typedef struct oh_member {
     _Atomic oh_stage stage;
@@ -36,6 +35,7 @@ typedef struct oh_member {
     _Atomic uint64_t passed; /* of the three collectives, those that went to NCCL */
     unsigned explained;      /* a bit for each kind of them that has been logged */
     oh_order order;
+    oh_known known[ONEHOP_REDUCE_SCATTER + 1][OH_DTYPE_COUNT][OH_OP_COUNT];
 
     /* In a thread's open group */
     struct oh_member *next_in_group, *next_with[OH_DUTIES];

@@ -12,6 +12,18 @@ static onehop_status need_event(CUevent *event)
     return *event ? ONEHOP_OK : OH_CU(EventCreate, event, CU_EVENT_DISABLE_TIMING);
 }
 
+static onehop_status grow_streams(oh_order *order)
+{
+    size_t capacity = 2 * order->stream_capacity + 4;
+    CUstream *grown = realloc(order->streams, capacity * sizeof(CUstream));
+
+    if (!grown)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator's streams");
+    order->streams = grown;
+    order->stream_capacity = capacity;
+    return ONEHOP_OK;
+}
+
 onehop_status oh_order_open(oh_order *order, int device)
 {
     const char *mixing = oh_environment("NCCL_GRAPH_MIXING_SUPPORT");
@@ -21,6 +33,7 @@ onehop_status oh_order_open(oh_order *order, int device)
 
     order->mixing = !mixing || !oh_parse_whole(oh_trim(mixing), 0, &zero);
     order->stream_id = ~0ULL;
+    OH_TRY(grow_streams(order));
     OH_TRY(oh_cuda_open());
     OH_TRY(OH_CU(DeviceGet, &order->device, device));
     OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, order->device));
@@ -89,19 +102,13 @@ bool oh_order_drain(const oh_order *order)
     return ask_latest(order, oh_cu.EventSynchronize) == CUDA_SUCCESS && sees_all(order);
 }
 
-onehop_status oh_order_add(oh_order *order, CUstream stream)
+onehop_status oh_order_add_another(oh_order *order, CUstream stream)
 {
     for (size_t i = 0; i < order->stream_count; i++)
         if (order->streams[i] == stream)
             return ONEHOP_OK;
-    if (order->stream_count == order->stream_capacity) {
-        size_t capacity = 2 * order->stream_capacity + 4;
-        CUstream *grown = realloc(order->streams, capacity * sizeof(CUstream));
-        if (!grown)
-            return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a group's streams");
-        order->streams = grown;
-        order->stream_capacity = capacity;
-    }
+    if (order->stream_count == order->stream_capacity)
+        OH_TRY(grow_streams(order));
     order->streams[order->stream_count++] = stream;
     return ONEHOP_OK;
 }
@@ -132,17 +139,6 @@ static onehop_status find_capture(CUstream stream, cuuint64_t *capture, CUgraph 
     if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
         return oh_fail(ONEHOP_ERR_CUDA, "an earlier error has spoiled the stream's capture");
     *capture = status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id + 1 : 0;
-    return ONEHOP_OK;
-}
-
-static onehop_status await_eagerly(oh_order *order, CUstream stream)
-{
-    unsigned long long id;
-
-    OH_TRY(OH_CU(StreamGetId, stream, &id));
-    if (id != order->stream_id || (order->captured && order->mixing))
-        OH_TRY(OH_CU(StreamWaitEvent, stream, order->latest, 0));
-    order->stream_id = id;
     return ONEHOP_OK;
 }
 
@@ -184,7 +180,7 @@ static onehop_status begin(oh_order *order)
                                                 "in the same capture, or in none");
     }
     OH_TRY(capture ? await_in_capture(order, capture, graph, &track)
-                   : await_eagerly(order, order->streams[0]));
+                   : oh_order_await_eagerly(order, order->streams[0]));
     OH_TRY(fuse_streams(order, track));
     if (order->forked) {
         if (!track->side)
@@ -252,7 +248,7 @@ static onehop_status end(oh_order *order)
 }
 
 /* One thread may drive every GPU, and the null stream is that of the current context. */
-static inline onehop_status in_context(oh_order *order, onehop_status (*step)(oh_order *))
+static onehop_status in_context(oh_order *order, onehop_status (*step)(oh_order *))
 {
     CUcontext current = NULL;
 
@@ -266,18 +262,18 @@ static inline onehop_status in_context(oh_order *order, onehop_status (*step)(oh
     return status;
 }
 
-onehop_status oh_order_begin(oh_order *order, bool fork, CUstream *launch)
+onehop_status oh_order_begin_any(oh_order *order, CUstream *launch)
 {
-    order->forked = fork;
     OH_TRY(in_context(order, begin));
-    *launch = fork ? order->track->side : order->streams[0];
+    *launch = order->forked ? order->track->side : order->streams[0];
     return ONEHOP_OK;
 }
 
-onehop_status oh_order_end(oh_order *order)
+onehop_status oh_order_end_any(oh_order *order)
 {
     onehop_status status = order->track ? in_context(order, end) : ONEHOP_OK;
 
+    order->is_simple = false;
     order->track = NULL;
     order->stream_count = 0;
     return status;

@@ -34,6 +34,7 @@ typedef struct {
     size_t stream_count, stream_capacity;
     oh_track *track; /* between a begin that worked and its end */
     bool forked;
+    bool is_simple; /* one stream, no capture, and the context is current */
 
     CUdevice device;
     unsigned next_capture;
@@ -44,15 +45,64 @@ typedef struct {
 onehop_status oh_order_open(oh_order *order, int device);
 void oh_order_close(oh_order *order);
 
+/* The general cases of the three below. */
+onehop_status oh_order_add_another(oh_order *order, CUstream stream);
+onehop_status oh_order_begin_any(oh_order *order, CUstream *launch);
+onehop_status oh_order_end_any(oh_order *order);
+
 /* Names a stream of the calls to come. */
-onehop_status oh_order_add(oh_order *order, CUstream stream);
+static inline onehop_status oh_order_add(oh_order *order, CUstream stream)
+{
+    if (order->stream_count)
+        return oh_order_add_another(order, stream);
+    order->streams[order->stream_count++] = stream;
+    return ONEHOP_OK;
+}
+
+static inline onehop_status oh_order_await_eagerly(oh_order *order, CUstream stream)
+{
+    unsigned long long id;
+
+    OH_TRY(OH_CU(StreamGetId, stream, &id));
+    if (id != order->stream_id || (order->captured && order->mixing))
+        OH_TRY(OH_CU(StreamWaitEvent, stream, order->latest, 0));
+    order->stream_id = id;
+    return ONEHOP_OK;
+}
 
 /* Makes all those streams wait for each other, and for earlier calls. *launch is where onehop's
  * kernels go: with `fork`, a stream that NCCL's calls neither wait for nor hold up. */
-onehop_status oh_order_begin(oh_order *order, bool fork, CUstream *launch);
+static inline __attribute__((always_inline)) onehop_status
+oh_order_begin(oh_order *order, bool fork, CUstream *launch)
+{
+    CUstream stream = order->streams[0];
+    CUstreamCaptureStatus capture;
+    CUcontext current;
 
-/* Makes the streams, and later calls, wait for what was enqueued. Follows every begin. */
-onehop_status oh_order_end(oh_order *order);
+    order->forked = fork;
+    if (fork || order->stream_count > 1 || oh_cu.CtxGetCurrent(&current) ||
+        current != order->context ||
+        oh_cu.StreamGetCaptureInfo(stream, &capture, NULL, NULL, NULL, NULL, NULL) ||
+        capture != CU_STREAM_CAPTURE_STATUS_NONE)
+        return oh_order_begin_any(order, launch);
+    OH_TRY(oh_order_await_eagerly(order, stream));
+    order->track = &order->eager;
+    order->is_simple = true;
+    *launch = stream;
+    return ONEHOP_OK;
+}
+
+/* Makes the streams, and later calls, wait for what was enqueued. Follows every begin, on the same
+ * thread and in the same context; oh_order_end_any needs neither. */
+static inline onehop_status oh_order_end(oh_order *order)
+{
+    if (!order->is_simple)
+        return oh_order_end_any(order);
+    order->is_simple = false;
+    order->track = NULL;
+    order->stream_count = 0;
+    return OH_CU(EventRecord, order->latest, order->streams[0]);
+}
 
 /* From any thread. Graphs are seen only with `mixing`, so without it a communicator that has been
  * captured may be neither idle nor running. Draining gives whether it is now idle. */

@@ -5,9 +5,11 @@
 #define PASS(name, ...)                                                                            \
     do {                                                                                           \
         OH_NEED(name);                                                                             \
-        oh_member *member = oh_member_find(comm);                                                  \
-        int result = oh_pass_begin(&member, stream);                                               \
-        return result ? result : oh_pass_end(member, oh_real.name(__VA_ARGS__));                   \
+        oh_group *group = oh_this_group();                                                         \
+        oh_member *member;                                                                         \
+        int result = oh_group_find(group, comm, &member);                                          \
+        result = result ? result : oh_pass_begin(group, member, stream);                           \
+        return result ? result : oh_pass_end(group, member, oh_real.name(__VA_ARGS__));            \
     } while (0)
 
 int ncclSend(const void *send, size_t count, int dtype, int peer, oh_nccl_comm comm, void *stream)

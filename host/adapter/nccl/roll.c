@@ -1,13 +1,13 @@
 #include "adapter/nccl/roll.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/descriptors.h"
 #include "base/error.h"
 
 void oh_roll_open(oh_roll *roll, const oh_digest *key, const char *host_id)
@@ -29,28 +29,16 @@ static socklen_t name_seat(const oh_roll *roll, int seat, struct sockaddr_un *ad
            snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "onehop-nccl-%s", hex);
 }
 
-static int new_socket(void)
-{
-    return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-}
-
-/* Nobody accepts: connecting is all that a caller needs. The descriptor is kept off the standard
- * streams, which the program may have closed. */
+/* Nobody accepts: connecting is all that a caller needs. */
 static int take(const oh_roll *roll, int seat)
 {
     struct sockaddr_un address;
     socklen_t length = name_seat(roll, seat, &address);
-    int fd = new_socket();
-    int kept = -1;
+    int fd = oh_socket_open(AF_UNIX);
 
-    if (fd < 0)
-        return -1;
-    if (!bind(fd, (struct sockaddr *)&address, length) && !listen(fd, SOMAXCONN))
-        kept = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    int error = errno;
-    close(fd);
-    errno = error;
-    return kept;
+    if (fd >= 0 && (bind(fd, (struct sockaddr *)&address, length) || listen(fd, SOMAXCONN)))
+        oh_socket_close(&fd);
+    return fd;
 }
 
 onehop_status oh_roll_sit(oh_roll *roll, int rank)
@@ -62,24 +50,28 @@ onehop_status oh_roll_sit(oh_roll *roll, int rank)
         roll->seat = take(roll, seat++);
     while (roll->seat < 0 && errno == EADDRINUSE && !roll->by_rank && seat < ONEHOP_MAX_RANKS);
     if (roll->seat < 0)
-        return oh_fail(ONEHOP_ERR_SYSTEM, "this rank cannot announce itself on a local socket: %m");
+        return oh_fail_system("announce this rank on a local socket");
     return ONEHOP_OK;
 }
 
-static bool is_taken(const oh_roll *roll, int seat)
+/* Anyone can fill a seat's queue, which must not make it look empty to some ranks. The library
+ * checks the user again when the ranks join. */
+static onehop_status look_at(const oh_roll *roll, int seat, bool *taken)
 {
     struct sockaddr_un address;
     socklen_t length = name_seat(roll, seat, &address);
     struct ucred owner;
-    int fd = new_socket();
+    int fd = oh_socket_open(AF_UNIX);
 
     if (fd < 0)
-        return false;
-    bool taken = !connect(fd, (struct sockaddr *)&address, length) &&
-                 !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) &&
+        return oh_fail_system("look for the other ranks");
+    if (connect(fd, (struct sockaddr *)&address, length))
+        *taken = errno == EAGAIN;
+    else
+        *taken = !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) &&
                  owner.uid == geteuid();
-    close(fd);
-    return taken;
+    oh_socket_close(&fd);
+    return ONEHOP_OK;
 }
 
 onehop_status oh_roll_call(const oh_roll *roll, int size)
@@ -88,9 +80,10 @@ onehop_status oh_roll_call(const oh_roll *roll, int size)
     int present = 0;
 
     for (int seat = 0; seat < size; seat++) {
-        if (is_taken(roll, seat))
-            present++;
-        else if (roll->by_rank && !*first)
+        bool taken;
+        OH_TRY(look_at(roll, seat, &taken));
+        present += taken;
+        if (!taken && roll->by_rank && !*first)
             snprintf(first, sizeof first, ", and rank %d is not among them", seat);
     }
     if (present == size)
@@ -108,7 +101,5 @@ bool oh_roll_elect(const oh_roll *roll, onehop_status cause)
 
 void oh_roll_leave(oh_roll *roll)
 {
-    if (roll->seat >= 0)
-        close(roll->seat);
-    roll->seat = -1;
+    oh_socket_close(&roll->seat);
 }

@@ -8,6 +8,8 @@
 #include "base/settings.h"
 #include "base/thread.h"
 
+#define JOIN_LIMIT_MS 60000
+
 static void keep_reason(oh_member *member, onehop_status status)
 {
     member->status = status;
@@ -63,8 +65,12 @@ static onehop_status create(oh_member *member, onehop_config *config, onehop_com
     onehop_info info = ONEHOP_INFO_INIT;
     onehop_plan plan = ONEHOP_PLAN_INIT;
 
-    /* NCCL has no timeout. */
-    config->timeout_ms = oh_environment("ONEHOP_TIMEOUT") ? 0 : ONEHOP_FOREVER;
+    /* NCCL has no timeout. But all ranks have just left its creation together, so one that does not
+     * join has failed on the way, and the rest can go on with plain NCCL. */
+    if (!oh_environment("ONEHOP_TIMEOUT")) {
+        config->timeout_ms = ONEHOP_FOREVER;
+        oh_join_limit_ms = JOIN_LIMIT_MS;
+    }
     config->fallback = member->strict ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DECLINE;
     OH_TRY(onehop_comm_create(config, comm));
 

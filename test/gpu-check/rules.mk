@@ -3,6 +3,21 @@ GPU_CHECK_PROGRAMS := $(BUILD)/test/conformance/conformance $(BUILD)/bin/onehop-
                       $(BUILD)/bin/onehop-run $(BUILD)/bin/onehop-probe $(BUILD)/test/unit/test_cpu_kernels
 GPU_CHECK_DROP_IN  := test/dropin/on-gpu test/dropin/torch_job.py $(DROPIN_TEST)/app $(DROP_IN_BY_PATH)
 
+ifneq ($(NVCC),)
+include test/support/rules.mk
+ONE_GRID           := $(BUILD)/test/one-grid
+ONE_GRID_KERNELS   := $(BUILD)/obj/test/gpu-check/one-grid/kernels.fatbin
+GPU_CHECK_PROGRAMS += $(ONE_GRID)
+
+# GPUs other than Hopper compile its PTX when it starts.
+$(ONE_GRID_KERNELS): GENCODE := -gencode arch=compute_75,code=compute_75 \
+                                -gencode arch=compute_90,code=[compute_90,sm_90]
+$(ONE_GRID_KERNELS): test/gpu-check/one-grid/ranks.h
+$(ONE_GRID): $(call objects,test/gpu-check/one-grid/main.c) $(ONE_GRID_KERNELS).o $(SUPPORT_OBJECTS) \
+             $(STATIC_LIB)
+	$(LINK) $^ $(SUPPORT_LIBS)
+endif
+
 # The programs are the ones that the other tests run, less their debugging information, with the
 # libraries that a bare machine lacks.
 $(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CHECK_DROP_IN))

@@ -1,0 +1,26 @@
+// The library's kernels, with rank y in row y of the grid. This fatbin has the name of the
+// library's, and so takes its place in the link.
+#include <string_view>
+
+#include "ranks.h"
+#include "steps.cuh"
+
+// One of each kind, since all would take minutes to compile. The rest are empty.
+constexpr bool is_wanted(std::string_view name)
+{
+    return name == "one_shot_bf16_small" || name == "one_shot_bf16" || name == "two_shot_bf16" ||
+           name == "reduce_scatter_bf16" || name == "all_gather_small" ||
+           name == "all_gather_any" || name == "rmsnorm_bf16_small" || name == "rmsnorm_bf16";
+}
+
+#undef OH_KERNEL
+#define OH_KERNEL(name, ...)                                                                       \
+    constexpr bool wants_##name = is_wanted(#name);                                                \
+    extern "C" __global__ void __launch_bounds__(OH_MAX_BLOCK_THREADS, 1)                          \
+        oh_##name(const __grid_constant__ grid_ranks ranks)                                        \
+    {                                                                                              \
+        if (wants_##name)                                                                          \
+            __VA_ARGS__(ranks.of[blockIdx.y]);                                                     \
+    }
+
+#include "kernels/gpu/kernels.cu"

@@ -5,6 +5,7 @@
 #include "driver/cuda.h"
 
 static PFN_cuLaunchKernelEx_v11060 real_launch;
+static PFN_cuMemsetD32Async_v3020 real_fill;
 static int delay_ms;
 static const rank *victim;
 
@@ -33,6 +34,20 @@ void delay_next_launch(int ms)
     delay_ms = ms;
     real_launch = oh_cu.LaunchKernelEx;
     oh_cu.LaunchKernelEx = launch_late;
+}
+
+static CUresult fill_late(CUdeviceptr memory, unsigned word, size_t count, CUstream stream)
+{
+    sleep_ms(delay_ms);
+    oh_cu.MemsetD32Async = real_fill;
+    return real_fill(memory, word, count, stream);
+}
+
+void delay_next_fill(int ms)
+{
+    delay_ms = ms;
+    real_fill = oh_cu.MemsetD32Async;
+    oh_cu.MemsetD32Async = fill_late;
 }
 
 /* It never returns, so it can stand in for a function of any type. */

@@ -6,6 +6,7 @@
 #include "test/support/rank.h"
 
 void delay_next_launch(int ms);
+void delay_next_fill(int ms);
 void refuse_next_launch(void);
 
 /* `name` is a driver call, such as "cuMemCreate". */

@@ -13,6 +13,14 @@ static void connect_with_one_rank_late(rank *self, const scenario *given)
     connect_and_call(self, given);
 }
 
+static void connect_with_one_fill_late(rank *self, const scenario *given)
+{
+    device_open(self, self->number);
+    if (self->number == 1)
+        delay_next_fill(400);
+    connect_and_call(self, given);
+}
+
 const scenario link_scenarios[] = {
     {"a broken link leads all ranks down to host memory, and the pair is named", connect_and_call,
      3, "CUDASIM_BROKEN_LINK=1-2",
@@ -33,6 +41,8 @@ const scenario link_scenarios[] = {
      SIMULATED("nvl16") "CUDASIM_BROKEN_LINK=multicast", SHARES_BY(FABRIC, "not using multicast"),
      .hosts = 2, .is_long = true},
     {"a slow rank is not taken for a broken link", connect_with_one_rank_late, 2, SHARES_BY(VMM)},
+    {"no push reaches a buffer before its owner has filled it", connect_with_one_fill_late, 2,
+     SHARES_BY(VMM)},
 
     {"NCCL_P2P_DISABLE leaves host memory", connect_and_call, 3, "NCCL_P2P_DISABLE=1",
      SHARES_BY(HOST, "NCCL_P2P_DISABLE is set")},

@@ -69,16 +69,6 @@ static void start_segment(rank *self, void *argument)
         CHECK_OK(self, onehop_group_end());
 }
 
-static call draw_call_of(player *play, const segment *part)
-{
-    call one = call_draw(play->self, play->given->most_bytes, &play->roll);
-
-    /* NCCL would get a copy, and the simulator cannot allocate inside a graph. */
-    if (part->is_graph && call_route(play->self, &one) == ONEHOP_PATH_NCCL)
-        one.misalign = 0;
-    return one;
-}
-
 static void draw_batch(player *play)
 {
     dice *roll = &play->roll;
@@ -92,7 +82,7 @@ static void draw_batch(player *play)
         part->is_graph = play->self->cuda && one_in(roll, 3);
         part->ends_in_barrier = !part->is_graph && one_in(roll, 12);
         for (int i = 0; i < part->count; i++)
-            play->calls[play->call_count++] = draw_call_of(play, part);
+            play->calls[play->call_count++] = call_draw(play->self, play->given->most_bytes, roll);
     }
     calls_place(play->self, play->calls, play->call_count);
     for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {

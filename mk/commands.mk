@@ -6,7 +6,7 @@ MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
 ARM_PACKAGES   := $(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu \
                   libc6-dev-arm64-cross qemu-user)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(MPI_PACKAGES) libcmocka-dev libzstd-dev spin pkg-config \
-                  $(ARM_PACKAGES) iproute2 python3-venv abigail-tools cmake git
+                  $(ARM_PACKAGES) iproute2 python3-venv python3-dev abigail-tools cmake git
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 AGAIN    := --no-print-directory
@@ -39,7 +39,7 @@ compare: ## the CPU back end beside Open MPI and MPICH
 	@$(MAKE) $(PARALLEL) -s compare-run
 
 gpu-check: ## everything that needs real GPUs; STEPS="..." picks some
-	@mk/install-packages $(BUILD_PACKAGES) libcmocka-dev
+	@mk/install-packages $(BUILD_PACKAGES) libcmocka-dev python3-dev
 	@$(MAKE) $(PARALLEL) -s gpu-check-folder
 	$(GPU_CHECK)/run $(STEPS)
 

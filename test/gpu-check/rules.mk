@@ -20,7 +20,8 @@ endif
 
 # The programs are the ones that the other tests run, less their debugging information, with the
 # libraries that a bare machine lacks.
-$(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CHECK_DROP_IN))
+$(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CHECK_DROP_IN)) \
+                  $(IMPORTABLE) $(wildcard test/torch/ranks/*.py)
 	rm -rf $(@D) && mkdir -p $(@D)/lib
 	install -s $(GPU_CHECK_PROGRAMS) $(@D)
 	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson|hwloc|udev)/ { print $$3 }' | sort -u | \
@@ -30,6 +31,8 @@ ifneq ($(NVCC),)
 	install -D -s -t $(@D)/drop-in/bin $(DROPIN_TEST)/app $(BUILD)/bin/onehop-run
 	install -D -s -t $(@D)/drop-in/lib $(DROP_IN) $(DROP_IN_BY_PATH)
 endif
+	install -D -m 644 -t $(@D)/python/onehop $(IMPORTABLE)
+	install -D -m 644 -t $(@D)/python/checks test/torch/ranks/*.py
 	install $< $@
 
 TEST_BUILDS += $(GPU_CHECK)/run

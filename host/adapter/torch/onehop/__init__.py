@@ -1,0 +1,17 @@
+"""Small collectives in one hop: a torch.distributed back end, operators and bucketed graphs."""
+
+from importlib.util import find_spec
+
+from .paths import drop_in_paths
+
+__all__ = ["drop_in_paths"]
+
+if find_spec("torch"):
+    # PyTorch's entry points may import this package while it imports PyTorch, or the reverse.
+    import torch  # noqa: F401
+
+    from .entry import register
+    from .graphs import BucketedGraphs
+
+    __all__ += ["BucketedGraphs"]
+    register()

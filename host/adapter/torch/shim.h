@@ -1,0 +1,63 @@
+/* PyTorch's stable C interface, found with dlsym so that the build needs no PyTorch. All of it is
+ * in 2.11. */
+#ifndef OH_ADAPTER_TORCH_SHIM_H
+#define OH_ADAPTER_TORCH_SHIM_H
+
+#include <stdbool.h>
+
+#include "base/error.h"
+
+#define OH_TORCH_ABI (UINT64_C(2) << 56 | UINT64_C(11) << 48)
+
+typedef struct oh_tensor_object *oh_tensor;
+typedef struct oh_string_object *oh_string;
+
+/* An operator's argument or result. A kernel owns its arguments, and leaves its results in their
+ * place. */
+typedef union {
+    oh_tensor tensor;
+    oh_string string;
+    int64_t integer;
+    double real;
+} oh_value;
+typedef void oh_torch_kernel(oh_value *stack, uint64_t arguments, uint64_t results);
+
+/* Each returns 0 if it worked. */
+#define OH_TORCH_FUNCTIONS(X)                                                                      \
+    X(aoti_torch_, library_init_impl, const char *, const char *, const char *, uint32_t, void **) \
+    X(torch_, library_impl, void *, const char *, oh_torch_kernel *, uint64_t)                     \
+    X(torch_, call_dispatcher, const char *, const char *, oh_value *, uint64_t)                   \
+    X(torch_, string_c_str, oh_string, const char **)                                              \
+    X(torch_, delete_string, oh_string)                                                            \
+    X(aoti_torch_, delete_tensor_object, oh_tensor)                                                \
+    X(aoti_torch_, get_data_ptr, oh_tensor, void **)                                               \
+    X(aoti_torch_, get_numel, oh_tensor, int64_t *)                                                \
+    X(aoti_torch_, get_dim, oh_tensor, int64_t *)                                                  \
+    X(aoti_torch_, get_sizes, oh_tensor, int64_t **)                                               \
+    X(aoti_torch_, get_dtype, oh_tensor, int32_t *)                                                \
+    X(aoti_torch_, get_device_index, oh_tensor, int32_t *)                                         \
+    X(aoti_torch_, is_contiguous, oh_tensor, bool *)                                               \
+    X(aoti_torch_, empty_strided, int64_t, const int64_t *, const int64_t *, int32_t, int32_t,     \
+      int32_t, oh_tensor *)
+
+#define OH_TORCH_DTYPES (ONEHOP_F8E5M2 + 1)
+
+typedef struct {
+#define OH_TORCH_MEMBER(prefix, name, ...) int32_t (*name)(__VA_ARGS__);
+    OH_TORCH_FUNCTIONS(OH_TORCH_MEMBER)
+#undef OH_TORCH_MEMBER
+    /* NULL in a build without CUDA. */
+    int32_t (*get_current_cuda_stream)(int32_t device, void **stream);
+    /* Throws a C++ exception if `holds` is false. */
+    void (*check)(bool holds, const char *function, const char *file, uint32_t line,
+                  const char *message);
+    int32_t cpu, cuda;               /* the codes of device types */
+    int32_t dtypes[OH_TORCH_DTYPES]; /* and of types, by onehop_dtype */
+} oh_torch_table;
+
+extern oh_torch_table oh_torch;
+
+/* `path` is a loaded library of PyTorch's that depends on the others. */
+onehop_status oh_torch_open_shim(const char *path);
+
+#endif

@@ -1,0 +1,84 @@
+"""torch.compile. CACHE_MUST says whether the on-disk cache must "hit" or "miss"."""
+
+import os
+
+import torch
+import torch._inductor.compile_fx
+import torch.distributed as dist
+from harness import fold, on_onehop, same
+from torch._dynamo.utils import counters
+from torch._inductor import config
+
+# The kernels are tiny. Workers, probes for vector instructions and headers would take minutes.
+config.compile_threads = 1
+config.cpp.vec_isa_ok = False
+config.cpp_cache_precompile_headers = False
+
+
+class Plain(torch.nn.Module):
+    def forward(self, x):
+        x = x * 2
+        dist.all_reduce(x)
+        return x * 2
+
+
+class WithOperator(torch.nn.Module):
+    def forward(self, x):
+        return torch.ops.onehop.all_reduce(x * 2) * 2
+
+
+def gather_and_scatter(x):
+    size = dist.get_world_size()
+    whole = torch.ops.onehop.all_gather(x, size)
+    torch.ops.onehop.all_reduce_(whole, "max")
+    return whole, torch.ops.onehop.reduce_scatter(whole, size, "min")
+
+
+def compile_and_run(me, module, mode, expected, calls=1):
+    torch._dynamo.reset()
+    counters.clear()
+    captures = mode == "reduce-overhead" and me.device.type == "cuda"
+    compiled = torch.compile(module, fullgraph=True, mode=mode)
+    for _ in range(4):
+        inputs = me.draw([1, 4, 8, 128], torch.float16)
+        with on_onehop(None if captures else calls), torch.no_grad():
+            outputs = compiled(me.mine(inputs))
+        outputs = torch.cat(outputs) if isinstance(outputs, tuple) else outputs
+        same(outputs, expected(inputs))
+
+    inductor = counters["inductor"]
+    if must := os.environ.get("CACHE_MUST"):
+        # In a first launch, a slow rank may find a faster one's entry.
+        found = torch.tensor([inductor["fxgraph_cache_hit"], inductor["fxgraph_cache_miss"]])
+        dist.all_reduce(found)
+        hits, misses = found.tolist()
+        assert hits + misses == me.size and (misses == 0) == (must == "hit"), inductor
+    if captures:
+        from torch._inductor.cudagraph_trees import get_manager
+
+        assert not inductor["cudagraph_skips"], inductor
+        assert any(get_manager(me.device.index).roots.values()), "nothing was captured"
+
+
+def doubled_sum(inputs):
+    return fold([part * 2 for part in inputs]) * 2
+
+
+def check_plain_all_reduce_by_default(me):
+    compile_and_run(me, Plain(), None, doubled_sum)
+
+
+def check_plain_all_reduce_with_less_overhead(me):
+    compile_and_run(me, Plain(), "reduce-overhead", doubled_sum)
+
+
+def check_the_operator_by_default(me):
+    compile_and_run(me, WithOperator(), None, doubled_sum)
+
+
+def check_the_operator_with_less_overhead(me):
+    compile_and_run(me, WithOperator(), "reduce-overhead", doubled_sum)
+
+
+def check_shapes_that_depend_on_the_world_size(me):
+    compile_and_run(me, gather_and_scatter, None, lambda x: torch.cat([*x, x[me.rank]]), 3)

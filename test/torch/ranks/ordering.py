@@ -1,0 +1,141 @@
+"""Asynchronous calls on the CPU, and streams and captures on a GPU."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from harness import delay_stream, fold, raises, same
+
+
+def check_an_async_cpu_call_does_not_wait_for_peers(me):
+    inputs, note = me.draw([9]), torch.zeros(1)
+    tensor = inputs[me.rank].clone()
+    if me.rank == 1:
+        dist.recv(note, 0)
+    work = dist.all_reduce(tensor, async_op=True)
+    if me.rank == 0:
+        assert not work.is_completed()
+        with raises(RuntimeError, "not finished"):
+            work.wait(timedelta(milliseconds=20))
+        dist.send(note, 1)
+    while not work.is_completed():
+        time.sleep(0.001)
+    same(tensor, fold(inputs))
+
+
+def check_two_groups_may_be_called_in_either_order(me):
+    groups = [dist.group.WORLD, dist.new_group()]
+    inputs = [me.draw([9]), me.draw([9])]
+    tensors = [each[me.rank].clone() for each in inputs]
+    order = [me.rank % 2, 1 - me.rank % 2]
+    for work in [dist.all_reduce(tensors[i], group=groups[i], async_op=True) for i in order]:
+        work.wait()
+    same(torch.stack(tensors), torch.stack([fold(each) for each in inputs]))
+    dist.destroy_process_group(groups[1])
+
+
+def check_queued_calls_come_before_later_ones(me):
+    for turn in range(300):
+        inputs = [me.draw([3]) for _ in range(2)]
+        first, second = (each[me.rank].clone() for each in inputs)
+        work = dist.all_reduce(first, async_op=(turn + me.rank) % 3 > 0)
+        if turn % 50 == me.rank:
+            time.sleep(0.002)
+        (torch.ops.onehop.all_reduce_ if turn % 2 else dist.all_reduce)(second)
+        assert work is None or work.is_completed()
+        same(torch.stack([first, second]), torch.stack([fold(each) for each in inputs]))
+
+
+def check_a_barrier_waits_for_the_last_rank(me):
+    store = dist.group.WORLD.get_group_store()
+    if me.rank == me.size - 1:
+        time.sleep(0.2)
+        store.set("the last rank came", "")
+    dist.barrier()
+    assert store.check(["the last rank came"])
+
+
+def check_calls_on_different_streams_keep_their_order(me):
+    me.need_gpu()
+    inputs = [me.draw([3000]) for _ in range(4)]
+    tensors = [me.mine(each) for each in inputs]
+    torch.cuda.synchronize()
+    for i, tensor in enumerate(tensors):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if i == me.rank:
+                delay_stream()
+            (torch.ops.onehop.all_reduce_ if i % 2 else dist.all_reduce)(tensor)
+    torch.cuda.synchronize()
+    same(torch.stack(tensors), torch.stack([fold(each) for each in inputs]))
+
+
+def check_another_stream_waits_for_a_work_or_its_future(me):
+    me.need_gpu()
+    for by_future in (False, True):
+        inputs = me.draw([30, 100])
+        tensor = me.mine(inputs).t()
+        copy = torch.empty_like(tensor)
+        delay_stream()
+        work = dist.all_reduce(tensor, async_op=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            (work.get_future() if by_future else work).wait()
+            copy.copy_(tensor)
+        torch.cuda.synchronize()
+        assert work.is_completed()
+        same(copy, fold(inputs).t())
+
+
+def check_a_barrier_waits_for_the_current_stream(me):
+    me.need_gpu()
+    delay_stream()
+    dist.barrier()
+    assert torch.cuda.current_stream().query()
+
+
+def check_calls_are_captured_and_mix_with_eager_ones(me):
+    me.need_gpu()
+    static, graph = me.empty([4, 64]), torch.cuda.CUDAGraph()
+    dist.all_reduce(static)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        gathered = torch.ops.onehop.all_gather(static, me.size)
+        dist.all_reduce(static.t(), async_op=True).wait()
+        dist.all_reduce(static, dist.ReduceOp.MAX)
+    for _ in range(3):
+        inputs, others = me.draw([4, 64]), me.draw([8])
+        static.copy_(me.mine(inputs))
+        other = me.mine(others)
+        torch.cuda.synchronize()
+        if me.rank == 0:
+            delay_stream()
+        graph.replay()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            dist.all_reduce(other)
+        torch.cuda.synchronize()
+        same(gathered, torch.cat(inputs))
+        same(static, fold(inputs))
+        same(other, fold(others))
+
+
+def check_a_groups_first_call_cannot_be_captured(me):
+    me.need_gpu()
+    group, tensor = dist.new_group(), me.empty([4])
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        tensor.add_(1)
+        with raises(RuntimeError, "before the capture"):
+            dist.all_reduce(tensor, group=group)
+    dist.destroy_process_group(group)
+
+
+def check_a_kernels_failure_is_raised_by_the_next_call(me):
+    me.need_gpu()
+    group, tensor = dist.new_group(), me.empty([8 + 8 * (me.rank == 1)])
+    with raises(dist.DistBackendError, "rank 1"):
+        dist.all_reduce(tensor, group=group)
+        torch.cuda.synchronize()
+        assert tensor.isnan().all()
+        dist.barrier(group)
+    with raises(RuntimeError, "rank 1"):
+        torch.ops.onehop.all_reduce(tensor, "sum", group.group_name)
+    dist.barrier()
+    dist.destroy_process_group(group)

@@ -83,7 +83,7 @@ static int prepare(const rank *self, const scenario *given)
 /* A parked buffer is freed by a later create or destroy, once the peers' goodbyes have come. */
 static void check_nothing_is_left(const rank *self, int descriptors)
 {
-    for (int tries = 0; tries < 100 && driver_holds("allocations"); tries++) {
+    for (int tries = 0; tries < 100 && driver_holds(NULL); tries++) {
         onehop_comm *alone = NULL;
         sleep_ms(tries);
         onehop_comm_create_all(NULL, 1, NULL, &alone);

@@ -55,7 +55,7 @@ static void leave_in_turn(rank *self, const scenario *given, int first, int step
 
 static void leave_in_every_order_of_three(rank *self, const scenario *given)
 {
-    bool parks = given->expected.sharing == ONEHOP_SHARING_IPC;
+    bool parks = given->expected.sharing == ONEHOP_SHARING_IPC || given->expected.multicast;
 
     device_open(self, self->number);
     device_reserve(self, 0);

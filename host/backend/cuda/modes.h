@@ -25,6 +25,9 @@ typedef struct {
 
 extern const oh_mode oh_mode_vmm, oh_mode_ipc, oh_mode_host;
 
+/* Our buffer stays bound, for the peers' stores. */
+void oh_unmap_multicast(oh_shared *shared);
+
 /* Ends a step that made a handle, and gives every rank all of them. Closes mine->fd. After a
  * success, the caller ends with oh_close_handles. */
 onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_handle *mine,

@@ -1,7 +1,6 @@
-/* A cudaIpc or fabric buffer must outlive its importers, and destroy must not need them. So the
- * buffer waits here, with its bootstrap to tell when they have left, for a later create or destroy
- * to free it.
- */
+/* A cudaIpc, fabric or multicast buffer must outlive its importers, and destroy must not need them.
+ * So the buffer waits here, with its bootstrap to tell when they have left, for a later create or
+ * destroy to free it. */
 #include "backend/cuda/state.h"
 
 #include <pthread.h>

@@ -93,21 +93,23 @@ onehop_status oh_share(const oh_world *world, onehop_sharing mode, size_t bytes,
 
 void oh_shared_close_imports(oh_shared *shared)
 {
-    oh_unshare_multicast(shared);
+    oh_unmap_multicast(shared);
     for (int peer = 0; peer < shared->world_size; peer++)
         if (peer != shared->rank)
             modes[shared->mode].steps->release(shared, peer);
 }
 
 /* In the other modes an import holds a reference of its own. Whether a fabric import does from
- * another host is not documented. */
+ * another host is not documented. A multicast store needs memory bound on every device. */
 bool oh_shared_must_outlive_peers(const oh_shared *shared)
 {
-    return shared->mode == ONEHOP_SHARING_IPC || shared->mode == ONEHOP_SHARING_FABRIC;
+    return shared->mode == ONEHOP_SHARING_IPC || shared->mode == ONEHOP_SHARING_FABRIC ||
+           (shared->mode == ONEHOP_SHARING_VMM && shared->vmm.bound);
 }
 
 void oh_shared_free(oh_shared *shared)
 {
+    oh_unshare_multicast(shared);
     modes[shared->mode].steps->release(shared, shared->rank);
 }
 

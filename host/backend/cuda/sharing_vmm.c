@@ -166,11 +166,16 @@ onehop_status oh_share_multicast(const oh_world *world, oh_shared *shared)
     return status;
 }
 
+void oh_unmap_multicast(oh_shared *shared)
+{
+    unmap(shared, &shared->multicast);
+}
+
 void oh_unshare_multicast(oh_shared *shared)
 {
     if (shared->mode != ONEHOP_SHARING_FABRIC && shared->mode != ONEHOP_SHARING_VMM)
         return;
-    unmap(shared, &shared->multicast);
+    oh_unmap_multicast(shared);
     if (shared->vmm.bound)
         oh_cu.MulticastUnbind(shared->vmm.group, shared->device, 0, shared->bytes);
     if (shared->vmm.has_group)

@@ -90,6 +90,17 @@ void team_wait_until_complete(CUmemGenericAllocationHandle handle)
     }
 }
 
+/* The programming guide wants memory bound for each device. A dead process's binding counts. */
+static bool is_backed(const struct team *team, uint64_t offset)
+{
+    int devices = 0;
+    for (int i = 0; i < binding_count(team); i++) {
+        const struct shared_binding *binding = &team->shared->bindings[i];
+        devices += binding->bound && offset - binding->offset < binding->bytes;
+    }
+    return devices == team->shared->size;
+}
+
 /* Narrows [*start, *end) so that it lies wholly inside or outside a binding; true for inside. */
 static bool narrow(struct team *team, int index, uint64_t offset, uint64_t *start, uint64_t *end)
 {
@@ -122,6 +133,8 @@ bool team_resolve(struct team *team, int gpu, uint64_t offset, uint64_t *start, 
 {
     int inside[MAX_BINDINGS];
     int count = 0;
+    if (!is_backed(team, offset))
+        return false;
     for (int i = 0; i < binding_count(team); i++)
         if (narrow(team, i, offset, start, end))
             inside[count++] = i;

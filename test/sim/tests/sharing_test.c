@@ -211,10 +211,23 @@ TEST(multicast_refuses_what_the_manual_forbids)
     bind_granule(team, 0);
     bind_granule(team, 1);
     FAILS(INVALID_VALUE, cuMulticastUnbind(team, 0, 0, 2 * GRANULE));
-    OK(cuMulticastUnbind(team, 0, 0, GRANULE));
     CUdeviceptr everyone = map_granule(team, 0);
     FAILS(INVALID_VALUE, cuMemsetD8(everyone, 0, 4));
     FAILS(ILLEGAL_ADDRESS, store(everyone, 1));
+}
+
+TEST(a_multicast_store_needs_memory_on_every_device)
+{
+    keep_stderr();
+    CUmemGenericAllocationHandle team = team_of_two();
+    bind_granule(team, 0);
+    bind_granule(team, 1);
+    CUdeviceptr everyone = map_granule(team, 0);
+    OK(LAUNCH(.kernel = "multicast", .to = everyone, .value = 1));
+    OK(cuCtxSynchronize());
+    OK(cuMulticastUnbind(team, 1, 0, GRANULE));
+    OK(LAUNCH(.kernel = "multicast", .to = everyone, .value = 2));
+    FAILS(ILLEGAL_ADDRESS, cuCtxSynchronize());
 }
 
 TEST(broken_multicast_swallows_only_multicast_stores)

@@ -1,4 +1,5 @@
 /* NCCL waits for good, so every failure around a call of its own must abort it. */
+#include <signal.h>
 #include <stdio.h>
 
 #include "test/faults/scenario.h"
@@ -76,6 +77,55 @@ static void fail_a_replay(rank *self, const scenario *given)
     for (int i = 0; i < LENGTH(calls); i++)
         check_failure(self, &calls[i], ONEHOP_ERR_ABORTED, "rank 1 aborted");
     graph_destroy(self, &replayed);
+}
+
+static void abort_behind_the_back_of(const rank *self, int peer)
+{
+    CHECK(self, kill(rank_process(self, peer), SIGSTOP) == 0);
+    CHECK_OK(self, onehop_comm_abort(self->comm));
+    sleep_ms(40);
+    CHECK(self, kill(rank_process(self, peer), SIGCONT) == 0);
+}
+
+/* An aborted kernel of NCCL's sends on what it has. The next rank in the ring, which hears of the
+ * failure a little later, must not take that for its result. */
+static void abort_in_a_ring(rank *self, const scenario *given)
+{
+    for (int round = 0; round < 3; round++) {
+        call large = {REDUCE_SCATTER, 4096, ONEHOP_BF16, .values = VALUES_SMALL};
+
+        connect_with_fallback(self, given);
+        calls_run(self, &large, 1);
+        calls_fill(self, &large, 1);
+        if (self->number != round)
+            CHECK_OK(self, call_start(self, &large));
+        rank_meet(self);
+        if (self->number == round)
+            abort_behind_the_back_of(self, (round + 2) % 3);
+        else
+            check_failure(self, &large, ONEHOP_ERR_ABORTED, "aborted");
+    }
+}
+
+/* NCCL then launches from a thread of its own, after the call has returned. */
+static void call_without_blocking(rank *self, const scenario *given)
+{
+    call large[] = {{ALL_REDUCE, 4096, ONEHOP_BF16, .values = VALUES_SMALL},
+                    {ALL_REDUCE, 4096, ONEHOP_F32, .values = VALUES_SMALL, .misalign = 1}};
+
+    connect_with_fallback(self, given);
+    calls_run(self, large, LENGTH(large));
+    CHECK(self, rank_info(self).path_calls[ONEHOP_PATH_NCCL] == LENGTH(large));
+}
+
+/* ncclCommDestroy would return the error, and leave the communicator alive. */
+static void destroy_after_an_unseen_error(rank *self, const scenario *given)
+{
+    connect_with_fallback(self, given);
+    IN_NCCL(cudasim_nccl_raise)(NCCL_SYSTEM_ERROR);
+    CHECK_OK(self, onehop_comm_destroy(self->comm));
+    self->comm = NULL;
+    CHECK(self, IN_NCCL(cudasim_nccl_live)("communicators") == 0);
 }
 
 static void skip_a_call(rank *self, const scenario *given)
@@ -197,6 +247,13 @@ const scenario nccl_scenarios[] = {
     {"a death on another host ends NCCL's call within a second, and the rest go on", lose_a_rank, 4,
      ON_TWO_HOSTS},
     {"an abort leaves NaN in this and every later replay of NCCL's call", fail_a_replay, 2,
+     ON_ONE_HOST},
+    {"one rank's abort of NCCL gives no other a wrong sum", abort_in_a_ring, 3, SMALL_LIMITS,
+     WITH_MULTICAST(VMM)},
+    {"NCCL may be set not to block", call_without_blocking, 2, "NCCL_COMM_BLOCKING=0 " ON_ONE_HOST},
+    {"NCCL may be set not to block one thread's ranks", call_without_blocking, 2,
+     "NCCL_COMM_BLOCKING=0 " ON_ONE_HOST, .layout = LAYOUT_ONE_THREAD},
+    {"NCCL is ended even if its error comes just before", destroy_after_an_unseen_error, 2,
      ON_ONE_HOST},
     {"NCCL's call times out", skip_a_call, 2, ON_TWO_HOSTS, .is_long = true},
     {"a rank that has left fails only a call that needs it", leave_after_the_last_call, 2,

@@ -1,6 +1,8 @@
 /* From a checked call to NCCL, between two marks. */
 #include "backend/nccl/state.h"
 
+#include <sched.h>
+
 #define MARK_THREADS 256
 
 /* One thread's calls for the ranks of its process, which NCCL must get in one group. */
@@ -75,8 +77,7 @@ static onehop_status hand_over(oh_nccl *self)
     const void *send = self->staging ? (void *)(uintptr_t)self->staging : call->send;
     void *recv = self->staging ? (void *)(uintptr_t)staged_output(self) : call->recv;
 
-    /* With the keeper's steps in the other order, either it sees us or we see the failure. */
-    atomic_store(&self->in_use, true);
+    /* The keeper looks for a user after the failure, so either it sees us or we see that. */
     OH_TRY(oh_bootstrap_status(self->world->bootstrap, NULL));
     if (shape->collective == OH_ALL_GATHER)
         return OH_NCCL(&self->nccl, AllGather, send, recv, oh_shape_bytes(shape), ONEHOP_U8,
@@ -121,13 +122,31 @@ static onehop_status in_context(oh_nccl *self, onehop_status step(oh_nccl *))
     return status;
 }
 
+/* NCCL_COMM_BLOCKING=0 overrides every communicator. A thread of NCCL's then launches the call. */
+static onehop_status await_launch(const oh_nccl *self)
+{
+    int result = OH_NCCL_IN_PROGRESS;
+
+    for (; result == OH_NCCL_IN_PROGRESS; sched_yield()) {
+        OH_TRY(oh_bootstrap_status(self->world->bootstrap, NULL));
+        OH_TRY(OH_NCCL(&self->nccl, CommGetAsyncError, self->comm, &result));
+    }
+    return oh_nccl_check(&self->nccl, "GroupEnd", result);
+}
+
 static onehop_status hand_over_all(oh_nccl *first)
 {
     OH_TRY(OH_NCCL(&first->nccl, GroupStart));
     for (oh_nccl *self = first; self; self = self->next)
         if (!self->outcome)
             note(self, hand_over(self));
-    return OH_NCCL(&first->nccl, GroupEnd);
+    int result = first->nccl.GroupEnd();
+    if (result != OH_NCCL_IN_PROGRESS)
+        return oh_nccl_check(&first->nccl, "GroupEnd", result);
+    for (oh_nccl *self = first; self; self = self->next)
+        if (!self->outcome)
+            note(self, await_launch(self));
+    return ONEHOP_OK;
 }
 
 static onehop_status run_all(oh_nccl *first)
@@ -137,11 +156,13 @@ static onehop_status run_all(oh_nccl *first)
     for (oh_nccl *self = first; self; self = self->next) {
         self->outcome = ONEHOP_OK;
         note(self, in_context(self, begin));
+        while (!oh_nccl_claim(self, OH_USER_CALLER))
+            sched_yield();
     }
     onehop_status status = in_context(first, hand_over_all);
     for (oh_nccl *self = first; self; self = self->next) {
         note(self, status);
-        atomic_store(&self->in_use, false);
+        atomic_store(&self->user, OH_USER_NOBODY);
     }
     for (oh_nccl *self = first; self; self = self->next) {
         if (self->outcome && self->outcome != ONEHOP_ERR_ARGUMENT)

@@ -13,6 +13,9 @@
 #define PERIOD_MS 25
 /* A peer can finish a call, and leave, a moment before our side of it ends. */
 #define DEPARTURE_GRACE_MS 500
+/* An aborted kernel of NCCL's sends on garbage, which a peer's kernel takes for data. So the peers
+ * get this long to hear of the failure, and to stop their own marks, before the abort. */
+#define PEERS_GRACE_MS 200
 /* For a caller to come out of NCCL. One that is stuck there is released only by the abort. */
 #define CALLER_GRACE_MS 100
 #define ENDING_GRACE_MS 2000
@@ -58,35 +61,51 @@ static void look_for_stall(const oh_nccl *self, stall *seen)
                           world->rank, (double)world->settings.timeout_ms / 1000);
 }
 
-static void look_for_error(const oh_nccl *self)
+/* A caller that is inside NCCL is told of the error itself. */
+static onehop_status ask_for_error(oh_nccl *self)
 {
     int result = OH_NCCL_SUCCESS;
 
+    if (!oh_nccl_claim(self, OH_USER_KEEPER))
+        return ONEHOP_OK;
     self->nccl.CommGetAsyncError(self->comm, &result);
-    if (result != OH_NCCL_IN_PROGRESS && oh_nccl_check(&self->nccl, "CommGetAsyncError", result))
-        oh_nccl_fail(self, ONEHOP_ERR_NCCL);
+    atomic_store(&self->user, OH_USER_NOBODY);
+    return result == OH_NCCL_IN_PROGRESS ? ONEHOP_OK
+                                         : oh_nccl_check(&self->nccl, "CommGetAsyncError", result);
 }
 
-/* Under the lock. Returns whether the communicator has failed, or else once dismissed. */
+/* A keeper that is dismissed need not wait, since its rank has no kernel left. */
+static void stop_marks(oh_nccl *self)
+{
+    const int64_t deadline = oh_deadline(PEERS_GRACE_MS);
+
+    __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+    while (self->world && oh_now_ns() < deadline)
+        wait_until(self, deadline);
+}
+
+/* Under the lock. Returns after a failure or once dismissed, with whether NCCL must be aborted:
+ * ncclCommDestroy refuses a communicator that has an error. */
 static bool watch(oh_nccl *self)
 {
     stall seen = {0};
 
     while (self->world) {
         if (atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status)) {
-            __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+            stop_marks(self);
             return true;
         }
         look_for_stall(self, &seen);
-        look_for_error(self);
+        if (ask_for_error(self))
+            oh_nccl_fail(self, ONEHOP_ERR_NCCL);
         wait_until(self, oh_deadline(PERIOD_MS));
     }
-    return self->failed;
+    return self->failed || ask_for_error(self);
 }
 
 static void abort_comm(oh_nccl *self)
 {
-    for (int waited = 0; atomic_load(&self->in_use) && waited < CALLER_GRACE_MS; waited++)
+    for (int waited = 0; atomic_load(&self->user) && waited < CALLER_GRACE_MS; waited++)
         usleep(1000);
     self->nccl.CommAbort(self->comm);
 }

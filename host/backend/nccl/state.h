@@ -18,6 +18,9 @@ typedef enum {
     OH_KEEPER_DONE
 } oh_keeper_state;
 
+/* NCCL lets one thread at a time use a communicator. */
+typedef enum { OH_USER_NOBODY, OH_USER_CALLER, OH_USER_KEEPER } oh_nccl_user;
+
 typedef struct oh_nccl {
     oh_nccl_table nccl;
     oh_nccl_comm comm;
@@ -34,7 +37,7 @@ typedef struct oh_nccl {
     CUdeviceptr staging;
     onehop_status outcome;
     struct oh_nccl *next;
-    atomic_bool in_use; /* a thread is, or is about to be, inside NCCL with `comm` */
+    _Atomic oh_nccl_user user; /* who is, or is about to be, inside NCCL with `comm` */
 
     /* The rest is for keeper.c, under the lock. */
     pthread_t thread;
@@ -48,6 +51,13 @@ typedef struct oh_nccl {
     bool orphaned;         /* nobody waits for the keeper, so it frees all this */
     char refusal[OH_MESSAGE_BYTES];
 } oh_nccl;
+
+static inline bool oh_nccl_claim(oh_nccl *self, oh_nccl_user user)
+{
+    oh_nccl_user nobody = OH_USER_NOBODY;
+
+    return atomic_compare_exchange_strong(&self->user, &nobody, user);
+}
 
 /* keeper.c. *started: it must be dismissed, whatever the outcome. */
 onehop_status oh_keeper_start(oh_nccl *self, bool *started);

@@ -145,8 +145,14 @@ static bool store(struct kernel *kernel, const struct task *task, const struct s
     return stored;
 }
 
-/* Returns whether it could be taken. */
-static bool take_step(struct kernel *kernel, struct task *task, struct context *context)
+/* A count can be ahead of the other end's by any amount, once an abort has ended a wait. */
+static int64_t backlog(const struct channel *channel)
+{
+    return (int64_t)(channel->sent - channel->received);
+}
+
+/* Returns whether it could be taken. A `blind` step waits for nothing. */
+static bool take_step(struct kernel *kernel, struct task *task, bool blind, struct context *context)
 {
     static _Alignas(64) char scratch[SLICE_BYTES]; /* the driver's lock guards it */
     struct world *world = &kernel->comm->world;
@@ -154,10 +160,10 @@ static bool take_step(struct kernel *kernel, struct task *task, struct context *
     struct step step = next_step(task, world->rank, world->size);
     struct channel *in = step.receives ? route.in : NULL;
     struct channel *out = step.sends ? route.out : NULL;
-    if ((in && in->sent == in->received) || (out && out->sent - out->received == SLOTS))
+    if (!blind && ((in && backlog(in) <= 0) || (out && backlog(out) >= SLOTS)))
         return false;
     struct label label = label_of(task);
-    if (in && memcmp(&in->labels[in->received % SLOTS], &label, sizeof label)) {
+    if (!blind && in && memcmp(&in->labels[in->received % SLOTS], &label, sizeof label)) {
         say("NCCL: rank %d hangs, because rank %d made a different call", world->rank, route.from);
         kernel->stuck = true;
         return false;
@@ -204,11 +210,21 @@ static void start(struct kernel *kernel)
     kernel->started = true;
 }
 
+/* As in NCCL, an abort only ends the waits. The kernel goes on with whatever its slots hold, and
+ * its peers take what it sends for good data. */
+static enum native_state run_blind(struct kernel *kernel, struct context *context)
+{
+    for (struct task *task = kernel->tasks; task < kernel->tasks + kernel->count; task++)
+        while (task->function < SEND && !task->done && !kernel->stuck)
+            take_step(kernel, task, true, context);
+    return NATIVE_DONE;
+}
+
 static enum native_state advance(void *parameters, struct context *context)
 {
     struct kernel *kernel = parameters;
     if (kernel->comm->stop)
-        return NATIVE_DONE;
+        return run_blind(kernel, context);
     if (!kernel->started)
         start(kernel);
     if (kernel->comm->failure != ncclSuccess)
@@ -218,7 +234,8 @@ static enum native_state advance(void *parameters, struct context *context)
     bool finished = true;
     for (struct task *task = kernel->tasks; task < kernel->tasks + kernel->count; task++) {
         bool *queue_is_busy = &busy[queue_of(task)];
-        while (!*queue_is_busy && !task->done && !kernel->stuck && take_step(kernel, task, context))
+        while (!*queue_is_busy && !task->done && !kernel->stuck &&
+               take_step(kernel, task, false, context))
             progressed = true;
         *queue_is_busy |= !task->done;
         finished &= task->done && !awaits_receiver(task, &kernel->comm->world);

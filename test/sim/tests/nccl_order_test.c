@@ -158,8 +158,29 @@ TEST(an_absent_nccl_peer_hangs_the_stream_until_an_abort)
     assert_true(stays_busy(ranks->stream));
     WORKS(settled(ranks->comm));
     WORKS(abort_first());
-    assert_int_equal(first_word(ranks), 0);
+    assert_int_not_equal(first_word(ranks), 1 + 2);
     GIVES(InvalidArgument, sum_one(ranks));
+}
+
+static ncclResult_t scatter_one(const struct rank *rank)
+{
+    return ncclReduceScatter(rank->in, rank->out, 1, ncclInt32, ncclSum, rank->comm, rank->stream);
+}
+
+TEST(an_aborted_nccl_kernel_lets_a_peer_finish_with_a_wrong_sum)
+{
+    open_ranks(3, 12);
+    IN_GROUP(scatter_one(r));
+    for (int rank = 0; rank < 3; rank++) {
+        assert_int_equal(first_word(&ranks[rank]), 0);
+        put(&ranks[rank], (int32_t[]){1, 1, 1}, 12);
+    }
+    WORKS(scatter_one(&ranks[0]));
+    WORKS(scatter_one(&ranks[1]));
+    assert_true(stays_busy(ranks[1].stream));
+    WORKS(abort_first());
+    assert_int_equal(first_word(&ranks[1]), 2);
+    WORKS(settled(ranks[1].comm));
 }
 
 TEST(an_nccl_abort_releases_a_call_that_blocks_in_another_thread)

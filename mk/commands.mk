@@ -5,8 +5,10 @@ BUILD_PACKAGES := build-essential libjansson-dev libhwloc-dev
 MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
 ARM_PACKAGES   := $(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu \
                   libc6-dev-arm64-cross qemu-user)
+FUZZ_PACKAGES  := clang libclang-rt-dev
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(MPI_PACKAGES) libcmocka-dev libzstd-dev spin pkg-config \
-                  $(ARM_PACKAGES) iproute2 python3-venv python3-dev abigail-tools cmake git
+                  $(ARM_PACKAGES) $(FUZZ_PACKAGES) \
+                  iproute2 python3-venv python3-dev abigail-tools cmake git
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 AGAIN    := --no-print-directory
@@ -33,6 +35,11 @@ lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
 soak: ## random programs on the CPU and the simulator at once, for SOAK_SECONDS (1800)
 	@mk/install-packages $(TEST_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s -k soak-run
+
+.PHONY: fuzz
+fuzz: ## fuzz the socket's messages, the settings and the tuning file, FUZZ_SECONDS (120) each
+	@mk/install-packages $(BUILD_PACKAGES) $(FUZZ_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s fuzz-run
 
 compare: ## the CPU back end beside Open MPI and MPICH
 	@mk/install-packages $(BUILD_PACKAGES) $(MPI_PACKAGES)

@@ -95,10 +95,19 @@ onehop_status oh_verdict_status(const oh_verdict *verdict)
     return (onehop_status)verdict->status;
 }
 
+void oh_verdict_tame(oh_verdict *verdict)
+{
+    verdict->text[sizeof verdict->text - 1] = '\0';
+    if (verdict->status > ONEHOP_ERR_ABORTED)
+        verdict->status = ONEHOP_ERR_SYSTEM;
+    if (verdict->culprit < 0 || verdict->culprit >= ONEHOP_MAX_RANKS)
+        verdict->culprit = -1;
+}
+
 bool oh_verdict_read(const oh_message *message, oh_verdict *verdict)
 {
     if (!oh_message_read(message, OH_VERDICT, verdict, sizeof *verdict))
         return false;
-    verdict->text[sizeof verdict->text - 1] = '\0';
+    oh_verdict_tame(verdict);
     return true;
 }

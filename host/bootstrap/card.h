@@ -16,6 +16,9 @@ onehop_status oh_card_compare(const oh_card *one, const oh_card *other);
 oh_verdict oh_verdict_of(onehop_status status, int culprit);
 onehop_status oh_verdict_status(const oh_verdict *verdict);
 
+/* Brings a peer's verdict within what this version knows, since it reaches the application. */
+void oh_verdict_tame(oh_verdict *verdict);
+
 /* False unless the message (which may be NULL) is a verdict. */
 bool oh_verdict_read(const oh_message *message, oh_verdict *verdict);
 

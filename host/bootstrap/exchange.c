@@ -169,10 +169,12 @@ onehop_status oh_bootstrap_agree(oh_bootstrap *self, onehop_status mine, onehop_
                                : fail_here(self, "allocate memory");
 
     *agreed = status;
-    for (int rank = 0; all && !*agreed && rank < self->world_size; rank++)
+    for (int rank = 0; all && !*agreed && rank < self->world_size; rank++) {
+        oh_verdict_tame(&all[rank]);
         if (all[rank].status)
             *agreed = oh_fail((onehop_status)all[rank].status, "rank %d: %.*s", rank,
                               OH_MESSAGE_BYTES - 16, all[rank].text);
+    }
     free(all);
     return status;
 }

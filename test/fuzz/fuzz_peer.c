@@ -1,0 +1,87 @@
+/* A rank that has joined, and a peer that sends what the input says and then dies.
+ *
+ * 'R' sends a record of a verdict's size and 'V' a verdict, each of which starts with the next
+ * eight bytes. 'D' sends an empty record, 'A' an arrival and 'G' a goodbye. Any other byte, and any
+ * after a backslash, is sent as it is. */
+#include <string.h>
+#include <sys/socket.h>
+
+#include "bootstrap/endpoint.h"
+#include "bootstrap/state.h"
+#include "test/fuzz/fuzz.h"
+#include "test/fuzz/network.h"
+
+static void say(connection *peer, const void *data, size_t bytes)
+{
+    if (peer->bytes + bytes > sizeof peer->said)
+        return;
+    memcpy(peer->said + peer->bytes, data, bytes);
+    peer->bytes += bytes;
+}
+
+static void follow(connection *peer, const uint8_t *at, const uint8_t *end)
+{
+    while (at < end) {
+        uint8_t letter = *at++;
+        oh_verdict verdict;
+
+        if ((letter == 'R' || letter == 'V') && end - at >= 8) {
+            memset(&verdict, '%', sizeof verdict);
+            memcpy(&verdict, at, 8);
+            at += 8;
+            say(peer, &(oh_header){letter == 'R' ? OH_RECORD : OH_VERDICT, sizeof verdict}, 8);
+            say(peer, &verdict, sizeof verdict);
+        } else if (letter == 'D' || letter == 'A' || letter == 'G') {
+            uint32_t kind = letter == 'D' ? OH_RECORD : letter == 'A' ? OH_ARRIVAL : OH_GOODBYE;
+            say(peer, &(oh_header){kind, 0}, 8);
+        } else {
+            say(peer, letter == '\\' && at < end ? at++ : &letter, 1);
+        }
+    }
+}
+
+/* Rank 0 of 2, as oh_bootstrap_join leaves it. */
+static oh_bootstrap *join(void)
+{
+    oh_bootstrap *self = calloc(1, sizeof *self + 2 * sizeof(oh_peer));
+    int fd = oh_dial(&(oh_endpoint){.local = {AF_UNIX}}, 0);
+
+    REQUIRE(self && fd >= 0);
+    self->world_size = 2;
+    self->timeout_ms = ONEHOP_FOREVER;
+    self->peers[0].link = oh_link_on(-1);
+    self->peers[1] = (oh_peer){.link = oh_link_on(fd), .same_host = true};
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->changed, NULL);
+    REQUIRE(!oh_watch_start(self));
+    return self;
+}
+
+static bool is_status(onehop_status status)
+{
+    return (unsigned)status <= ONEHOP_ERR_ABORTED;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
+{
+    connection *peer = &fake.connections[fake.count++];
+    onehop_status agreed;
+    int fds[2];
+    int culprit;
+
+    oh_log_set_level(OH_LOG_OFF);
+    peer->bytes = 0;
+    peer->hangs_up = true;
+    follow(peer, data, data + bytes);
+
+    oh_bootstrap *self = join();
+    REQUIRE(is_status(oh_bootstrap_agree(self, ONEHOP_OK, &agreed)) && is_status(agreed));
+    REQUIRE(is_status(oh_bootstrap_all_gather_fds(self, -1, fds)) && fds[1] < 0);
+    while (!oh_bootstrap_arrive(self) && !oh_bootstrap_wait(self))
+        continue;
+    onehop_status status = oh_bootstrap_status(self, &culprit);
+    REQUIRE(status && is_status(status) && culprit >= -1 && culprit < ONEHOP_MAX_RANKS);
+    oh_bootstrap_close(self);
+    network_reset();
+    return 0;
+}

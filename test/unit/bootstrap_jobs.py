@@ -1,6 +1,7 @@
 """What the tests of launchers, addresses and onehop-run share."""
 
 import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -30,15 +31,36 @@ def wait_until(condition):
     return result
 
 
-def listening_names(process):
-    """The abstract Unix names that this process listens at."""
+def sockets_of(process):
     sockets = set()
     for fd in Path(f"/proc/{process.pid}/fd").iterdir():
         try:
             sockets.add(str(fd.readlink()))
         except FileNotFoundError:
             continue
-    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()[1:]]
+    return sockets
+
+
+def table_of(process, protocol):
+    path = Path(f"/proc/{process.pid}/net/{protocol}")
+    return [line.split() for line in path.read_text().splitlines()[1:]] if path.exists() else []
+
+
+def listening_ports(process):
+    """The TCP addresses that this process listens at."""
+    sockets, found = sockets_of(process), set()
+    for family, protocol in ((socket.AF_INET, "tcp"), (socket.AF_INET6, "tcp6")):
+        for row in table_of(process, protocol):
+            if f"socket:[{row[9]}]" in sockets and row[3] == "0A":
+                host, port = row[1].split(":")
+                words = [bytes.fromhex(host[at : at + 8])[::-1] for at in range(0, len(host), 8)]
+                found.add((socket.inet_ntop(family, b"".join(words)), int(port, 16)))
+    return sorted(found)
+
+
+def listening_names(process):
+    """The abstract Unix names that this process listens at."""
+    sockets, rows = sockets_of(process), table_of(process, "unix")
     return [row[7][1:] for row in rows if f"socket:[{row[6]}]" in sockets and int(row[3], 16)]
 
 
@@ -46,3 +68,7 @@ def wait_for_chair(process):
     """The first rank to come listens at two names: the job's, and its own."""
     wait_until(lambda: len(listening_names(process)) == 2)
     return listening_names(process)
+
+
+def ip(host, words):
+    subprocess.run([*host, "ip", *words.split()], check=True)

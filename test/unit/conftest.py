@@ -1,9 +1,11 @@
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
+from bootstrap_jobs import ip
 
 
 @pytest.fixture
@@ -45,3 +47,32 @@ def start(clean_env):
         for pipe in (process.stdin, process.stdout, process.stderr):
             pipe.close()
         process.wait()
+
+
+@pytest.fixture
+def make_host(start):
+    """Gives the words that run a command on a new host, and the process that keeps it."""
+
+    def make():
+        if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+            pytest.skip("needs unshare, nsenter and ip")
+        keeper = start(["unshare", "--net", "sh", "-c", "echo ready; read line"])
+        if not keeper.stdout.readline():
+            pytest.skip(f"no network namespace can be made: {keeper.stderr.read().strip()}")
+        return ["nsenter", "--net", "--target", str(keeper.pid)]
+
+    return make
+
+
+@pytest.fixture
+def hosts(make_host):
+    pair = [make_host(), make_host()]
+    try:
+        ip(pair[0], f"link add name eth0 type veth peer name eth0 netns {pair[1][-1]}")
+    except subprocess.CalledProcessError:
+        pytest.skip("this kernel makes no veth devices")
+    for number, host in enumerate(pair, 1):
+        ip(host, f"address add 10.0.0.{number}/24 dev eth0")
+        ip(host, "link set lo up")
+        ip(host, "link set eth0 up")
+    return pair

@@ -16,7 +16,7 @@ $(UNIT_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(STATIC_LIB)
 	$(LINK) $^
 
 .PHONY: test-unit test-long-unit
-test-unit: $(SHARED_LIB) $(UNIT_TESTS) $(UNIT_PROGRAMS) $(BUILD)/bin/onehop-run $(COMPARE_PROGRAMS)
+test-unit: $(if $(NVCC),sim) $(SHARED_LIB) $(UNIT_TESTS) $(UNIT_PROGRAMS) $(BUILD)/bin/onehop-run $(COMPARE_PROGRAMS)
 	@failed=0; for test in $(UNIT_TESTS); do echo $$test; timeout 300 $$test || failed=1; done; exit $$failed
 	$(UNIT_PYTEST) $(wildcard test/unit/test_*.py)
 

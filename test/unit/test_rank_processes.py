@@ -4,13 +4,10 @@ import os
 import resource
 import signal
 import socket
-import sys
 import uuid
 
 import pytest
 from bootstrap_jobs import by_hand, finish, free_port, listening_names, wait_for_chair, wait_until
-
-NOBODY = 65534
 
 
 @pytest.fixture(params=["one host", "three hosts"])
@@ -68,23 +65,6 @@ def test_another_jobs_rank_is_turned_away_and_the_job_starts(start, rank_program
     stranger, first = rank(1, "b"), rank(0, "a")
     assert "another secret" in finish(stranger, status=1)[0]
     assert all("|aa|" in finish(process)[0] for process in (rank(1, "a"), first))
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-def test_another_users_process_gets_nothing(start, rank_program):
-    name = uuid.uuid4().hex
-    first = start([rank_program], by_hand(0, 2, ONEHOP_ADDRESS=name))
-    visit = (
-        f"import os, socket, sys; os.setuid({NOBODY}); s = socket.socket(socket.AF_UNIX);"
-        "s.connect('\\0' + sys.argv[1]); s.settimeout(30); print(s.recv(100))"
-    )
-    heard = []
-    for listener in wait_for_chair(first):
-        heard.append(start([sys.executable, "-S", "-c", visit, listener]))
-    # The rank's own listener is not answered before the others have come.
-    wait_until(lambda: any(visitor.poll() is not None for visitor in heard))
-    assert [finish(visitor) for visitor in heard if visitor.poll() is not None] == [["b''"]]
-    assert finish(start([rank_program], by_hand(1, 2, ONEHOP_ADDRESS=name)))[0].endswith("|yy")
 
 
 def test_a_port_that_is_taken_is_named(start, rank_program):

@@ -41,10 +41,13 @@ static onehop_status load(void)
 
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         void **slot = functions[i].slot;
-        if (!find ||
-            find(functions[i].name, slot, functions[i].version, CU_GET_PROC_ADDRESS_LEGACY_STREAM,
-                 NULL) ||
-            !*slot)
+        CUresult result = find ? find(functions[i].name, slot, functions[i].version,
+                                      CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL)
+                               : CUDA_ERROR_NOT_FOUND;
+        if (result == CUDA_ERROR_STUB_LIBRARY)
+            return oh_fail(ONEHOP_ERR_CUDA,
+                           "no CUDA driver was found: libcuda.so.1 is the toolkit's stub");
+        if (result || !*slot)
             return oh_fail(ONEHOP_ERR_CUDA, "the CUDA driver is too old: it has no %s",
                            functions[i].name);
     }

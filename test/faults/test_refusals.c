@@ -25,7 +25,22 @@ static void connect_while_rank_1_passes_no_descriptor(rank *self, const scenario
     connect_and_call(self, given);
 }
 
+static CUresult be_cuda_12_8(int *version)
+{
+    *version = 12080;
+    return CUDA_SUCCESS;
+}
+
+static void connect_on_an_old_driver(rank *self, const scenario *given)
+{
+    oh_cu.DriverGetVersion = be_cuda_12_8;
+    connect_and_call(self, given);
+}
+
 const scenario refusal_scenarios[] = {
+    {"a driver too old for the kernels is named", connect_on_an_old_driver, 2,
+     REFUSED("cuModuleLoadData:CUDA_ERROR_INVALID_IMAGE"),
+     FAILS_WITH(CUDA, "the driver is for CUDA 12.8", "CUDA_ERROR_INVALID_IMAGE")},
     {"a refused multicast bind leaves unicast", connect_and_call, 8,
      .own = {[5] = REFUSED("cuMulticastBindMem")},
      SHARES_BY(VMM, "not using multicast: rank 5: cuMulticastBindMem failed")},

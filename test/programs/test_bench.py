@@ -221,6 +221,16 @@ def test_eight_simulated_gpus_are_the_default_and_give_no_times(run, simulator):
     assert column(document, "time_us") == [None] * 3
 
 
+@pytest.mark.usefixtures("simulator")
+def test_the_toolkits_stub_is_not_taken_for_an_old_driver(run, tmp_path):
+    stub = f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/lib64/stubs/libcuda.so"
+    if not os.path.exists(stub):
+        pytest.skip("the toolkit has no stub of the driver")
+    (tmp_path / "libcuda.so.1").symlink_to(stub)
+    done = run(f"{GPU} -n 1", LD_LIBRARY_PATH=str(tmp_path))
+    assert done.returncode != 0 and "libcuda.so.1 is the toolkit's stub" in done.stderr
+
+
 def test_ranks_share_one_gpu_in_one_process_and_leak_nothing(run, simulator):
     words = f"-n 3 {' '.join(EVERY)} --in-place --tokens 3 --hidden-size 333"
     done = run(f"{GPU} {words}", CUDASIM_MACHINE="h100x1", CUDASIM_LEAKS="fail", **simulator)

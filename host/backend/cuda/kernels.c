@@ -7,6 +7,18 @@ extern const unsigned char oh_fatbin_kernels[];
 
 #define OLDEST_ARCHITECTURE 75
 
+/* A driver of an older major version starts, and then only calls the image invalid. */
+static onehop_status load_module(oh_cuda *cuda)
+{
+    int driver = 0;
+
+    onehop_status status = OH_CU(ModuleLoadData, &cuda->module, oh_fatbin_kernels);
+    if (status && !oh_cu.DriverGetVersion(&driver) && driver / 1000 < CUDA_VERSION / 1000)
+        return oh_fail(status, "the driver is for CUDA %d.%d, and onehop needs %d or later (%s)",
+                       driver / 1000, driver % 1000 / 10, CUDA_VERSION / 1000, onehop_last_error());
+    return status;
+}
+
 onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity)
 {
 #define NAME(name) "oh_" #name,
@@ -16,7 +28,7 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
         return oh_fail(ONEHOP_ERR_UNSUPPORTED,
                        "device %d is sm_%d, and onehop needs sm_%d or later", cuda->world->device,
                        gpu->architecture, OLDEST_ARCHITECTURE);
-    OH_TRY(OH_CU(ModuleLoadData, &cuda->module, oh_fatbin_kernels));
+    OH_TRY(load_module(cuda));
 
     *capacity = INT_MAX;
     for (int id = 0; id < OH_KERNEL_COUNT; id++) {

@@ -151,7 +151,7 @@ static json_t *describe(const ptx_counts *counts)
 #define ADD(field) json_object_set_new(launch, #field, json_integer((json_int_t)counts->field))
     ADD(device), ADD(blocks), ADD(threads), ADD(crossings), ADD(trips_before_push);
     ADD(grid_barriers), ADD(system_fences), ADD(poll_bits), ADD(polls_in_flight);
-    ADD(remote_read_bytes), ADD(multicast_bytes), ADD(host_bytes);
+    ADD(remote_read_bytes), ADD(unscoped_bytes), ADD(multicast_bytes), ADD(host_bytes);
     ADD(warp_instructions), ADD(thread_instructions), ADD(longest_warp);
 #undef ADD
     return launch;

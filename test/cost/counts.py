@@ -89,6 +89,7 @@ def missed_targets(case, counts):
         "crossings": 2 if two_shot else 1,
         "remote_read_bytes": 0,
         "system_fences": 0,
+        "unscoped_bytes": 0,
         "trips_before_push": 1,
         "poll_bits": 128,
     }

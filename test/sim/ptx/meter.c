@@ -53,6 +53,7 @@ typedef struct {
     uint64_t grid, block; /* grid 0: none since the meter started */
     uint32_t crossings;
     int device;
+    bool system_scope;
 } stamp;
 
 enum { PAGE_WORDS = 1024 };
@@ -228,17 +229,20 @@ static void count_read(ptx_warp *warp, const ptx_instruction *in, const ptx_acce
     ptx_grid_meter *grid = warp->grid->meter;
     thread_meter *thread = &warp->meter->threads[lane];
     bool remote = is_peer(warp, range), from_peer = false, from_sibling = false;
-    bool is_poll = in->modifiers & MOD_STRONG && in->source_count == 1;
+    bool is_poll = in->modifiers & MOD_STRONG && in->source_count == 1, unscoped = false;
     tag result = {{thread->issue.crossings + remote, thread->issue.trips + 1}, 0};
     for (uint32_t at = 0; at < access->bytes; at += 4) {
         const stamp *last = stamp_of(range, 0, access->address[lane] + at);
         raise_to(&result.at.crossings, last->crossings);
-        from_peer |= last->grid && last->device != grid->counts.device;
+        bool foreign = last->grid && last->device != grid->counts.device;
+        from_peer |= foreign;
+        unscoped |= foreign && !(last->system_scope && in->modifiers & MOD_SYS);
         from_sibling |= last->grid == grid->serial && last->block != warp->block->index;
     }
     result.at.crossings += remote; /* the request, then the reply */
     raise_to(&grid->counts.crossings, result.at.crossings);
     grid->counts.remote_read_bytes += remote ? access->bytes : 0;
+    grid->counts.unscoped_bytes += unscoped ? access->bytes : 0;
     if (is_poll) {
         result.batch = thread->batch;
         raise_to(&grid->counts.polls_in_flight, ++thread->polls);
@@ -250,15 +254,15 @@ static void count_read(ptx_warp *warp, const ptx_instruction *in, const ptx_acce
         warp->meter->tags[in->results[i]][lane] = result;
 }
 
-static void count_write(ptx_warp *warp, const ptx_access *access, const ptx_range *range,
-                        uint32_t lane)
+static void count_write(ptx_warp *warp, const ptx_instruction *in, const ptx_access *access,
+                        const ptx_range *range, uint32_t lane)
 {
     ptx_counts *counts = &warp->grid->meter->counts;
     thread_meter *thread = &warp->meter->threads[lane];
     thread->in_grid_barrier = false;
     bool leaves = range->target_count || range->owner != counts->device;
     stamp mark = {warp->grid->meter->serial, warp->block->index, thread->issue.crossings + leaves,
-                  counts->device};
+                  counts->device, in->modifiers & MOD_SYS};
     for (int target = 0; target < destination_count(range); target++)
         for (uint32_t at = 0; at < access->bytes; at += 4)
             *stamp_of(range, target, access->address[lane] + at) = mark;
@@ -309,7 +313,7 @@ void ptx_meter_access(ptx_warp *warp, const ptx_instruction *in, const ptx_acces
         if (intent & READS)
             count_read(warp, in, access, range, lane);
         if (intent & WRITES)
-            count_write(warp, access, range, lane);
+            count_write(warp, in, access, range, lane);
     }
     pthread_mutex_unlock(&meter.lock);
     if (intent & WRITES)

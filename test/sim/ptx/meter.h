@@ -20,6 +20,7 @@ typedef struct {
     uint32_t poll_bits;     /* the width that carried most polled bytes */
     uint32_t polls_in_flight;
     uint64_t remote_read_bytes;
+    uint64_t unscoped_bytes; /* read from another device's store, unless both had system scope */
     uint64_t peer_bytes[PTX_METER_DEVICES]; /* by owner, modulo PTX_METER_DEVICES */
     uint64_t multicast_bytes, host_bytes;
     uint64_t warp_instructions, thread_instructions;

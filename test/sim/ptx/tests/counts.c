@@ -47,6 +47,22 @@ static void crossings_follow_dependences(void **state)
     }
 }
 
+static void a_hop_needs_system_scope_at_both_ends(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *body;
+        bool unscoped;
+    } cases[] = {
+        {HOP(0) "st.u32 [own+4], 1; ld.u32 r0, [own+4];", false},
+        {"st.u32 [peer], 1;" AWAIT(0), true},
+        {"st.relaxed.gpu.u32 [peer], 1;" AWAIT(0), true},
+        {HOP(0) "ld.relaxed.gpu.u32 r0, [own];", true},
+    };
+    foreach (item, cases)
+        assert_int_equal(measure((kernel){.body = item->body}).unscoped_bytes > 0, item->unscoped);
+}
+
 static void a_block_barrier_passes_a_dependence_between_warps(void **state)
 {
     (void)state;
@@ -115,6 +131,7 @@ int meter_tests(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(crossings_follow_dependences),
+        TEST(a_hop_needs_system_scope_at_both_ends),
         TEST(a_block_barrier_passes_a_dependence_between_warps),
         TEST(only_dependent_loads_add_trips_before_the_push),
         TEST(bytes_and_instructions_are_counted_without_the_waiting),

@@ -1,8 +1,11 @@
 """onehop-probe on one host: the real one with no GPU, and simulated ones."""
 
+import json
 import os
 import platform
+import signal
 import struct
+from pathlib import Path
 
 import descriptions
 import pytest
@@ -134,6 +137,28 @@ def test_gpus_too_full_to_try_do_not_pass(simulated):
     assert (report.status, report.works, report["paths"]["link"]) == (70, set(), "nvswitch")
     assert "OUT_OF_MEMORY" in report.obstacles["unfinished"]
     assert simulated("--gpus", "0,1", "--require", "nvlink", **full).status == 3
+
+
+def read_stat(path):
+    """A process's id and its parent's."""
+    try:
+        return int(path.parent.name), int(path.read_text().rpartition(")")[2].split()[1])
+    except OSError:
+        return None, None
+
+
+def test_a_rank_that_dies_ends_the_trials_with_no_false_diagnosis(start, simulator):
+    """The broken link keeps the ranks in their second trial for two seconds."""
+    variables = simulator | {"CUDASIM_BROKEN_LINK": "0-1", "ONEHOP_LOG": "info"}
+    process = start(["--json", "--gpus", "0,1"], variables)
+    # The first trial lists fabric handles as refused, and the second as left out.
+    next(line for line in process.stderr if "not using fabric" in line and "left out" in line)
+    stats = [read_stat(path) for path in Path("/proc").glob("[0-9]*/stat")]
+    ranks = [pid for pid, parent in stats if parent == process.pid]
+    os.kill(ranks[-1], signal.SIGKILL)
+    document = json.loads(process.communicate(timeout=30)[0])
+    assert [obstacle["id"] for obstacle in document["obstacles"]] == ["unfinished"]
+    assert process.returncode == 70
 
 
 def test_without_nvml_nvlink_is_unknown(simulated, tmp_path):

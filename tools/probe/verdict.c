@@ -55,7 +55,8 @@ const probe_trial *probe_peer_failure(const probe_findings *findings)
         if (trial->works == OH_NO && (!failure || (one_host && !failure->lost_stores)))
             failure = trial;
     }
-    return failure;
+    /* Until all have been tried, a refusal says nothing of the next way. */
+    return findings->tried || (failure && failure->lost_stores) ? failure : NULL;
 }
 
 probe_obstacle *probe_add_obstacle(probe_verdict *verdict, const char *id, const char *cure,

@@ -107,6 +107,8 @@ static void tear(ptx_warp *warp, const ptx_instruction *in, const ptx_access *ac
     store.element_bytes = ptx_types[in->type].bits / 8;
     store.elements = random_below(grid, 16);
     ptx_write_part(access, range, target, store.lanes, ~store.elements, store.element_bytes);
+    /* Or the rest would mostly land before anyone has looked. */
+    store.patience = (int)random_below(grid, 4);
     if (store.lanes)
         hold(warp, access, store);
     if (whole.lanes)

@@ -168,6 +168,12 @@ static void enqueue_runnable(ptx_grid *grid, bool with_laggards)
 
 typedef enum { READY, IDLE, LAGGING } pass;
 
+/* A missing block barrier shows only if a warp sleeps while other GPUs do a whole round of work. */
+static uint32_t turns_given_away(const ptx_grid *grid)
+{
+    return scramble(grid->launch.seed) >> 16 & 1 ? 3 : 24;
+}
+
 /* When only laggards can run, they usually let the other grids have a turn first. */
 static pass begin_pass(ptx_grid *grid, uint32_t resident_limit)
 {
@@ -181,7 +187,7 @@ static pass begin_pass(ptx_grid *grid, uint32_t resident_limit)
     enqueue_runnable(grid, true);
     if (!grid->queued)
         return IDLE;
-    if (random_below(grid, 3) == 0)
+    if (random_below(grid, turns_given_away(grid)) == 0)
         return READY;
     grid->queued = 0;
     return LAGGING;

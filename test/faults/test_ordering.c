@@ -19,6 +19,16 @@ static size_t least_buffer_bytes(rank *self)
     return rank_share(self, 0, least);
 }
 
+/* A slot holds 64 vectors, for two warps. */
+static void connect_with_short_rounds(rank *self, const scenario *given)
+{
+    size_t least = least_buffer_bytes(self);
+    onehop_config config = rank_config(self);
+
+    config.max_buffer_bytes = least + (size_t)self->world_size * 2048;
+    connect_as_expected(self, given, &config);
+}
+
 /* Each stage is used again and again within a kernel, with only the fence between its rounds. */
 static void run_many_rounds(rank *self, const scenario *given)
 {
@@ -28,11 +38,31 @@ static void run_many_rounds(rank *self, const scenario *given)
         {REDUCE_SCATTER, 1400, ONEHOP_BF16},
         {RMSNORM, 3, ONEHOP_BF16, .norm = {1024, .epsilon = 1e-6F}},
     };
-    size_t least = least_buffer_bytes(self);
-    onehop_config config = rank_config(self);
 
-    config.max_buffer_bytes = least + (size_t)self->world_size * 2048;
-    connect_as_expected(self, given, &config);
+    connect_with_short_rounds(self, given);
+    calls_run(self, calls, LENGTH(calls));
+}
+
+/* No peer waits for a warp that sends nothing in the last round. Only the block barrier keeps the
+ * peers' next call out of the stage that it has yet to read. */
+static void end_in_rounds_of_one_vector(rank *self, const scenario *given)
+{
+    call calls[64];
+
+    for (int i = 0; i < LENGTH(calls); i++)
+        calls[i] = (call){ALL_REDUCE, 260, ONEHOP_F32};
+    connect_with_short_rounds(self, given);
+    calls_run(self, calls, LENGTH(calls));
+}
+
+/* A side word that was left behind is taken for the next one, if that comes after its vector. */
+static void escape_in_every_round(rank *self, const scenario *given)
+{
+    call calls[8];
+
+    for (int i = 0; i < LENGTH(calls); i++)
+        calls[i] = (call){ALL_GATHER, 2048, ONEHOP_U32, .values = VALUES_RESERVED};
+    connect_with_short_rounds(self, given);
     calls_run(self, calls, LENGTH(calls));
 }
 
@@ -69,6 +99,10 @@ const scenario ordering_scenarios[] = {
      SHARES_BY(VMM), SEEDED},
     {"many rounds are right in any order of multicast stores", run_many_rounds, 3,
      WITH_MULTICAST(VMM), SEEDED},
+    {"side words are right however late they come", escape_in_every_round, 2, SHARES_BY(VMM),
+     SEEDED},
+    {"a warp that sits out the last round is not overtaken", end_in_rounds_of_one_vector, 2,
+     SHARES_BY(VMM), SEEDED},
     {"dependent launches are right however early they start", run_back_to_back, 3,
      WITH_MULTICAST(VMM), SEEDED},
 

@@ -7,6 +7,14 @@ NVCC      ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin
 CUDA_HOME ?= $(if $(NVCC),$(abspath $(dir $(realpath $(NVCC)))..))
 CFLAGS    ?= -O2 -g
 
+# SANITIZE=address,undefined or SANITIZE=thread builds in a folder of its own: see mk/sanitize.mk.
+PLAIN_BUILD := $(BUILD)
+ifdef SANITIZE
+comma           := ,
+override BUILD  := $(BUILD)/sanitize-$(subst $(comma),-,$(SANITIZE))
+override CFLAGS += -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer
+endif
+
 # -ffp-contract=off is part of the promise of exact bits.
 OH_CPPFLAGS := -D_GNU_SOURCE -I. -Iinclude -Ihost \
                $(if $(NVCC),-DOH_WITH_CUDA -isystem $(CUDA_HOME)/include)
@@ -18,7 +26,7 @@ objects      = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 STATIC_LIB := $(BUILD)/lib/libonehop.a
 SHARED_LIB := $(BUILD)/lib/libonehop.so
 SIM_DIR    := $(BUILD)/sim
-VENV       := $(BUILD)/venv
+VENV       := $(PLAIN_BUILD)/venv
 PYTHON     ?= $(VENV)/bin/python
 
 PROGRAMS    := # what `make` builds and `make install` installs

@@ -14,7 +14,7 @@ LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 AGAIN    := --no-print-directory
 PARALLEL := $(AGAIN) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
-.PHONY: run test test-long test-builds lint soak compare gpu-check
+.PHONY: run test test-long test-builds lint soak mutants sanitize sanitize-quick compare gpu-check
 run: ## install missing packages, build, and run the benchmark on the best back end here
 	@mk/install-packages $(BUILD_PACKAGES)
 	@echo "onehop: building$(if $(NVCC), (the GPU kernels take about two minutes the first time))"
@@ -40,6 +40,16 @@ soak: ## random programs on the CPU and the simulator at once, for SOAK_SECONDS 
 fuzz: ## fuzz the socket's messages, the settings and the tuning file, FUZZ_SECONDS (120) each
 	@mk/install-packages $(BUILD_PACKAGES) $(FUZZ_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s fuzz-run
+
+mutants: ## plant protocol bugs in a copy of the source, and see that the tests catch each
+	@mk/install-packages $(TEST_PACKAGES)
+	@$(MAKE) $(PARALLEL) -s test-long-mutants
+
+sanitize: ## the suites under ASan and UBSan, then under TSan
+sanitize-quick: ## a slice of that
+sanitize sanitize-quick:
+	@mk/install-packages $(TEST_PACKAGES)
+	@$(MAKE) $(AGAIN) $(if $(filter sanitize,$@),test-long-sanitize,test-quick-sanitize)
 
 compare: ## the CPU back end beside Open MPI and MPICH
 	@mk/install-packages $(BUILD_PACKAGES) $(MPI_PACKAGES)

@@ -1,0 +1,173 @@
+"""The bugs to plant, and the check of `make test` that must catch each."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Check:
+    program: str
+    test: str
+    options: str = ""
+    settings: str = ""
+
+    def __str__(self):
+        return f"{self.program}: {self.test}"
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    file: str
+    old: str  # must be in the file exactly once
+    new: str
+    check: Check
+    symptom: str  # a regular expression for the check's output
+    # Globs for the kernels that get the bug. Creation runs all_gather_small, which is left out
+    # if the bug would be caught there and not by its check.
+    kernels: str = field(default="", kw_only=True)
+
+
+def scenario(name):
+    return Check("faults", name)
+
+
+def on_gpus(test, algorithm="one-shot"):
+    """As test_matrix.py runs it with multicast."""
+    seed = {"one-shot": 5, "two-shot": 6}[algorithm]
+    options = f"--device cuda -n 3 --effort quick --max-buffer-bytes 96K --seed {seed}"
+    return Check("conformance", test, options, f"CUDASIM_SEED={seed} ONEHOP_ALGORITHM={algorithm}")
+
+
+def on_cpu(test):
+    return Check("conformance", test, "-n 4")
+
+
+LANE = "kernels/gpu/lane.cuh"
+STEPS = "kernels/gpu/steps.cuh"
+RMSNORM = "kernels/gpu/rmsnorm.cu"
+CUDA = "host/backend/cuda"
+SHM = "host/backend/shm"
+
+ROUNDS = scenario("many rounds are right in any order of stores")
+MULTICAST_ROUNDS = scenario("many rounds are right in any order of multicast stores")
+BACK_TO_BACK = scenario("dependent launches are right however early they start")
+SIDE_WORDS = scenario("side words are right however late they come")
+MIXED = on_gpus("reuse/large_and_small_calls_alternate_with_one_rank_late")
+RESERVED = on_gpus("values/gathers_move_every_nan_and_reserved_word_unchanged")
+
+F32_ROUNDS = "*_shot_f32"
+BF16 = "one_shot_bf16* reduce_scatter_bf16*"
+GATHERS = "all_gather_any all_gather_whole"
+
+WRONG = r"should be 0x\w+, and is"
+HUNG = "did not take part in a call"
+BROKEN = f"{WRONG}|{HUNG}|but rank"
+NO_ERROR = r'got "success"|should be 0x7f'
+
+# fmt: off
+BUGS = [
+    Bug("the wrong stage is cleared", LANE,
+        "return {at, senders};",
+        "return {epoch & 1 ? at - args.stage_bytes : at + args.stage_bytes, senders};",
+        MIXED, BROKEN, kernels=BF16),
+    Bug("data is never cleared", STEPS,
+        "lane.clear<Batch>(taken);", "(void)taken;",
+        MIXED, WRONG, kernels=BF16),
+    Bug("there is one stage", LANE,
+        "(2 * blockIdx.x + (epoch & 1))", "(2 * blockIdx.x)",
+        MIXED, BROKEN, kernels=f"{BF16} {GATHERS}"),
+    Bug("one word of four is polled", LANE,
+        "largest = max(largest, largest_word(vectors[i]));",
+        "largest = max(largest, int32_t(vectors[i].words[0]));",
+        ROUNDS, BROKEN, kernels=F32_ROUNDS),
+    Bug("no fence between rounds", LANE,
+        "ptx::fence_system();", ";",
+        ROUNDS, BROKEN, kernels=F32_ROUNDS),
+    Bug("no block barrier between rounds", LANE,
+        "failed = __syncthreads_or(failed)", "if (is_last) failed = __syncthreads_or(failed)",
+        scenario("a warp that sits out the last round is not overtaken"), BROKEN,
+        kernels=F32_ROUNDS),
+    Bug("no block barrier before the epoch is written", LANE,
+        "failed = __syncthreads_or(failed)", "if (!is_last) failed = __syncthreads_or(failed)",
+        BACK_TO_BACK, BROKEN, kernels=BF16),
+    Bug("the epoch is read before the dependency wait", LANE,
+        "ptx::wait_for_previous_kernel();\n        epoch = ptx::load_on_device(state());",
+        "epoch = ptx::load_on_device(state());\n        ptx::wait_for_previous_kernel();",
+        BACK_TO_BACK, "comes before griddepcontrol.wait", kernels=BF16),
+    Bug("the next grid is let in before the peers are heard", LANE,
+        "ptx::wait_for_previous_kernel();",
+        "ptx::let_next_kernel_start();\n        ptx::wait_for_previous_kernel();",
+        scenario("two communicators may be launched in opposite orders"), HUNG,
+        kernels=f"{BF16} all_gather_*"),
+    Bug("no escape", LANE,
+        "max(largest_word(v), failed) >= OH_ESCAPE, 0", "failed, 0",
+        RESERVED, BROKEN, kernels=GATHERS),
+    Bug("a side word is left set", LANE,
+        "ptx::push(side_word(at, __ffs(escaped) - 1), OH_EMPTY);", ";",
+        SIDE_WORDS, WRONG, kernels=GATHERS),
+    Bug("a side word is not awaited", LANE,
+        "word = ptx::poll_word(side_word(at, i));", "word = ptx::poll_word(side_word(at, i)) & 15;",
+        SIDE_WORDS, WRONG, kernels=GATHERS),
+    Bug("a plain store goes to the multicast address", LANE,
+        "ptx::multicast(args.multicast + at, value);", "ptx::push(args.multicast + at, value);",
+        MULTICAST_ROUNDS, "only multimem instructions may touch", kernels=F32_ROUNDS),
+    Bug("our own multicast slot is read", LANE,
+        "in_world & ~us & ~failed",
+        "in_world & ~(uses_multicast() && is_data_thread() ? 0 : us) & ~failed",
+        MIXED, BROKEN, kernels="one_shot_bf16*"),
+    Bug("headers are not compared", LANE,
+        "if (difference && !failed)", "if (difference == 0x12345678)",
+        on_gpus("mismatch/different_types_or_operations_are_an_error"), NO_ERROR,
+        kernels="one_shot_*"),
+    Bug("the ticket is not checked", LANE,
+        "ticket != epoch && !failed", "ticket == epoch + 1",
+        scenario("calls that overlap are an error on all ranks"), "expected|should be",
+        kernels="one_shot_bf16*"),
+    Bug("a failed lane leaves its output alone", STEPS,
+        "lane.has_failed() && is_floating_point(args.dtype)", "false",
+        on_gpus("mismatch/a_graph_replayed_after_a_failure_gives_nan"), WRONG,
+        kernels="one_shot_*"),
+    Bug("RMSNorm's inbox is not emptied", RMSNORM,
+        "if (!lane.is_data_thread())\n", "if (false)\n",
+        on_gpus("rmsnorm/hidden_sizes_from_1_to_16384_are_right"), WRONG,
+        kernels="rmsnorm_*_small*"),
+    Bug("RMSNorm reads its sums with no block barrier", RMSNORM,
+        "__syncthreads();\n\n        Vector sums", "Vector sums",
+        on_gpus("rmsnorm/batches_of_any_number_of_rows_are_right"), WRONG,
+        kernels="rmsnorm_bf16"),
+
+    Bug("peers may push before a buffer's fill has run", f"{CUDA}/ladder.c",
+        "return OH_CU(StreamSynchronize, cuda->stream);", "return ONEHOP_OK;",
+        scenario("a slow rank is not taken for a broken link"), "did not reach"),
+    Bug("a handle is used before its owner has filled the buffer", f"{CUDA}/ladder.c",
+        "onehop_status status = oh_agree(world, reset(cuda));",
+        "onehop_status status = reset(cuda);",
+        scenario("no push reaches a buffer before its owner has filled it"), "did not reach"),
+    Bug("two-shot gathers into the half that it scattered into", f"{CUDA}/backend.c",
+        ".half_slot = geometry->slot_vectors / 2,", "",
+        ROUNDS, BROKEN),
+    Bug("ranks on one device each take half of it", f"{CUDA}/backend.c",
+        "capacity / 2 / sharers", "capacity / 2",
+        scenario("ranks on one small device share its room"), f"{HUNG}|not true"),
+    Bug("a count of 0 sends no header", f"{CUDA}/launch.c",
+        "oh_plan_call(", "if (!call->shape.count) return ONEHOP_OK;\n    oh_plan_call(",
+        on_gpus("mismatch/different_counts_are_an_error"), f"{NO_ERROR}|{HUNG}"),
+    Bug("a cudaIpc buffer is freed under its importers", f"{CUDA}/sharing.c",
+        "shared->mode == ONEHOP_SHARING_IPC || ", "",
+        scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS|not true"),
+
+    Bug("CPU: a slot is handed over before it is filled", f"{SHM}/collectives.c",
+        "        if (!filled)\n",
+        "        oh_shm_hand_over(shm);\n        shm->epoch--;\n        if (!filled)\n",
+        on_cpu("reuse/a_random_run_of_calls_is_right"), BROKEN),
+    Bug("CPU: epochs are compared by size", f"{SHM}/shm.h",
+        "memory_order_acquire) == epoch", "memory_order_acquire) >= epoch",
+        on_cpu("epochs/calls_are_right_as_the_epoch_wraps"), BROKEN),
+    Bug("CPU: only counts are compared", f"{SHM}/trade.h",
+        "header->kind == shm->kind && ", "",
+        on_cpu("mismatch/different_types_or_operations_are_an_error"), NO_ERROR),
+    Bug("CPU: a wait overlooks a departure", f"{SHM}/wait.c",
+        "left && !arrived", "false",
+        on_cpu("failures/a_rank_that_leaves_fails_only_the_calls_that_it_missed"), HUNG),
+]
+# fmt: on

@@ -227,8 +227,11 @@ onehop_status oh_settings_read(oh_settings *settings)
     onehop_status status = ONEHOP_OK;
 
     *settings = defaults;
-    for (size_t i = 0; !status && i < COUNT(table); i++)
-        status = read_one(&table[i], settings);
+    /* Backwards, so that the first bad one is reported. */
+    for (size_t i = COUNT(table); i-- > 0;) {
+        onehop_status its = read_one(&table[i], settings);
+        status = its ? its : status;
+    }
     oh_log_set_level(settings->log_level);
     warn_of_unknown_names();
     if (settings->fallback == ONEHOP_FALLBACK_DEFAULT)

@@ -34,7 +34,7 @@ typedef struct {
 } oh_settings;
 
 /* Reads the environment afresh, and sets the log's level. A bad value is ONEHOP_ERR_ARGUMENT,
- * naming the variable. */
+ * naming the variable; the others are still read. */
 onehop_status oh_settings_read(oh_settings *settings);
 
 /* Set around onehop_comm_create by an adapter whose calls wait for ever, but whose ranks are known

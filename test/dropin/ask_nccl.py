@@ -61,6 +61,12 @@ def answers(nccl):
         ("ncclCommInitAll", byref(comm), 1, None),
         ("ncclCommSplit", None, 0, 0, byref(comm), None),
     ]
+    if nccl.ncclGetVersion(byref(version)) == 0 and version.value >= 23200:
+        calls += [
+            ("ncclAllReduceConfig", None, None, one, 7, 0, None, None, None),
+            ("ncclCommGrow", None, 2, byref(unique_id), 5, byref(comm), None),
+            ("ncclCommGrow", None, 2, byref(unique_id), 1, None, None),
+        ]
     said = [
         [name, str(getattr(nccl, name)(*arguments)), str(nccl.ncclGetLastError(None))]
         for name, *arguments in calls

@@ -39,7 +39,7 @@ def test_a_late_rank_is_waited_for_and_named_once(jobs):
 
 
 def test_a_late_rank_is_an_error_only_with_a_timeout(jobs):
-    done = jobs.run("peer_never_calls", env={"ONEHOP_TIMEOUT": "2s"})
+    done = jobs.run("peer_never_calls", env={"ONEHOP_TIMEOUT": "3s"})
     assert re.search(f"state: {REMOTE}.*\nlast error: onehop: .*rank 1", done[0].out)
 
 
@@ -107,12 +107,20 @@ def test_a_bad_setting_is_named_once_and_nobody_waits_for_its_rank(jobs):
 def test_with_fallback_off_a_failed_set_up_is_an_error(jobs, making):
     own = {1: {"CUDASIM_FAIL": "cuModuleLoadData"}}
     for one in jobs.run("exercise", making=making, env=NEVER, own=own, statuses={0: 1, 1: 1}):
-        assert re.search("FAILED.* gave 2; last error: onehop: .*cuModuleLoadData.*never", one.log)
+        assert re.search(
+            "FAILED.* gave 2; last error: onehop: .*fall back.*cuModuleLoadData", one.log
+        )
 
 
 def test_with_fallback_off_a_rank_that_lacks_it_is_an_error(jobs):
     done = jobs.run("nothing", ending="never", drop_in=(0,), env=NEVER, statuses={0: 1})
-    assert re.search("last error: onehop: only 1 of its 2 ranks", done[0].log)
+    assert re.search("last error: onehop: .*only 1 of its 2 ranks", done[0].log)
+
+
+def test_with_fallback_off_a_bad_setting_is_an_error(jobs):
+    env = NEVER | {"ONEHOP_TIMEOUT": "soon"}
+    done = jobs.run("nothing", ending="never", env=env, statuses={0: 1, 1: 1})
+    assert re.search('last error: onehop: .*ONEHOP_TIMEOUT is "soon"', done[1].log)
 
 
 def test_an_nccl_before_2_18_is_left_alone(jobs):

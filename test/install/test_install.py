@@ -73,6 +73,14 @@ def test_the_interface_is_the_recorded_one(staged):
     output("abidiff", *options, *private, ROOT / "host/onehop.abi", prefix / "lib/libonehop.so")
 
 
+def test_the_installed_launcher_finds_the_installed_drop_in(build, staged, clean_env):
+    if not (build / "lib/libonehop-nccl.so").exists():
+        pytest.skip("this build has no NCCL drop-in")
+    prefix = (staged / "opt/x").resolve()
+    maps = output(prefix / "bin/onehop-run", "--nccl", "cat", "/proc/self/maps", env=clean_env)
+    assert f"{prefix}/lib/libonehop-nccl.so" in maps
+
+
 def test_the_library_exports_the_header_and_needs_libc_alone(staged):
     library = staged / "opt/x/lib/libonehop.so"
     header = (ROOT / "include/onehop.h").read_text()

@@ -55,8 +55,12 @@ static onehop_status find_address(oh_member *member, int size, char address[ONEH
                          "drop-in; if they do, set ONEHOP_MULTI_HOST=1");
     else
         status = oh_roll_call(&member->roll, size);
-    if (status && member->multi_host)
+    if (!status || !member->multi_host)
+        return status;
+    if (member->status || status == ONEHOP_ERR_UNSUPPORTED)
         return oh_hosts_share_address(member, size, member->status, address);
+    /* It could not look, and so cannot tell whether the others make the hidden call. */
+    member->strict = true;
     return status;
 }
 
@@ -94,8 +98,8 @@ static void tell_of_failure(oh_member *member)
 
     if (member->strict)
         oh_log(OH_LOG_ERROR, member->rank,
-               "NCCL communicator %d fails, since ONEHOP_FALLBACK is never: %s", member->number,
-               member->reason);
+               "NCCL communicator %d fails, and may not fall back on plain NCCL: %s",
+               member->number, member->reason);
     else
         oh_log(is_news && oh_roll_elect(&member->roll, member->status) ? OH_LOG_WARN : OH_LOG_INFO,
                member->rank, "NCCL communicator %d runs on plain NCCL: %s", member->number,
@@ -216,7 +220,7 @@ static int wait_for_stage(oh_member *member)
     pthread_mutex_unlock(&member->lock);
     if (member->stage != OH_REFUSED)
         return OH_NCCL_SUCCESS;
-    oh_set_error("%s%s", member->reason, member->strict ? " (ONEHOP_FALLBACK is never)" : "");
+    oh_set_error("set-up failed, and may not fall back on plain NCCL: %s", member->reason);
     return oh_report(ONEHOP_ERR_SYSTEM);
 }
 

@@ -33,8 +33,8 @@ typedef struct {
     int count;
     rank ranks[MOST_RANKS];
 } team;
-#define foreach(self, all)                                                                         \
-    for (rank *self = (all)->ranks; (self) < (all)->ranks + (all)->count; (self)++)
+/* Over the ranks of a team, as `self`. */
+#define foreach(all) for (rank *self = (all)->ranks; self < (all)->ranks + (all)->count; self++)
 
 /* From the command line: how communicators are made and ended. */
 extern const char *making, *ending;

@@ -117,7 +117,7 @@ void abort_when_done(team *world)
         team_end(world);
     meet();
     usleep(100000);
-    foreach (self, world) {
+    foreach (world) {
         ZERO(ncclCommGetAsyncError(self->comm, &state));
         SHOW(state);
     }

@@ -78,7 +78,7 @@ void team_make(team *all)
         ZERO(ncclGroupStart());
     ncclResult_t result = init_team(all);
     ZERO(settle(all, grouped ? ncclGroupEnd() : result));
-    foreach (self, all)
+    foreach (all)
         rank_describe(self);
 }
 
@@ -89,7 +89,7 @@ static void end_each(team *all, ncclResult_t (*end)(ncclComm_t), bool is_last)
 
     if (grouped)
         ZERO(ncclGroupStart());
-    foreach (self, all) {
+    foreach (all) {
         result = end(self->comm);
         CHECK(result == ncclSuccess || result == ncclInProgress);
     }
@@ -132,7 +132,7 @@ void team_end(team *all)
         SHOW(ncclAllReduce(data, data, 1, ncclFloat, ncclSum, all->ranks[0].comm, NULL));
     }
     end_each(all, strstr(ending, "abort") ? ncclCommAbort : ncclCommDestroy, true);
-    foreach (self, all)
+    foreach (all)
         ZERO(cuStreamDestroy(self->stream));
     all->count = 0;
 }
@@ -148,7 +148,7 @@ static void adopt(const team *parent, team *children, ncclResult_t result)
         if (children->ranks[i].comm)
             children->ranks[children->count++] = children->ranks[i];
     ZERO(settle(children, ncclSuccess));
-    foreach (self, children) {
+    foreach (children) {
         rank_describe(self);
         printf("child: rank %d of %d, on device %d\n", self->rank, self->size, self->device);
     }

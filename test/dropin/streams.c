@@ -57,14 +57,14 @@ void streams(team *world)
 {
     const rank *own = world->ranks;
     /* A non-blocking communicator launches from a thread of its own. */
-    CUstream fixed[] = {own->stream, new_stream(own), NULL,
-                        is_blocking() ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY};
+    CUstream fixed[4] = {own->stream, new_stream(own), NULL,
+                         is_blocking() ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY};
     chain self = chain_start(world);
     int steps = 0;
 
     add_by_nccl(&self, own->stream);
     for (steps++; steps < 13; steps++)
-        (steps % 3 ? add_by_all_reduce : add_by_nccl)(&self, fixed[steps % LENGTH(fixed)]);
+        (steps % 3 ? add_by_all_reduce : add_by_nccl)(&self, fixed[steps % 4]);
     /* A new stream may get the handle of one that was destroyed with work still in it. */
     for (; steps < 19; steps++) {
         CUstream brief = new_stream(own);

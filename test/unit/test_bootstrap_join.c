@@ -119,6 +119,18 @@ static void missing_ranks_are_named_on_every_rank_that_came(void **state)
     assert_missing(2, (int[]){0, 2}, 0, "rank 1, rank 3 did not join");
 }
 
+static void a_limit_on_joining_holds_where_calls_have_none(void **state)
+{
+    (void)state;
+    plan_ranks(2, 1);
+    ranks[0].settings.timeout_ms = ONEHOP_FOREVER;
+    oh_join_limit_ms = 50;
+    join_rank(&ranks[0]);
+    oh_join_limit_ms = 0;
+    assert_int_equal(ranks[0].status, ONEHOP_ERR_TIMEOUT);
+    assert_non_null(strstr(ranks[0].error, "rank 1"));
+}
+
 static void a_missing_rank_0_is_named_over_tcp_and_the_secret_is_not(void **state)
 {
     (void)state;
@@ -358,6 +370,7 @@ int main(void)
         RANKS_TEST(rank_0_twice_on_one_tcp_port_fails_all),
         RANKS_TEST(different_versions_are_both_shown),
         RANKS_TEST(missing_ranks_are_named_on_every_rank_that_came),
+        RANKS_TEST(a_limit_on_joining_holds_where_calls_have_none),
         RANKS_TEST(a_missing_rank_0_is_named_over_tcp_and_the_secret_is_not),
         RANKS_TEST(groups_at_their_own_names_make_communicators_one_after_another),
         RANKS_TEST(strangers_are_turned_away_and_the_job_starts_anyway),

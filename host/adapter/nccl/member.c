@@ -209,9 +209,12 @@ void oh_member_retire(oh_member *member)
     member->retired = true;
     if (member->handle)
         entry_of(member->handle, member)->handle = NULL;
-    for (oh_member *child = members; child && member->handle; child = child->next)
-        if (child->parent == member->handle && child->working && !child->handle)
-            child->retired = child->cancelled = true;
+    for (oh_member *child = members; child && member->handle; child = child->next) {
+        if (child->parent != member->handle || !child->working || child->handle)
+            continue;
+        child->retired = true;
+        child->cancelled = true;
+    }
     pthread_mutex_unlock(&lock);
     oh_members_reap();
 }

@@ -15,6 +15,7 @@ typedef struct {
     oh_bootstrap *bootstrap;
     oh_machine machine; /* from the CUDA back end's `create` */
     oh_routes routes;
+    uint32_t *fallback_stop; /* or NULL; for `run`: once it is set, the fallback's calls give NaN */
 } oh_world;
 
 /* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */

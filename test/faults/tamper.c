@@ -29,6 +29,11 @@ void refuse_next_launch(void)
     oh_cu.LaunchKernelEx = (PFN_cuLaunchKernelEx_v11060)(void (*)(void))refuse_launch;
 }
 
+void allow_launches(void)
+{
+    oh_cu.LaunchKernelEx = real_launch;
+}
+
 void delay_next_launch(int ms)
 {
     delay_ms = ms;

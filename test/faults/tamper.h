@@ -8,6 +8,8 @@
 void delay_next_launch(int ms);
 void delay_next_fill(int ms);
 void refuse_next_launch(void);
+/* Takes that back, if no launch has come. */
+void allow_launches(void);
 
 /* `name` is a driver call, such as "cuMemCreate". */
 void die_in(const rank *self, const char *name);

@@ -1,6 +1,7 @@
 /* A rank dies during creation, at its first use of a driver call. */
 #include "test/faults/scenario.h"
 #include "test/faults/tamper.h"
+#include "test/support/survivors.h"
 
 static void connect_while_a_rank_dies(rank *self, const scenario *given)
 {
@@ -16,6 +17,7 @@ static void connect_while_a_rank_dies(rank *self, const scenario *given)
     if (self->number == 2)
         delay_next_launch(200);
     CHECK_STATUS(self, onehop_comm_create(&config, &self->comm), ONEHOP_ERR_PEER_LOST, "rank 1");
+    check_death_was_prompt(self);
     CHECK_CU(self, CtxPushCurrent, context);
     CHECK_CU(self, CtxSynchronize);
     CHECK_CU(self, CtxPopCurrent, &popped);

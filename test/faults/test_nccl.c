@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "test/faults/scenario.h"
+#include "test/faults/tamper.h"
 #include "test/support/survivors.h"
 
 #define NCCL_SYSTEM_ERROR 2
@@ -126,6 +127,26 @@ static void destroy_after_an_unseen_error(rank *self, const scenario *given)
     CHECK_OK(self, onehop_comm_destroy(self->comm));
     self->comm = NULL;
     CHECK(self, IN_NCCL(cudasim_nccl_live)("communicators") == 0);
+}
+
+/* NCCL itself is well, and would give the sum of inputs that the lost call should have made. */
+static void replay_after_a_lost_launch(rank *self, const scenario *given)
+{
+    call calls[] = {{0}, {ALL_REDUCE, 8, ONEHOP_F32}};
+
+    prepare(self, given, ONEHOP_FOREVER, &calls[0]);
+    calls_place(self, calls, LENGTH(calls));
+    calls_fill(self, calls, LENGTH(calls));
+    graph_begin(self);
+    calls_submit(self, calls, 1);
+    graph replayed = graph_end(self);
+    graph_instantiate(self, &replayed);
+    refuse_next_launch();
+    CHECK_STATUS(self, call_start(self, &calls[1]), ONEHOP_ERR_CUDA);
+    allow_launches();
+    graph_launch(self, &replayed);
+    call_check_failed(self, &calls[0]);
+    graph_destroy(self, &replayed);
 }
 
 static void skip_a_call(rank *self, const scenario *given)
@@ -254,6 +275,8 @@ const scenario nccl_scenarios[] = {
     {"NCCL may be set not to block one thread's ranks", call_without_blocking, 2,
      "NCCL_COMM_BLOCKING=0 " ON_ONE_HOST, .layout = LAYOUT_ONE_THREAD},
     {"NCCL is ended even if its error comes just before", destroy_after_an_unseen_error, 2,
+     ON_ONE_HOST},
+    {"a refused launch leaves NaN in a replay of NCCL's call", replay_after_a_lost_launch, 2,
      ON_ONE_HOST},
     {"NCCL's call times out", skip_a_call, 2, ON_TWO_HOSTS, .is_long = true},
     {"a rank that has left fails only a call that needs it", leave_after_the_last_call, 2,

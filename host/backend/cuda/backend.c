@@ -239,20 +239,29 @@ static void destroy(void *state)
     free(cuda);
 }
 
+/* The caller may replay a graph as soon as it has heard, so the device hears first. */
+__attribute__((cold)) static onehop_status first_error(oh_cuda *cuda)
+{
+    oh_cuda_poll(cuda);
+    if (cuda->world->fallback_stop)
+        __atomic_store_n(cuda->world->fallback_stop, 1, __ATOMIC_SEQ_CST);
+    return oh_bootstrap_status(cuda->world->bootstrap, NULL);
+}
+
 static onehop_status run(void *state, const oh_call *call)
 {
     oh_cuda *cuda = state;
 
-    if (__builtin_expect(__atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_RELAXED), 0)) {
-        oh_cuda_poll(cuda);
-        return oh_bootstrap_status(cuda->world->bootstrap, NULL);
-    }
+    if (__builtin_expect(__atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_RELAXED), 0))
+        return first_error(cuda);
     onehop_status status = oh_cuda_launch(cuda, call);
     /* The peers have made this call, and would take our next one for it. */
-    if (__builtin_expect(status == ONEHOP_ERR_CUDA, 0))
-        return oh_bootstrap_fail(cuda->world->bootstrap, status, cuda->world->rank,
-                                 "rank %d could not launch a call: %s", cuda->world->rank,
-                                 onehop_last_error());
+    if (__builtin_expect(status == ONEHOP_ERR_CUDA, 0)) {
+        oh_bootstrap_fail(cuda->world->bootstrap, status, cuda->world->rank,
+                          "rank %d could not launch a call: %s", cuda->world->rank,
+                          onehop_last_error());
+        return first_error(cuda);
+    }
     return status;
 }
 

@@ -92,6 +92,7 @@ static onehop_status create(oh_world *world, void **state)
     if (!status) {
         world->routes.keeps_fp8 =
             self->nccl.version < OH_NCCL_FIRST_WITH_FP8 || world->machine.architecture < 90;
+        world->fallback_stop = &self->marks->stop;
         *state = self;
     } else if (started) {
         end(self, true);

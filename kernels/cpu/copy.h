@@ -9,14 +9,15 @@
 
 /* A turn of a main loop keeps this many vectors in registers. */
 #define STEP_VECTORS 4
-#define SHORTEST_HALVED_BYTES (32 << 10)
+/* Measured on Zen 4 with AVX-512, and on Zen 3, which gains sooner. */
+#define SHORTEST_HALVED_BYTES (VECTOR_BYTES == 64 ? 32 << 10 : 8 << 10)
 #define LONGEST_HALVED_BYTES (128 << 10)
 /* How far to read ahead in memory, where the CPU's own prefetcher stops at the end of each page. */
 #define MEMORY_AHEAD_BYTES 3072
 
 /* A main loop may take its steps from the two halves of a range in turn. The CPU then prefetches
- * both, which keeps more of a distant peer's lines on their way. Order is better for a range that
- * fits the first cache, for one that overflows the second, for many sources and for streaming. */
+ * both, which keeps more of a distant peer's lines on their way. Order is better for a short range,
+ * for one that overflows the core's caches, for many sources and for streaming. */
 typedef struct {
     size_t at, other; /* the offsets of this step and the next */
     size_t stride, steps_left, end;

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from spin import Case
+from spin import Case, ShmCase
 
 # With two vectors to a slot, 3 takes two rounds and 5 takes three; two-shot moves one a round.
 MIXED = (
@@ -58,4 +58,15 @@ LONG = {
     "3-ranks-wide": Case(3, 2, WIDE, vectors=4),
     "3-ranks-mismatch-2-threads": Case(3, 2, FEWEST, fault="MISMATCH"),
     "3-ranks-abort": Case(3, 1, FEWEST, fault="ABORT"),
+}
+
+SHM_QUICK = {
+    "2-ranks": ShmCase(2, hubs=1, sleeps=True, leaves=True),
+    "2-ranks-spinning": ShmCase(2, hubs=0),
+    "3-ranks-2-hubs": ShmCase(3, hubs=2),
+}
+
+SHM_LONG = {
+    "2-ranks-2-hubs": ShmCase(2, hubs=2, sleeps=True, leaves=True),
+    "3-ranks-1-hub": ShmCase(3, hubs=1),
 }

@@ -1,10 +1,10 @@
-"""Runs one exhaustive SPIN search of lane.pml and says what it found."""
+"""Runs one exhaustive SPIN search of lane.pml or shm.pml and says what it found."""
 
 import re
 import resource
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
 
@@ -15,6 +15,7 @@ class Violation(Enum):
     STALE = "no_stale_word_is_consumed"
     OVERWRITE = "no_live_word_is_overwritten"
     WRONG_RESULT = "no_wrong_result_is_accepted"
+    FALSE_LOSS = "no_rank_is_lost_that_has_sent"
     DEADLOCK = "invalid end state"
 
 
@@ -28,6 +29,31 @@ class Case:
     vectors: int = 2
     free_order: bool = False
     fault: str = "NONE"
+    model = "lane.pml"
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "RANKS": self.ranks,
+            "DATA_THREADS": self.data_threads,
+            "VECTORS": self.vectors,
+            "FREE_ORDER": int(self.free_order),
+            "CALLS": " ".join(f"OFFER({call})" for call in self.calls),
+            "FAULT": self.fault,
+        }
+
+
+@dataclass(frozen=True)
+class ShmCase:
+    """The parameters of shm.pml."""
+
+    ranks: int
+    hubs: int
+    sleeps: bool = False
+    leaves: bool = False
+    model = "shm.pml"
+
+    def settings(self) -> dict[str, object]:
+        return {name.upper(): int(value) for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)
@@ -50,18 +76,10 @@ class UnfinishedSearch(Exception):
     """The search found no violation, and did not visit every state."""
 
 
-def case_source(case: Case, mutant: str) -> str:
-    settings = {
-        "RANKS": case.ranks,
-        "DATA_THREADS": case.data_threads,
-        "VECTORS": case.vectors,
-        "FREE_ORDER": int(case.free_order),
-        "CALLS": " ".join(f"OFFER({call})" for call in case.calls),
-        "FAULT": case.fault,
-        "MUTANT": mutant,
-    }
+def case_source(case: Case | ShmCase, mutant: str) -> str:
+    settings = case.settings() | {"MUTANT": mutant}
     defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-    return defines + '#include "lane.pml"\n'
+    return defines + f'#include "{case.model}"\n'
 
 
 def build_verifier(source: str, folder: Path, limits: Limits) -> None:
@@ -98,7 +116,7 @@ def read_report(report: str, status: int) -> Outcome:
     return Outcome(None, states)
 
 
-def search(case: Case, folder: Path, limits: Limits, mutant: str = "NONE") -> Outcome:
+def search(case: Case | ShmCase, folder: Path, limits: Limits, mutant: str = "NONE") -> Outcome:
     """Replaces `folder`. There, `spin -t -p case.pml` replays a violation."""
     build_verifier(case_source(case, mutant), folder, limits)
     verifier = subprocess.run(

@@ -1,0 +1,270 @@
+/* The CPU protocol (docs/cpu.md), on every rank, for an endless run of calls.
+ *
+ * The file that includes this one defines the case:
+ *   RANKS, HUBS  with no hubs, every call is a trade
+ *   SLEEPS       whether a wait may sleep; if not, it spins
+ *   LEAVES       whether a rank may leave between two calls; needs SLEEPS
+ *   MUTANT       from the list below
+ */
+
+/* Calls. Two-shot, and a message of many rounds, are runs of TRADE. */
+#define TRADE 0
+#define EMPTY_TRADE 1 /* the slots change hands unwritten, as when the data fits the header */
+#define AT_HUBS 2
+
+/* Mutants: each breaks one rule. */
+#define NONE 0
+#define NO_RELEASE 1
+#define RELEASE_OF_STORES_ONLY 2
+#define NO_ACQUIRE 3
+#define NO_SLEEPER_FENCE 4
+#define BELL_BEFORE_EPOCH 5
+#define NAP_NEVER_ENDS 6
+#define ARRIVAL_BEFORE_DEPARTURE 7
+#define NO_FENCE_ON_LEAVING 8
+#define SLOTS_KEEP_THEIR_OWNER 9
+#define HUB_STEPS_FORWARD 10
+
+/* Properties, as in lane.pml. A sleeper that is never woken is a deadlock. */
+hidden byte no_stale_word_is_consumed, no_live_word_is_overwritten, no_rank_is_lost_that_has_sent;
+#define CHECK(property, condition) property = (condition); assert(property)
+
+#include "shm_memory.pml"
+
+/* Epochs wrap all the time. */
+#define WRAP 4
+#define NEXT(number) (((number) + 1) % WRAP)
+#define PREVIOUS(number) (((number) + WRAP - 1) % WRAP)
+#define TERM_TAG 1
+#define RESULT_TAG 2
+
+#define HOME(peer) (rank * RANKS + (peer))
+#define AWAY(peer) ((peer) * RANKS + rank)
+#if MUTANT == SLOTS_KEEP_THEIR_OWNER
+#define SENT(peer) HOME(peer)
+#define HELD(peer) AWAY(peer)
+#else
+#define HELD(peer) (epoch % 2 * AWAY(peer) + (1 - epoch % 2) * HOME(peer))
+#define SENT(peer) HELD(peer) /* what the next send gives away */
+#endif
+#define ARRIVED (SEEN_EPOCH(HELD(peer)) == epoch)
+
+byte newest;        /* the last call that any rank has started */
+bool behind[RANKS]; /* it has not started that one */
+
+byte asleep_on[RANKS]; /* a slot, plus 1 */
+bool nap_matters[RANKS];
+bool has_left[RANKS];
+bool failed;
+
+inline each_peer_below(limit) {
+    peer = (peer == rank -> peer + 1 : peer);
+    if
+    :: peer >= limit -> peer = 0; break
+    :: else
+    fi
+}
+
+/* FUTEX_WAKE, which starts with a full fence. */
+inline wake(slot) {
+    land_own_epochs();
+    asleep_on[peer] = (asleep_on[peer] == slot + 1 -> 0 : asleep_on[peer])
+}
+
+/* Gives `tag` in each slot, unless it is EMPTY. No fence parts the epochs from the bells. */
+inline send(new_epoch, receivers, tag) {
+    do
+    :: atomic {
+        each_peer_below(receivers);
+        if
+        :: tag != EMPTY -> store_slot(SENT(peer), tag)
+        :: else
+        fi;
+#if MUTANT == BELL_BEFORE_EPOCH
+        rung = bell[peer] == rank + 1
+    };
+    atomic {
+#endif
+        flying_epoch[SENT(peer)] = new_epoch;
+        epoch_writer[SENT(peer)] = rank + 1;
+#if !SLEEPS
+        /* To a peer that only spins, a late epoch is the same as being slow itself. */
+        land_epoch(SENT(peer));
+#endif
+        peer++
+    }
+    od;
+#if SLEEPS
+    do
+    :: atomic {
+        each_peer_below(receivers);
+        rung = (MUTANT == BELL_BEFORE_EPOCH -> rung : bell[peer] == rank + 1)
+    };
+    d_step {
+        if
+        :: rung -> wake(SENT(peer))
+        :: else
+        fi;
+        rung = false;
+        peer++
+    }
+    od;
+#endif
+    epoch = new_epoch
+}
+
+/* Ends the rank if `peer` has left without sending. The load of `has_left` is an acquire. */
+inline look_for_departure() {
+#if MUTANT == ARRIVAL_BEFORE_DEPARTURE
+    missing = !ARRIVED;
+    missing = missing && has_left[peer];
+#else
+    missing = has_left[peer];
+    missing = missing && !ARRIVED;
+#endif
+    atomic {
+        if
+        :: missing ->
+            CHECK(no_rank_is_lost_that_has_sent, behind[peer]);
+            failed = true
+        :: else
+        fi;
+        missing = false
+    }
+}
+
+/* FUTEX_WAIT, with a full fence between the bell and the kernel's load of the epoch. A nap ends by
+ * itself, but here only if the epoch was in flight at that load, or to see a failure. So a wake-up
+ * that is lost in any other way is a deadlock. */
+inline nap(stale) {
+    d_step {
+        land_own_epochs();
+        if
+        :: MUTANT != NO_SLEEPER_FENCE -> bell[rank] = late_bell[rank]
+        :: else
+        fi;
+        CHECK(no_stale_word_is_consumed, ARRIVED || epoch_at[HELD(peer)] == stale);
+        asleep_on[rank] = (ARRIVED -> 0 : HELD(peer) + 1);
+        nap_matters[rank] = epoch_writer[HELD(peer)] != NOBODY && MUTANT != NAP_NEVER_ENDS
+    };
+    d_step {
+        !asleep_on[rank] || (nap_matters[rank] && ARRIVED) || has_left[peer] || failed ->
+        asleep_on[rank] = 0;
+        nap_matters[rank] = false
+    }
+}
+
+inline await(stale) {
+    if
+    :: ARRIVED
+    :: d_step { !ARRIVED -> late_bell[rank] = peer + 1 };
+        do
+        :: d_step { ARRIVED -> bell[rank] = NOBODY; late_bell[rank] = NOBODY }; break
+        :: else ->
+#if LEAVES
+            look_for_departure();
+            if
+            :: failed -> goto done
+            :: else
+            fi;
+#endif
+            nap(stale)
+        od
+    fi
+}
+
+/* Expects `tag` in each slot, unless it is EMPTY. */
+inline receive(senders, stale, tag) {
+    do
+    :: atomic {
+        each_peer_below(senders);
+        early = (MUTANT == NO_ACQUIRE -> word[HELD(peer)] : EMPTY);
+#if SLEEPS
+    };
+    await(stale);
+    atomic {
+#else
+        CHECK(no_stale_word_is_consumed, ARRIVED || epoch_at[HELD(peer)] == stale);
+        ARRIVED;
+#endif
+        if
+        :: tag != EMPTY -> load_slot(HELD(peer), tag, early)
+        :: else
+        fi;
+        early = EMPTY;
+        peer++
+    }
+    od
+}
+
+/* The first rank to reach a call chooses it. */
+inline start_call() {
+    if
+    :: !behind[rank] ->
+        for (peer : 0 .. RANKS - 1) { assert(!behind[peer]); behind[peer] = true }
+        peer = 0;
+        if
+        :: newest = TRADE
+        :: newest = EMPTY_TRADE
+        :: HUBS -> newest = AT_HUBS
+        fi
+    :: else
+    fi;
+    behind[rank] = false;
+    call = newest
+}
+
+#define IS_HUB (rank < HUBS)
+#if MUTANT == HUB_STEPS_FORWARD
+#define BACK NEXT
+#define AHEAD PREVIOUS
+#else
+#define BACK PREVIOUS
+#define AHEAD NEXT
+#endif
+
+proctype run_rank(byte rank) {
+    byte epoch, peer, call, early;
+    bool rung, missing;
+
+    do
+    :: atomic { start_call() };
+        if
+        :: call == AT_HUBS ->
+            send(NEXT(epoch), HUBS, TERM_TAG);
+            receive(IS_HUB * RANKS, PREVIOUS(epoch), TERM_TAG);
+            send(BACK(epoch), IS_HUB * RANKS, RESULT_TAG);
+            receive(HUBS, AHEAD(epoch), RESULT_TAG)
+        :: else ->
+            send(NEXT(epoch), RANKS, (call == TRADE) * TERM_TAG);
+            receive(RANKS, PREVIOUS(epoch), (call == TRADE) * TERM_TAG)
+        fi
+    /* The peers hear of it through a socket, so after a fence. */
+    :: d_step {
+        LEAVES ->
+        if
+        :: MUTANT != NO_FENCE_ON_LEAVING -> land_own_epochs()
+        :: else
+        fi;
+        has_left[rank] = true
+    }; break
+    od;
+done:
+    skip
+}
+
+init {
+    byte index;
+
+    atomic {
+        for (index : 0 .. SLOTS - 1) {
+            if
+            :: SLEEPS && index / RANKS != index % RANKS -> run deliver_epoch(index)
+            :: else
+            fi
+        }
+        for (index : 0 .. RANKS - 1) {
+            run run_rank(index)
+        }
+    }
+}

@@ -93,8 +93,9 @@ def check_a_gather_or_scatter_along_the_batch_is_refused(me):
                 warmup_runs=runs,
                 max_batch_size=48,
             )
-            with raises(ValueError, "bucket's batch, 48"):
-                graphs(x=me.empty([33, 4]))
+            for _ in range(2):
+                with raises(ValueError, "bucket's batch, 48"):
+                    graphs(x=me.empty([33, 4]))
 
 
 def check_a_gather_along_another_dimension_is_not(me):

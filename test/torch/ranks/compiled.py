@@ -27,6 +27,17 @@ class WithOperator(torch.nn.Module):
         return torch.ops.onehop.all_reduce(x * 2) * 2
 
 
+class InGroup(torch.nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        self.group = group
+
+    def forward(self, x):
+        x = x * 2
+        dist.all_reduce(x, group=self.group)
+        return torch.ops.onehop.all_reduce(x, "max", self.group.group_name) * 2
+
+
 def gather_and_scatter(x):
     size = dist.get_world_size()
     whole = torch.ops.onehop.all_gather(x, size)
@@ -78,6 +89,10 @@ def check_the_operator_by_default(me):
 
 def check_the_operator_with_less_overhead(me):
     compile_and_run(me, WithOperator(), "reduce-overhead", doubled_sum)
+
+
+def check_a_group_that_the_module_holds(me):
+    compile_and_run(me, InGroup(dist.new_group()), None, doubled_sum, 0)
 
 
 def check_shapes_that_depend_on_the_world_size(me):

@@ -86,12 +86,15 @@ def raises(kind, pattern=""):
 @contextlib.contextmanager
 def on_onehop(calls=None, group=None):
     """Asserts that onehop, and not Gloo or NCCL, ran that many calls; by default, any."""
-    group = group or dist.group.WORLD
-    before = group.onehop_calls()
+
+    def count():
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return (group or dist.group.WORLD).onehop_calls()
+
+    before = count()
     yield
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    made = group.onehop_calls() - before
+    made = count() - before
     assert made > 0 if calls is None else made == calls, f"onehop ran {made} calls, not {calls}"
 
 

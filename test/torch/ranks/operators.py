@@ -1,5 +1,7 @@
 """torch.ops.onehop."""
 
+import gc
+
 import torch
 import torch._dynamo
 import torch.distributed as dist
@@ -95,6 +97,7 @@ def check_no_path_keeps_a_tensor(me):
     for eps, weight in [(-1, tensor[0]), (1, tensor)]:
         with raises(RuntimeError):
             ops.all_reduce_rmsnorm(tensor, tensor, weight, eps)
+    gc.collect()  # The exceptions' frames hold arguments.
     # CUDA graphs in compiled code refuse a tensor that outlives its last use.
     results.append(functional.all_reduce(tensor, "sum", dist.group.WORLD).wait())
     assert tensor._use_count() == before

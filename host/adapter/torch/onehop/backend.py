@@ -45,6 +45,7 @@ class OnehopGroup(ProcessGroup):
     ) -> None:
         super().__init__(rank, size)
         self._store, self._size, self._timeout = store, size, timeout
+        self._global_ranks = global_ranks or list(range(size))
         self._names = [name] if global_ranks else [name, ""]
         self._label = "onehop"
         if global_ranks:
@@ -266,6 +267,19 @@ class OnehopGroup(ProcessGroup):
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+    def split_group(
+        self, ranks: list[int], timeout: timedelta, opts: Any, group_name: str, **keywords: Any
+    ) -> "OnehopGroup | None":
+        if self.rank() not in ranks:
+            return None
+        store = dist.PrefixStore(f"{group_name}/", self._store)
+        members = [self._global_ranks[rank] for rank in ranks]
+        place = ranks.index(self.rank()), len(ranks)
+        group = OnehopGroup(store, *place, timeout, group_name, members, opts)
+        group._set_group_name(group_name)
+        group._set_group_desc(keywords.get("group_desc") or "undefined")
+        return group
 
     def abort(self) -> None:
         for on in filter(None, self._communicators.values()):

@@ -171,7 +171,8 @@ class BucketedGraphs(torch.nn.Module):
 
     def _capture(self, bucket: _Bucket, device: torch.device) -> "torch.cuda.CUDAGraph":
         with torch.cuda.device(device):
-            if not self._pool_and_stream:
+            # A pool ends with its last graph, so that of a refused capture is of no use.
+            if not self._pool_and_stream or not self.captured:
                 self._pool_and_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             graph = torch.cuda.CUDAGraph()
             # Other threads, such as NCCL's watchdog, go on calling CUDA.

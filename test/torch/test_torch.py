@@ -1,0 +1,65 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.timeout(600)
+
+EAGER = ["backend", "ordering", "failures", "hosts", "others", "bucketed", "vllm_class"]
+
+
+def test_the_wheel_serves_every_python_and_links_no_pytorch(wheel, site):
+    assert "-cp310-abi3-" in wheel.name
+    assert (site / "onehop/py.typed").exists() and (site / "onehop/lib/libonehop.so.0").exists()
+    dynamic = subprocess.check_output(["readelf", "-d", site / "onehop/_native.abi3.so"], text=True)
+    for needed in re.findall(r"NEEDED.*\[(.*)\]", dynamic):
+        assert re.match(r"lib(c|m|dl|rt|pthread|gcc_s)\.so|ld-linux", needed)
+
+
+def test_the_drop_ins_paths_are_printed_without_pytorch(build, site):
+    def print_paths(*options):
+        command = [sys.executable, "-S", "-m", "onehop", *options]
+        return subprocess.run(command, cwd=site, capture_output=True, text=True)
+
+    done = print_paths()
+    if not (build / "lib/libonehop-nccl.so").exists():
+        assert done.returncode == 1 and "without nvcc" in done.stderr
+        return
+    paths = [site / "onehop/lib" / f"libonehop-{name}.so" for name in ("nccl", "nccl-path")]
+    assert done.stdout.splitlines() == [str(path) for path in paths]
+    assert print_paths("--preload").stdout == f"{paths[0]}\n"
+    assert print_paths("--by-path").stdout == f"{paths[1]}\n"
+    assert "ncclAllReduce" in subprocess.check_output(["nm", "-D", paths[0]], text=True)
+    assert paths[1].exists()
+
+
+def test_two_ranks(run_checks):
+    run_checks(2, *EAGER, "operators")
+
+
+def test_three_ranks(run_checks):
+    run_checks(3, *EAGER, "operators/*[!k]")  # All but opcheck, which is slow.
+
+
+def test_a_spawned_script_needs_only_the_name_and_hears_of_a_killed_rank(torch_python, tmp_path):
+    output = torch_python(Path(__file__).parent / "ranks/killed.py", tmp_path / "meeting")
+    assert "rank 0 has 3.0" in output and "rank 1 has 3.0" in output
+    assert re.search("caught: onehop: .*rank 1", output)
+    assert "exit codes: [0, -9]" in output
+
+
+def test_compiled_code_is_reused_by_a_second_launch_and_right_at_other_sizes(run_checks, tmp_path):
+    compiled = "--cache", tmp_path / "cache", "compiled"
+    run_checks(2, *compiled, CACHE_MUST="miss")
+    run_checks(2, *compiled, CACHE_MUST="hit")
+    run_checks(1, *compiled)
+    run_checks(3, *compiled)
+
+
+def test_the_example_under_torchrun(run_example):
+    output = run_example("--random-weights", "--backend", "onehop", "--tokens", "24")
+    tokens = ast.literal_eval(re.search(r"^\[\d+, .*\]$", output, re.M)[0])
+    assert len(tokens) == 24 and len(set(tokens)) > 8

@@ -94,11 +94,15 @@ static void nothing(team *world)
 static void tour(team *world)
 {
     team_exercise(world);
-    mixed_groups(world);
+    puts("done: plain calls");
     nested_groups(world);
+    puts("done: nested groups");
     streams(world);
+    puts("done: changing streams");
     graphs(world);
-    puts("the tour is over");
+    puts("done: graphs");
+    mixed_groups(world);
+    puts("done: mixed groups");
 }
 
 static scenario *find_scenario(const char *name)

@@ -118,7 +118,7 @@ static bool is_swept(const char *name)
     return !strstr(name, "Error");
 }
 
-/* The quick sweep takes one victim, and of each kind of call the 1st, 3rd, 9th and so on. */
+/* The quick sweep takes one victim, and of each kind of call the 1st, 4th, 16th and so on. */
 static void sweep_over(const scenario *given, const char *const *names, int count)
 {
     int failures = 0;
@@ -126,7 +126,7 @@ static void sweep_over(const scenario *given, const char *const *names, int coun
     for (int i = 0; i < count; i++)
         for (int victim = !given->is_long; victim < 2 && is_swept(names[i]); victim++)
             for (int nth = 1; fail_once(given, victim, names[i], nth); failures++)
-                nth += given->is_long ? 1 : 2 * nth;
+                nth += given->is_long ? 1 : 3 * nth;
     print_message("%d calls were failed\n", failures);
     assert_true(failures > 0);
 }

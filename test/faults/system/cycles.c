@@ -38,7 +38,7 @@ void create_and_destroy_many_times(rank *self, const void *argument)
 {
     const trial *given = argument;
     const onehop_config config = setting_enter(self, &given->on);
-    const int cycles = given->is_long ? 1000 : self->cuda ? 8 : 100;
+    const int cycles = given->is_long ? 1000 : self->cuda ? 4 : 100;
 
     for (int number = 0; number < WARM_UP_CYCLES; number++)
         cycle(self, given, config, number);

@@ -28,7 +28,7 @@ atomic_bool *hooks_listening;
 
 static atomic_int countdowns[HOOK_COUNT];
 static atomic_bool is_paused, has_failed;
-static atomic_long heap_blocks;
+static atomic_long calls[HOOK_COUNT], heap_blocks;
 
 void hooks_fail(hook which, int nth)
 {
@@ -46,6 +46,11 @@ bool hooks_have_failed(void)
     return has_failed;
 }
 
+long hooks_calls(hook which)
+{
+    return calls[which];
+}
+
 long hooks_heap_blocks(void)
 {
     return heap_blocks;
@@ -53,6 +58,7 @@ long hooks_heap_blocks(void)
 
 static bool is_due(hook which)
 {
+    calls[which] += !is_paused;
     if (is_paused || countdowns[which] <= 0 || --countdowns[which] != 0)
         return false;
     has_failed = true;

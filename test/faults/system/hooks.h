@@ -55,6 +55,8 @@ void hooks_fail(hook which, int nth);
 /* Calls that are made meanwhile neither fail nor count. */
 void hooks_pause(bool paused);
 bool hooks_have_failed(void);
+/* How many such calls have counted so far. */
+long hooks_calls(hook which);
 
 /* How many blocks of the heap the library holds. */
 long hooks_heap_blocks(void);

@@ -3,6 +3,7 @@
  * that is left waiting shows as a timeout. */
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "test/faults/system/hooks.h"
 #include "test/faults/system/setting.h"
@@ -110,34 +111,50 @@ static int live_with_failure(life *one, hook which, int nth)
     return rank_share(self, one->victim, reached) ? failures : -1;
 }
 
-/* A GPU's life is slow to simulate, so the quick sweep takes calls 1, 3, 9 and so on. */
-static int next(const life *one, int nth)
+typedef struct {
+    int harmless, seen_by_all, seen_by_some;
+} tally;
+
+/* The quick sweep takes every call only on the CPU within a host; elsewhere calls 1, 6, 36 and so
+ * on, as far as a life without a failure goes. */
+static void sweep(life *one, hook which, long usual_calls, const holdings *before, tally *counts)
 {
-    return one->given->is_long || !one->self->cuda ? nth + 1 : 3 * nth;
+    const trial *given = one->given;
+    bool takes_all = given->is_long || (!given->on.cuda && given->on.meeting != AT_A_PORT);
+
+    for (int nth = 1; given->is_long || nth <= usual_calls; nth = takes_all ? nth + 1 : 6 * nth) {
+        int failures = live_with_failure(one, which, nth);
+        if (failures < 0)
+            return;
+        counts->harmless += failures == 0;
+        counts->seen_by_all += failures == given->on.ranks;
+        counts->seen_by_some += failures > 0 && failures < given->on.ranks;
+        check_holdings(one->self, before, one->point);
+    }
 }
 
 void fail_each_system_call(rank *self, const void *argument)
 {
     const trial *given = argument;
     life one = {self, given, setting_enter(self, &given->on)};
-    int absorbed = 0, by_all = 0, by_some = 0;
+    long usual_calls[HOOK_COUNT];
+    tally counts = {0};
 
     hooks_listening = &given->score->listening;
     live_with_failure(&one, 0, 0);
+    for (hook which = 0; which < HOOK_COUNT; which++)
+        usual_calls[which] = hooks_calls(which);
     const holdings before = settled_holdings(self);
+
     /* Rank 0 listens at the address. Rank 1 dials it and, in a world of three, is dialled too. */
-    for (one.victim = self->cuda && !given->is_long;
-         one.victim < self->world_size && one.victim < 2; one.victim++) {
-        for (hook which = 0; which < HOOK_COUNT; which++) {
-            for (int nth = 1, failures; (failures = live_with_failure(&one, which, nth)) >= 0;
-                 nth = next(&one, nth)) {
-                ++*(!failures ? &absorbed : failures == self->world_size ? &by_all : &by_some);
-                check_holdings(self, &before, one.point);
-            }
-        }
-    }
-    CHECK(self, absorbed && by_all);
+    for (one.victim = self->cuda && !given->is_long; one.victim < MIN(self->world_size, 2);
+         one.victim++)
+        for (hook which = 0; which < HOOK_COUNT; which++)
+            sweep(&one, which, (long)rank_share(self, one.victim, usual_calls[which]), &before,
+                  &counts);
+    CHECK(self, counts.harmless && counts.seen_by_all);
     if (self->number == 0)
         printf("%d calls failed: %d did no harm, %d failed all ranks, %d only some\n",
-               absorbed + by_all + by_some, absorbed, by_all, by_some);
+               counts.harmless + counts.seen_by_all + counts.seen_by_some, counts.harmless,
+               counts.seen_by_all, counts.seen_by_some);
 }

@@ -6,7 +6,8 @@
  *           at any alignment.
  * Threads.  One thread at a time uses a communicator, and the caller keeps its GPU calls in order
  *           (one stream, or events). onehop_comm_abort, _status and _info may be called from any
- *           thread, up to the start of onehop_comm_destroy. Communicators are independent.
+ *           thread, up to the start of onehop_comm_destroy. Communicators are independent,
+ *           but for the calls that go to NCCL, whose own rules then apply (docs/planner.md).
  * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
  *           uses. No call changes the calling thread's current context.
  * Graphs.   A graph that holds a communicator's calls must not be launched after
@@ -252,7 +253,8 @@ onehop_status onehop_barrier(onehop_comm *comm);
 
 /* Put these around one thread's calls for many ranks: without them, a call that goes to NCCL can
  * block the host until the other ranks have made it. GPU calls are checked at once and enqueued at
- * the outermost end, taking the ranks in turn. CPU calls run at once. */
+ * the outermost end, taking the ranks in turn, which may reorder calls on different communicators.
+ * CPU calls run at once. */
 onehop_status onehop_group_start(void);
 onehop_status onehop_group_end(void);
 

@@ -4,11 +4,11 @@
 
 #define CALLS 4
 
-/* Each takes every lane that a device of a few SMs allows. */
+/* Each takes every lane that a device of a few SMs allows, with blocks of the largest size. */
 static void prepare_calls(rank *self, call calls[CALLS])
 {
     for (int i = 0; i < CALLS; i++)
-        calls[i] = (call){i % 3, 3000, ONEHOP_BF16};
+        calls[i] = (call){i % 3, 12800, ONEHOP_BF16};
     calls_place(self, calls, CALLS);
     calls_fill(self, calls, CALLS);
 }

@@ -23,8 +23,9 @@ ASAN_OPTIONS += verify_asan_link_order=0
 # Tests fork beside a communicator's threads. A sleep at exit would cost each rank a second.
 TSAN_OPTIONS += die_after_fork=0 atexit_sleep_ms=0
 # Python cannot load a sanitized library.
-export PYTEST_ADDOPTS := --deselect test/conformance/test_reference.py \
-                         --deselect test/unit/test_cpu_small_floats.py
+export PYTEST_ADDOPTS := $(addprefix --deselect test/,conformance/test_reference.py \
+    unit/test_cpu_small_floats.py dropin/test_loading.py dropin/test_real_nccl.py \
+    probe/test_paths.py::test_the_table_is_what_the_library_does)
 
 # The PTX interpreter stands for the hardware, and would take most of the time. The CPU's loops touch
 # only a rank's own buffers and shared slots, and TSan cannot follow a slot between two mappings.
@@ -49,7 +50,7 @@ $(call objects,$(wildcard kernels/cpu/*.c)): override CFLAGS += -Og -g1 \
     -fno-sanitize=null,nonnull-attribute,pointer-overflow,object-size
 
 SANITIZED_long  := $(filter test-unit test-conformance test-faults test-sim test-soak test-programs \
-                       test-dropin test-probe,$(TESTS))
+                       test-system-faults test-dropin test-probe,$(TESTS))
 SANITIZED_quick := sanitized-slice
 
 .PHONY: sanitized-long sanitized-quick sanitized-long-builds sanitized-quick-builds sanitized-slice

@@ -22,8 +22,8 @@ class Bug:
     new: str
     check: Check
     symptom: str  # a regular expression for the check's output
-    # Globs for the kernels that get the bug. Creation runs all_gather_small, which is left out
-    # if the bug would be caught there and not by its check.
+    # Globs for the kernels that get the bug. Never all_gather_small, which creation runs: a bug
+    # must be caught by its check, and not by the proof of the links.
     kernels: str = field(default="", kw_only=True)
 
 
@@ -98,7 +98,7 @@ BUGS = [
         "ptx::wait_for_previous_kernel();",
         "ptx::let_next_kernel_start();\n        ptx::wait_for_previous_kernel();",
         scenario("two communicators may be launched in opposite orders"), HUNG,
-        kernels=f"{BF16} all_gather_*"),
+        kernels=f"{BF16} {GATHERS}"),
     Bug("no escape", LANE,
         "max(largest_word(v), failed) >= OH_ESCAPE, 0", "failed, 0",
         RESERVED, BROKEN, kernels=GATHERS),
@@ -121,7 +121,7 @@ BUGS = [
         kernels="one_shot_*"),
     Bug("the ticket is not checked", LANE,
         "ticket != epoch && !failed", "ticket == epoch + 1",
-        scenario("calls that overlap are an error on all ranks"), "expected|should be",
+        scenario("calls that overlap are an error on all ranks"), HUNG,
         kernels="one_shot_bf16*"),
     Bug("a failed lane leaves its output alone", STEPS,
         "lane.has_failed() && is_floating_point(args.dtype)", "false",
@@ -148,13 +148,13 @@ BUGS = [
         ROUNDS, BROKEN),
     Bug("ranks on one device each take half of it", f"{CUDA}/backend.c",
         "capacity / 2 / sharers", "capacity / 2",
-        scenario("ranks on one small device share its room"), f"{HUNG}|not true"),
+        scenario("ranks on one small device share its room"), HUNG),
     Bug("a count of 0 sends no header", f"{CUDA}/launch.c",
         "oh_plan_call(", "if (!call->shape.count) return ONEHOP_OK;\n    oh_plan_call(",
         on_gpus("mismatch/different_counts_are_an_error"), f"{NO_ERROR}|{HUNG}"),
     Bug("a cudaIpc buffer is freed under its importers", f"{CUDA}/sharing.c",
         "shared->mode == ONEHOP_SHARING_IPC || ", "",
-        scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS|not true"),
+        scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS"),
 
     Bug("CPU: a slot is handed over before it is filled", f"{SHM}/collectives.c",
         "        if (!filled)\n",

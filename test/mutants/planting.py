@@ -36,7 +36,8 @@ class Copy:
         shutil.rmtree(self.root, ignore_errors=True)
         for folder in (*SOURCES, "test/sim"):
             shutil.copytree(ROOT / folder, self.root / folder)
-        shutil.copy(ROOT / "Makefile", self.root)
+        for file in ("Makefile", "test/requirements.txt"):
+            shutil.copy(ROOT / file, self.root / file)
         # No bug is planted in these, and they are the slowest to compile.
         loops = "obj/kernels/cpu"
         shutil.copytree(build / loops, self.root / "build" / loops, copy_function=shutil.copy)

@@ -63,7 +63,10 @@ static machine draw_machine(dice *roll, int ranks)
         {"pcie-nop2p", 4, 1, ONEHOP_SHARING_HOST},
     };
 
-    return ranks > 32 ? machines[4] : PICK(roll, machines);
+    /* The first five have multicast, and the fifth a GPU for every rank. */
+    return machines[ranks > 32
+                        ? 4
+                        : below(roll, one_in(roll, 2) ? 5 : sizeof machines / sizeof *machines)];
 }
 
 /* The fewest hosts of equal size that give each rank a GPU, if the machine has them; else 1. */
@@ -95,11 +98,11 @@ static void draw_gpus(program *made, dice *roll)
     made->sharing = gpus.best;
     if (world->hosts == 1) {
         world->layout = below(roll, LAYOUT_ONE_THREAD + 1);
-        if (one_in(roll, 2))
+        if (one_in(roll, 3))
             made->sharing += below(roll, ONEHOP_SHARING_HOST - gpus.best + 1);
     }
     const int sharers = howmany(world->ranks / world->hosts, gpus.gpus);
-    const bool wants_multicast = !one_in(roll, 4);
+    const bool wants_multicast = !one_in(roll, 6);
     made->multicast = wants_multicast && gpus.multicast && made->sharing <= ONEHOP_SHARING_VMM &&
                       world->ranks > 2 && sharers == 1;
 

@@ -30,6 +30,7 @@ static onehop_status connect_alike(rank *self, const scenario *given)
     char text[600];
     if (status) {
         snprintf(text, sizeof text, "%d %s", status, onehop_last_error());
+        fprintf(stderr, "%s\n", text);
     } else {
         onehop_explain(self->comm, ONEHOP_ALL_REDUCE, 4096, ONEHOP_F32, ONEHOP_SUM, &plan);
         snprintf(text, sizeof text, "%s", plan.reason);

@@ -56,8 +56,9 @@ ROWS = [
     Row("async and wait, onehop", "all_reduce(x, group=world, async_op=True).wait()", "x"),
     Row("onehop.all_reduce_", "ours_(x)", "x"),
     Row("onehop.all_reduce", "y = ours(x)", "y"),
-    Row("empty operator", "empty(x, 'sum', alone)"),
-    Row("onehop.all_reduce_, one rank", "ours_(x, 'sum', alone)"),
+    # One element and one rank leave the binding, and the library's least call.
+    Row("empty operator", "empty(one, 'sum', alone)"),
+    Row("onehop.all_reduce_, alone", "ours_(one, 'sum', alone)"),
 ]
 DEEPSPEED_ROWS = [
     Row("deepspeed.inference_all_reduce_", "deepspeed_(x)", "x"),
@@ -153,6 +154,7 @@ def main() -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     names = {
         "size": size,
+        "one": torch.zeros(1, dtype=torch.bfloat16),
         "all_reduce": dist.all_reduce,
         "world": dist.group.WORLD,
         "idle": Idle(rank, size),

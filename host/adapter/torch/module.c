@@ -4,6 +4,7 @@
 #include "adapter/torch/handle.h"
 #include "adapter/torch/operators.h"
 #include "adapter/torch/shim.h"
+#include "adapter/torch/shortcut.h"
 #include "adapter/torch/signals.h"
 
 #define FUNCTION(name)                                                                             \
@@ -112,6 +113,16 @@ FUNCTION(close)
     Py_RETURN_NONE;
 }
 
+static PyObject *run(oh_handle *handle, const oh_request *request)
+{
+    if (handle->device != ONEHOP_DEVICE_CPU && oh_handle_declines(handle, request))
+        Py_RETURN_FALSE;
+    PyThreadState *thread = PyEval_SaveThread();
+    onehop_status status = oh_handle_run(handle, request);
+    PyEval_RestoreThread(thread);
+    return status ? none_or_raise(status) : PyBool_FromLong(true);
+}
+
 static PyObject *py_run(PyObject *self, PyObject *const *given, Py_ssize_t count)
 {
     (void)self;
@@ -126,14 +137,23 @@ static PyObject *py_run(PyObject *self, PyObject *const *given, Py_ssize_t count
         .send = PyLong_AsVoidPtr(given[5]),
         .recv = PyLong_AsVoidPtr(given[6]),
     };
-    if (PyErr_Occurred())
-        return NULL;
-    if (handle->device != ONEHOP_DEVICE_CPU && oh_handle_declines(handle, &request))
-        Py_RETURN_FALSE;
-    PyThreadState *thread = PyEval_SaveThread();
-    onehop_status status = oh_handle_run(handle, &request);
-    PyEval_RestoreThread(thread);
-    return status ? none_or_raise(status) : PyBool_FromLong(true);
+    return PyErr_Occurred() ? NULL : run(handle, &request);
+}
+
+FUNCTION(set_up_shortcut)
+{
+    return oh_shortcut_set_up(given) ? none_or_raise(ONEHOP_OK) : NULL;
+}
+
+static PyObject *py_shortcut(PyObject *self, PyObject *const *given, Py_ssize_t count)
+{
+    oh_request request;
+
+    (void)self;
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "shortcut takes 3 arguments");
+    oh_handle *handle = oh_shortcut_read(given[0], given[1], given[2], &request);
+    return handle ? run(handle, &request) : PyBool_FromLong(false);
 }
 
 FUNCTION(takes)
@@ -209,6 +229,8 @@ static PyMethodDef functions[] = {
     ROW(open, METH_VARARGS),
     ROW(close, METH_O),
     ROW(run, METH_FASTCALL),
+    ROW(set_up_shortcut, METH_VARARGS),
+    ROW(shortcut, METH_FASTCALL),
     ROW(takes, METH_VARARGS),
     ROW(publish, METH_VARARGS),
     ROW(set_queued, METH_VARARGS),

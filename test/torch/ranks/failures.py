@@ -68,9 +68,10 @@ def check_ctrl_c_ends_a_wait_and_peers_hear_of_it(me):
                     call(torch.ones(2, 3), group)
                     raise AssertionError("the call returned")
             dist.barrier()
-            with raises(RuntimeError, "rank 0 (was interrupted|aborted)"):
-                dist.all_reduce(torch.ones(99), group=group)
-                dist.all_reduce(torch.ones(99), group=group)
+            with raises(RuntimeError, "rank 0 was interrupted"):
+                for _ in range(6000):
+                    group.check()
+                    time.sleep(0.01)
 
 
 def check_a_handler_that_returns_leaves_the_call_alone(me):

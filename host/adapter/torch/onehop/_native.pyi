@@ -1,5 +1,8 @@
 """The extension: see module.c and handle.h. Collectives, types and operations are onehop.h's."""
 
+from collections.abc import Mapping
+from typing import Any
+
 class Handle: ...
 
 def set_up(torch_library: str, error: type[Exception], main_thread: int, /) -> None: ...
@@ -23,6 +26,12 @@ def run(
     handle: Handle, collective: int, count: int, dtype: int, op: int, send: int, recv: int, /
 ) -> bool:
     """False if the call is declined."""
+
+def set_up_shortcut(
+    tensor: type, options: type, dtypes: Mapping[Any, int], ops_by_hash: Mapping[int, int], /
+) -> None: ...
+def shortcut(ready: dict[int, Handle], tensors: object, options: object, /) -> bool:
+    """Runs a process group's `allreduce`, if it is the common case."""
 
 def takes(handle: Handle, collective: int, count: int, dtype: int, op: int, /) -> bool: ...
 def publish(handle: Handle, name: str, /) -> None: ...

@@ -13,7 +13,6 @@ from torch.distributed import ProcessGroup, ReduceOp
 from . import _native, steps
 from .communicator import (
     ALL_GATHER,
-    ALL_REDUCE,
     BYTES,
     DTYPES,
     SUM,
@@ -55,10 +54,9 @@ class OnehopGroup(ProcessGroup):
 
         # A GPU's communicator waits for the first tensor, which tells the device.
         self._communicators: dict[torch.device, Communicator | None] = {}
-        self._ready: dict[int, _native.Handle] = {}  # by Tensor.get_device()
+        self._ready: dict[int, _native.Handle] = {}  # by the GPU's ordinal, or -1
         cpu = self.communicator(_CPU)
         self._queue = Queue(cpu) if cpu else None
-        self._queued = self._queue.waiting if self._queue else ()
 
     def _add_other_backends(self, name: str, global_ranks: list[int], options: Any) -> None:
         place = self.rank(), self._size
@@ -116,17 +114,23 @@ class OnehopGroup(ProcessGroup):
 
     def _run(self, planned: Sequence[Step | None], asynchronous: bool) -> _Result | bool:
         """Runs all the steps or, giving False, none of them."""
-        todo = [step for step in planned if step]
-        devices = {step.outputs[0].device for step in todo}
-        on = self.communicator(*devices) if len(devices) == 1 else None
-        if not on or len(todo) < len(planned) or not all(on.takes(step.call) for step in todo):
+        todo, outputs = [], []
+        for step in planned:
+            if not step:
+                return False
+            todo.append(step)
+            outputs += step.outputs
+        on = self.communicator(outputs[0].device) if outputs else None
+        if not on:
             return False
+        for step in todo:
+            if step.outputs[0].device != on.device or not on.takes(step.call):
+                return False
 
         def job() -> None:
             for step in todo:
                 step.run(on)
 
-        outputs = [output for step in todo for output in step.outputs]
         if self._queue and on is self._queue.communicator:
             if asynchronous:
                 return self._queue.add(job, outputs)
@@ -138,20 +142,11 @@ class OnehopGroup(ProcessGroup):
         work = self._run(planned, arguments[-1].asyncOp)
         return getattr(self._others, method)(*arguments) if work is False else work
 
-    def allreduce(self, tensors: Any, opts: Any = None, **keywords: Any) -> _Result:
-        if type(opts) is not c10d.AllreduceOptions:
-            tensors = _listed(tensors)
-            opts = _options(c10d.AllreduceOptions, keywords.get("op", opts))
-        tensor = tensors[0]
-        # The common case, in as few steps as Python can take.
-        if type(tensor) is Tensor and len(tensors) == 1 and not (opts.asyncOp or self._queued):
-            handle = self._ready.get(tensor.get_device())
-            dtype = DTYPES.get(tensor.dtype)
-            op = OPS.get(opts.reduceOp.op)
-            if handle and dtype is not None and op is not None and _is_flat(tensor):
-                data = tensor.data_ptr()
-                if _native.run(handle, ALL_REDUCE, tensor.numel(), dtype, op, data, data):
-                    return None
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> _Result:
+        if _native.shortcut(self._ready, tensors, opts):
+            return None
+        tensors = _listed(tensors)
+        tensor, opts = tensors[0], _options(c10d.AllreduceOptions, opts if op is None else op)
         step = steps.all_reduce(tensor, tensor, opts.reduceOp) if len(tensors) == 1 else None
         return self._serve([step], "allreduce", tensors, opts)
 
@@ -308,10 +303,6 @@ _SCATTER = _name("reduce_scatter_single", "_reduce_scatter_base")
 _SCATTER_COALESCED = _name("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
 
 
-def _is_flat(tensor: Tensor) -> bool:
-    return bool((tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous())
-
-
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
@@ -338,4 +329,5 @@ def _create(common: Any, nccl_options: Any) -> OnehopGroup:
     )
 
 
+_native.set_up_shortcut(Tensor, c10d.AllreduceOptions, DTYPES, OPS)
 dist.Backend.register_backend("onehop", _create, extended_api=True, devices=["cpu", "cuda"])

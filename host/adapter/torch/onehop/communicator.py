@@ -102,7 +102,9 @@ class Communicator:
 
     def run(self, call: Call, output: Tensor, input: Tensor) -> None:
         """Runs a call that it takes, on tensors of any strides and overlap."""
-        if _is_dense(input) and _is_dense(output) and not self._clash(call, output, input):
+        if _is_dense(input) and (
+            output is input or _is_dense(output) and not self._clash(call, output, input)
+        ):
             _native.run(self.handle, *call, input.data_ptr(), output.data_ptr())
             return
         with unrecorded():

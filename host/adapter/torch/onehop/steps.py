@@ -27,13 +27,20 @@ from .communicator import (
     unrecorded,
 )
 
+
+def _key(name: str) -> int:
+    """A ReduceOp's hash is the number of its kind, and far quicker to look up than its `op`."""
+    return int(getattr(ReduceOp, name))
+
+
 OPS = {
-    ReduceOp.SUM: SUM,
-    ReduceOp.PRODUCT: PRODUCT,
-    ReduceOp.MAX: MAX,
-    ReduceOp.MIN: MIN,
-    ReduceOp.AVG: AVG,
+    _key("SUM"): SUM,
+    _key("PRODUCT"): PRODUCT,
+    _key("MAX"): MAX,
+    _key("MIN"): MIN,
+    _key("AVG"): AVG,
 }
+_PREMUL_SUM = _key("PREMUL_SUM")
 
 
 class Step(NamedTuple):
@@ -53,8 +60,8 @@ def _expect(what: str, tensor: Tensor, like: Tensor, count: int) -> None:
 def _reduction(
     collective: int, output: Tensor, input: Callable[[], Tensor], op: ReduceOp
 ) -> Step | None:
-    kind = op.op
-    premultiplied = kind == ReduceOp.PREMUL_SUM and output.is_floating_point()
+    kind = hash(op)
+    premultiplied = kind == _PREMUL_SUM and output.is_floating_point()
     code = SUM if premultiplied else OPS.get(kind)
     call = None if code is None else describe(collective, output.numel(), output.dtype, code)
     if call is None:

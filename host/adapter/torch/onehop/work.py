@@ -146,7 +146,7 @@ class Queue:
 
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
-        self.waiting: deque[QueuedWork] = deque()  # the first may be running
+        self._waiting: deque[QueuedWork] = deque()  # the first may be running
         self.changing = threading.Lock()
         self._running = threading.RLock()
         self._wanted = threading.Event()
@@ -157,7 +157,7 @@ class Queue:
     def add(self, job: Callable[[], None], outputs: list[Tensor]) -> QueuedWork:
         work = QueuedWork(self, job, outputs)
         with self.changing:
-            self.waiting.append(work)
+            self._waiting.append(work)
             _native.set_queued(self.communicator.handle, True)
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="onehop", daemon=True)
@@ -171,11 +171,11 @@ class Queue:
 
     def finish(self, last: QueuedWork | None = None) -> None:
         """Runs the calls up to `last`, or all of them."""
-        while self.waiting and not (last and last.is_completed()):
+        while self._waiting and not (last and last.is_completed()):
             work = None
             try:
                 with self._running:
-                    work = self.waiting[0] if self.waiting else None
+                    work = self._waiting[0] if self._waiting else None
                     if work and not (last and last.is_completed()):
                         self._run_first(work)
             finally:
@@ -188,9 +188,9 @@ class Queue:
             work.run()
         finally:
             with self.changing:
-                if self.waiting and self.waiting[0] is work:
-                    self.waiting.popleft()
-                _native.set_queued(self.communicator.handle, bool(self.waiting))
+                if self._waiting and self._waiting[0] is work:
+                    self._waiting.popleft()
+                _native.set_queued(self.communicator.handle, bool(self._waiting))
 
     def _serve(self) -> None:
         while not self._closed:

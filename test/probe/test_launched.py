@@ -24,6 +24,17 @@ def test_hosts_without_nvlink_are_checked_through_nccl(launch, simulator, machin
     assert outcomes(report) == [("nvswitch", "vmm", True)] + [("none", "nccl", True)] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "variables"), [("h100x8", {"CUDASIM_NVML": 0}), ("nvl16", {"NCCL_P2P_DISABLE": 1})]
+)
+def test_so_are_hosts_whose_nvlink_is_unknown_or_ruled_out(
+    launch, simulator, machine, name, variables
+):
+    hosts = machine(name, hosts=2)
+    report = launch(TWO_HOSTS[1:], "--check", **simulator, CUDASIM_MACHINE=hosts, **variables)
+    assert (report.status, outcomes(report)) == (0, [("none", "nccl", True)])
+
+
 def test_one_host_without_nccl_leaves_such_a_job_no_path(launch, simulator, machine):
     ranks = [(0, {}), (1, {"ONEHOP_NCCL_LIBRARY": "/nonexistent"})]
     report = launch(ranks, "--check", **simulator, CUDASIM_MACHINE=machine("h100x8", hosts=2))

@@ -24,6 +24,20 @@ static int partner_of(int rank, int round, int count)
     return partner < count ? partner : NOBODY;
 }
 
+/* Between hosts, a job has only NCCL if a setting rules out fabric handles, or if they are refused
+ * and nothing tells of NVLink. */
+static oh_link_kind link_to_check(const probe_findings *findings, int a, int b)
+{
+    const probe_trial *fabric = &findings->modes[ONEHOP_SHARING_FABRIC];
+    oh_link_kind link = probe_link(findings, a, b);
+
+    if (probe_same_host(&findings->members[a], &findings->members[b]))
+        return link;
+    bool ruled_out = !(probe_allowed_modes(findings) >> ONEHOP_SHARING_FABRIC & 1);
+    bool refused = fabric->works == OH_NO && !fabric->lost_stores;
+    return ruled_out || (refused && link == OH_LINK_UNKNOWN) ? OH_LINK_NONE : link;
+}
+
 /* Pairs on PCIe or in host memory share their bridges, so they are timed one at a time. */
 static bool needs_quiet(oh_link_kind link)
 {
@@ -151,7 +165,7 @@ static onehop_status run_step(const probe_team *team, const int *partners)
         OH_TRY(probe_make_address(!oh_bootstrap_same_host(team->bootstrap, partner), address));
     OH_TRY(oh_bootstrap_all_gather(team->bootstrap, address, addresses, sizeof address));
     if (partner != NOBODY) {
-        ours.link = probe_link(findings, ours.a, ours.b);
+        ours.link = link_to_check(findings, ours.a, ours.b);
         check_pair(team, addresses[ours.a], &ours);
     }
     OH_TRY(oh_bootstrap_all_gather(team->bootstrap, &ours, ends, sizeof ours));
@@ -175,8 +189,8 @@ static onehop_status run_round(const probe_team *team, int round)
             int partner = partner_of(rank, round, findings->count);
             bool now =
                 partner != NOBODY &&
-                alone == (needs_quiet(probe_link(findings, rank, partner)) ? MIN(rank, partner)
-                                                                           : NOBODY);
+                alone == (needs_quiet(link_to_check(findings, rank, partner)) ? MIN(rank, partner)
+                                                                              : NOBODY);
             partners[rank] = now ? partner : NOBODY;
             any |= now;
         }

@@ -122,7 +122,7 @@ def test_names_from_a_file_stay_text(read):
     assert read(xml, "--json")["gpus"][0]["model"] == '"%s%n" \\ <é>?'
 
 
-@pytest.mark.parametrize("gpus", ["0,1,4,5", " 0-1, 4-5 ,\r", "GPU0,gpu1,GPU-51D00004,5"])
+@pytest.mark.parametrize("gpus", ["0,1,4,5", " 0-1, 4 - 5 ,\r", "GPU0,gpu1,GPU-51D00004,5"])
 def test_gpus_may_be_typed_in_several_ways(read, gpus):
     report = read(descriptions.h100x8(), "--json", "--gpus", gpus)
     assert [gpu["index"] for gpu in report["gpus"]] == [0, 1, 4, 5]
@@ -133,6 +133,7 @@ def test_gpus_may_be_typed_in_several_ways(read, gpus):
     [
         (["--gpus", "8"], "0 to 7"),
         (["--gpus", "-1"], '"-1"'),
+        (["--gpus", "0-"], '"0-"'),
         (["--gpus", "1,0-2"], "GPU1 twice"),
         (["--gpus", "3-1"], "backwards"),
         (["--gpus", "GPU-51d"], "starts 8 UUIDs"),

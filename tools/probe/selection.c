@@ -30,8 +30,8 @@ static onehop_status find_gpu(const probe_survey *survey, oh_span name, int *pos
         return oh_fail(ONEHOP_ERR_ARGUMENT, "--gpus has \"%.*s\", which starts %d UUIDs",
                        name.length, name.start, matches);
     if (!matches && !survey->count)
-        return oh_fail(ONEHOP_ERR_ARGUMENT, "--gpus has \"%.*s\", but no GPU was found",
-                       name.length, name.start);
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "--gpus has \"%.*s\", but no GPU was found%s%s",
+                       name.length, name.start, *survey->no_cuda ? ": " : "", survey->no_cuda);
     if (!matches)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "--gpus has \"%.*s\"; it takes numbers from 0 to %d, ranges and UUIDs, with "
@@ -42,16 +42,17 @@ static onehop_status find_gpu(const probe_survey *survey, oh_span name, int *pos
 
 static onehop_status find_range(const probe_survey *survey, oh_span item, int *first, int *last)
 {
-    const char *dash = memchr(item.start, '-', item.length);
+    oh_span from;
+    oh_span to;
 
-    if (!dash || dash == item.start || !strncasecmp(item.start, "gpu-", 4)) {
+    if (!oh_split(item, '-', &from, &to) || !from.length || !to.length ||
+        oh_is_one_of(from, "gpu")) {
         OH_TRY(find_gpu(survey, item, first));
         *last = *first;
         return ONEHOP_OK;
     }
-    int before = (int)(dash - item.start);
-    OH_TRY(find_gpu(survey, (oh_span){item.start, before}, first));
-    OH_TRY(find_gpu(survey, (oh_span){dash + 1, item.length - before - 1}, last));
+    OH_TRY(find_gpu(survey, from, first));
+    OH_TRY(find_gpu(survey, to, last));
     if (*last < *first)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "--gpus has \"%.*s\", which runs backwards",
                        item.length, item.start);

@@ -173,7 +173,7 @@ static void describe_machine(const bench_report *report, json_t *document)
     set(document, "versions", oh_versions_json(report->machine.driver_version, nccl->version));
     set(document, "nccl_absent", nccl->absent[0][0] ? oh_text_json(nccl->absent[0]) : NULL);
     set(document, "nccl_settings_absent", left_out);
-    set(document, "planner_basis", report->has_limits ? oh_text_json(report->basis) : NULL);
+    set(document, "planner_basis", report->has_limits ? oh_text_json(report->routes.basis) : NULL);
 }
 
 static json_t *describe_run(const bench_report *report)

@@ -39,7 +39,7 @@ static void start(const bench_report *report)
     if (gpu)
         print_nccl(report);
     if (report->has_limits)
-        printf("The planner's pick comes from %s.\n", report->basis);
+        printf("The planner's pick comes from %s.\n", report->routes.basis);
     printf("\n" COLUMNS, "collective", "tokens", "elements", "bytes", "time us", "p99 us",
            "algbw GB/s", "busbw GB/s", "check");
     if (report->has_limits)

@@ -9,6 +9,7 @@
 #include "bench/progress.h"
 #include "bench/result_file.h"
 #include "bench/tune.h"
+#include "driver/nccl.h"
 
 /* As many as one exchange of the bootstrap carries. */
 #define TIMES_AT_ONCE 1024
@@ -200,18 +201,29 @@ static int count_rows(const bench_options *options, int world_size)
     return count;
 }
 
+/* The benchmark's own communicator never falls back, so it cannot be asked. */
+static onehop_status foresee_routes(run *self)
+{
+    const oh_world *world = self->world;
+    oh_routes *routes = &self->report.routes;
+    int nccl = self->report.machine.nccl.version ?: OH_NCCL_FIRST_WITH_FP8;
+
+    self->report.has_limits = self->device != &bench_device_cpu && !self->rank.options->tuning_file;
+    if (!self->report.has_limits)
+        return ONEHOP_OK;
+    routes->has_kernels = true;
+    routes->fallback = ONEHOP_PATH_NCCL;
+    routes->keeps_fp8 = !oh_nccl_reduces_fp8(nccl, world->machine.architecture);
+    return oh_routes_find_limits(routes, &world->settings, &world->machine);
+}
+
 /* What only rank 0 needs, and what would fail it at the end. */
 static onehop_status prepare_report(run *self)
 {
-    const bench_options *options = self->rank.options;
-    bench_report *report = &self->report;
-    bool refused;
+    const char *csv_file = self->rank.options->csv_file;
 
-    report->has_limits = self->device != &bench_device_cpu && !options->tuning_file;
-    if (report->has_limits)
-        OH_TRY(oh_find_limits(self->world->settings.tuning, &self->world->machine, &report->limits,
-                              report->basis, &refused));
-    return options->csv_file ? bench_check_writable(options->csv_file) : ONEHOP_OK;
+    OH_TRY(foresee_routes(self));
+    return csv_file ? bench_check_writable(csv_file) : ONEHOP_OK;
 }
 
 static onehop_status start(run *self)
@@ -221,8 +233,8 @@ static onehop_status start(run *self)
     bench_report *report = &self->report;
     bench_seat seat = {0};
 
-    OH_TRY(oh_agree(world, world->rank == 0 ? prepare_report(self) : ONEHOP_OK));
     OH_TRY(self->device->open(&self->rank, &report->machine));
+    OH_TRY(oh_agree(world, world->rank == 0 ? prepare_report(self) : ONEHOP_OK));
     if (options->tuning_file)
         OH_TRY(bench_tune_start(&self->rank, &report->machine));
     oh_host_name(seat.host);

@@ -78,8 +78,7 @@ static onehop_status load(bench_nccl *self, const bench_census *census, oh_nccl_
                                                "processes that each have their own NCCL_HOSTID");
     OH_TRY(oh_nccl_open(self->world->settings.nccl_library, &self->table));
     self->facts->version = self->table.version;
-    if (fp8 &&
-        (self->table.version < OH_NCCL_FIRST_WITH_FP8 || self->world->machine.architecture < 90))
+    if (fp8 && !oh_nccl_reduces_fp8(self->table.version, self->world->machine.architecture))
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "for fp8 it needs version 2.24 and sm_90");
     return self->world->rank == 0 ? OH_NCCL(&self->table, GetUniqueId, id) : ONEHOP_OK;
 }

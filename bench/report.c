@@ -41,7 +41,7 @@ const char *bench_planned_path(const bench_report *report, const bench_row *row)
 {
     if (!report->has_limits || row->shape.collective == OH_RMSNORM)
         return NULL;
-    return oh_path_name(oh_choose_path(&report->limits, &row->shape));
+    return oh_path_name(oh_route(&report->routes, &row->shape));
 }
 
 double bench_algorithm_bandwidth(const bench_row *row, const bench_result *result)

@@ -4,7 +4,7 @@
 
 #include "bench/device.h"
 #include "bench/summary.h"
-#include "plan/tuning.h"
+#include "plan/routes.h"
 
 typedef struct {
     bool ran;
@@ -33,8 +33,8 @@ typedef struct {
     bool timed; /* false on a simulated device */
     bool right;
     bool has_limits, has_tuned;
-    oh_limits limits, tuned; /* the planner's; and those that --tune saved */
-    char basis[OH_BASIS_BYTES];
+    oh_routes routes; /* with has_limits: those of a communicator that may fall back */
+    oh_limits tuned;  /* with has_tuned: what --tune saved */
     int count;
     bench_outcome outcomes[BENCH_COLLECTIVES * BENCH_MAX_SIZES];
 } bench_report;

@@ -1,29 +1,16 @@
 #include "bench/tune.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "bench/result_file.h"
 #include "bench/switch_points.h"
+#include "plan/tuning.h"
 
 /* An old tuning file plays no part, and need not exist yet. */
 void bench_tune_set_environment(void)
 {
     unsetenv("ONEHOP_TUNING");
     setenv("ONEHOP_ALGORITHM", "one-shot", 1);
-}
-
-/* The file's other entries are kept, so it must be one that can be read. */
-static onehop_status check_file(const char *path)
-{
-    OH_TRY(bench_check_writable(path));
-    if (access(path, F_OK))
-        return ONEHOP_OK;
-    oh_tuning *tuning = malloc(sizeof *tuning);
-    onehop_status status =
-        tuning ? oh_tuning_read(path, tuning) : oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left");
-    free(tuning);
-    return status;
 }
 
 static onehop_status make_address(const oh_world *world, char address[ONEHOP_ADDRESS_BYTES])
@@ -44,7 +31,8 @@ static onehop_status check_run(const bench_rank *rank, const bench_machine *mach
     if (machine->nccl.absent[0][0])
         return oh_fail(ONEHOP_ERR_NCCL, "--tune needs NCCL to measure against: %s",
                        machine->nccl.absent[0]);
-    return check_file(rank->options->tuning_file);
+    OH_TRY(bench_check_writable(rank->options->tuning_file));
+    return oh_tuning_check_extensible(rank->options->tuning_file);
 }
 
 onehop_status bench_tune_start(bench_rank *rank, const bench_machine *machine)

@@ -3,20 +3,6 @@
 
 #include "api/comm.h"
 
-static void keep_every_call(oh_routes *routes, const char *obstacle)
-{
-    oh_keep_every_call(&routes->limits);
-    snprintf(routes->obstacle, sizeof routes->obstacle, "%s", obstacle);
-}
-
-static bool keeps_every_call(const oh_limits *limits)
-{
-    for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
-        if (limits->fallback_bytes[collective] != SIZE_MAX)
-            return false;
-    return true;
-}
-
 static onehop_status connect_nccl(onehop_comm *comm)
 {
     static atomic_bool warned;
@@ -35,7 +21,7 @@ static onehop_status connect_nccl(onehop_comm *comm)
     if (!routes->has_kernels)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "NCCL cannot take the calls (%s), and %s",
                        onehop_last_error(), routes->obstacle);
-    keep_every_call(routes, onehop_last_error());
+    oh_routes_keep_every_call(routes, onehop_last_error());
     if (world->rank == 0)
         oh_log(atomic_exchange(&warned, true) ? OH_LOG_INFO : OH_LOG_WARN, 0,
                "NCCL cannot take the large calls, so all run on onehop's kernels: %s",
@@ -49,14 +35,8 @@ static onehop_status connect_fallback(onehop_comm *comm)
     oh_routes *routes = &world->routes;
     bool declines = world->settings.fallback == ONEHOP_FALLBACK_DECLINE;
 
-    routes->fallback = ONEHOP_PATH_DECLINED;
-    if (world->device == ONEHOP_DEVICE_CPU)
-        keep_every_call(routes, "NCCL is for GPUs");
-    else if (world->machine.link == OH_LINK_SAME_GPU)
-        keep_every_call(routes, world->world_size > 1 ? "ranks share a GPU" : "there is one rank");
-    else if (world->settings.fallback == ONEHOP_FALLBACK_NEVER)
-        keep_every_call(routes, "the fallback is set to never");
-    else if (!declines && !keeps_every_call(&routes->limits))
+    if (oh_routes_need_nccl(routes, world->settings.fallback,
+                            world->device == ONEHOP_DEVICE_CPU ? NULL : &world->machine))
         OH_TRY(connect_nccl(comm));
 
     if (!routes->has_kernels && world->rank == 0)

@@ -145,9 +145,15 @@ bool oh_parse_switch(oh_span text, bool *on)
 oh_words oh_size_words(size_t bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
+    static const char *const quarters[] = {"0", "25", "5", "75"};
     oh_words words;
     int unit = 0;
 
+    if (bytes > 1024 && bytes % 1024 && bytes % 256 == 0) {
+        snprintf(words.text, sizeof words.text, "%zu.%s KiB", bytes / 1024,
+                 quarters[bytes % 1024 / 256]);
+        return words;
+    }
     for (; bytes && bytes % 1024 == 0 && unit < 3; unit++)
         bytes /= 1024;
     snprintf(words.text, sizeof words.text, "%zu %s", bytes, units[unit]);

@@ -46,7 +46,8 @@ typedef struct {
     char text[32];
 } oh_words;
 
-/* Exact, in the largest unit that divides it: "14 KiB", "100 B". */
+/* Exact, in the largest unit that divides it, or in quarters of a KiB: "14 KiB", "2.75 KiB",
+ * "100 B". */
 oh_words oh_size_words(size_t bytes);
 
 #endif

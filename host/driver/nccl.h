@@ -3,10 +3,17 @@
 #ifndef OH_DRIVER_NCCL_H
 #define OH_DRIVER_NCCL_H
 
+#include <stdbool.h>
+
 #include "base/error.h"
 
 #define OH_NCCL_OLDEST 21800
 #define OH_NCCL_FIRST_WITH_FP8 22400
+
+static inline bool oh_nccl_reduces_fp8(int version, int architecture)
+{
+    return version >= OH_NCCL_FIRST_WITH_FP8 && architecture >= 90;
+}
 
 typedef struct ncclComm *oh_nccl_comm;
 typedef struct {

@@ -104,3 +104,11 @@ void oh_keep_every_call(oh_limits *limits)
     for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
         limits->fallback_bytes[collective] = SIZE_MAX;
 }
+
+bool oh_keeps_every_call(const oh_limits *limits)
+{
+    for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
+        if (limits->fallback_bytes[collective] != SIZE_MAX)
+            return false;
+    return true;
+}

@@ -22,6 +22,7 @@ oh_limits oh_fit_limits(const oh_machine *machine);
 void oh_force_algorithm(oh_limits *limits, oh_algorithm algorithm);
 
 void oh_keep_every_call(oh_limits *limits);
+bool oh_keeps_every_call(const oh_limits *limits);
 
 /* Whether the general kernel would run the call. It is slower, so it keeps calls only up to
  * 1 / OH_GENERAL_DIVISOR of the limit. */

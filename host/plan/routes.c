@@ -1,72 +1,100 @@
 #include "plan/routes.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
 
-#include "base/text.h"
+#include "plan/tuning.h"
 
-static const char *subject(const oh_shape *shape)
+typedef struct {
+    char text[OH_MODEL_BYTES + 64];
+} machine_words;
+
+/* Links are named as the tuning file names them. */
+static machine_words describe(const oh_machine *machine)
 {
-    return oh_is_general(shape) ? " (of other than a bf16, fp16 or fp32 sum)" : "";
-}
+    char links[48] = ", sharing a GPU";
+    machine_words words;
 
-static const char *unit(const oh_shape *shape)
-{
-    return oh_is_sharded(shape->collective) ? " per rank" : "";
-}
-
-static void explain_ours(const oh_routes *routes, const oh_shape *shape, bool two_shots, FILE *text)
-{
-    size_t one_shot_bytes = routes->limits.one_shot_bytes;
-    bool falls_back = shape->collective != OH_RMSNORM && !*routes->obstacle &&
-                      oh_fallback_bytes(&routes->limits, shape) != SIZE_MAX;
-
-    fprintf(text, "%s%s takes %s", oh_collective_name(shape->collective),
-            falls_back ? subject(shape) : "", two_shots ? "two shots" : "one shot");
-    if (!oh_is_sharded(shape->collective) && one_shot_bytes != SIZE_MAX)
-        fprintf(text, " %s %s", two_shots ? "above" : "up to", oh_size_words(one_shot_bytes).text);
-    if (falls_back)
-        fprintf(text, ", and is onehop's below %s%s%s",
-                oh_size_words(oh_fallback_bytes(&routes->limits, shape)).text, unit(shape),
-                routes->keeps_fp8 && oh_is_general(shape) ? ", or in fp8, which this NCCL lacks"
-                                                          : "");
-    fprintf(text, ", by %s", routes->basis);
-    if (*routes->obstacle)
-        fprintf(text, "; nothing falls back: %s", routes->obstacle);
-}
-
-static void explain_fallback(const oh_routes *routes, const oh_shape *shape, onehop_path path,
-                             FILE *text)
-{
-    const char *name = oh_collective_name(shape->collective);
-
-    if (shape->collective == OH_RMSNORM)
-        fprintf(text, "%s never goes to NCCL, and %s", name, routes->obstacle);
-    else if (!routes->has_kernels)
-        fprintf(text, "%s%s", path == routes->fallback ? "" : "this NCCL cannot reduce fp8, and ",
-                routes->obstacle);
-    else if (oh_fallback_bytes(&routes->limits, shape) == 0)
-        fprintf(text, "%s is not expected to beat NCCL's at any size, by %s", name, routes->basis);
+    if (machine->link != OH_LINK_SAME_GPU)
+        snprintf(links, sizeof links, " with %s%s links", oh_link_name(machine->link),
+                 machine->multicast ? " multicast" : "");
+    if (machine->world_size == 1)
+        snprintf(words.text, sizeof words.text, "1 rank on %s", machine->model);
     else
-        fprintf(text, "%s%s is not expected to beat NCCL's from %s%s on, by %s", name,
-                subject(shape), oh_size_words(oh_fallback_bytes(&routes->limits, shape)).text,
-                unit(shape), routes->basis);
+        snprintf(words.text, sizeof words.text, "%d ranks on %s%s", machine->world_size,
+                 strcasecmp(machine->model, "mixed") ? machine->model : "mixed GPUs", links);
+    return words;
 }
 
-void oh_routes_explain(oh_routes *routes)
+static void say_why_none_fits(const char *path, const oh_tuning *tuning, const oh_machine *machine)
 {
-    for (int kind = 0; kind < 2 * OH_COLLECTIVES; kind++) {
-        const oh_shape shape = {.collective = kind / 2, .dtype = kind % 2 ? ONEHOP_I8 : ONEHOP_F32};
+    int nearest = 0;
 
-        for (onehop_path path = 0; path < OH_PATHS; path++) {
-            char *reason = routes->reasons[shape.collective][oh_is_general(&shape)][path];
-            FILE *text = fmemopen(reason, sizeof ***routes->reasons - 1, "w");
-            if (!text)
-                continue;
-            if (path <= ONEHOP_PATH_TWO_SHOT)
-                explain_ours(routes, &shape, path == ONEHOP_PATH_TWO_SHOT, text);
-            else
-                explain_fallback(routes, &shape, path, text);
-            fclose(text);
-        }
+    for (int i = 0; i < tuning->count; i++)
+        if (!strcasecmp(tuning->entries[i].machine.model, machine->model))
+            nearest = i;
+    oh_set_error("the tuning file %s is refused: it has no entry for %s; it has %s%s", path,
+                 describe(machine).text,
+                 tuning->count > 1 ? "others, one for "
+                 : tuning->count   ? "one for "
+                                   : "no entries",
+                 tuning->count ? describe(&tuning->entries[nearest].machine).text : "");
+}
+
+static onehop_status look_up(oh_routes *routes, const char *path, const oh_machine *machine)
+{
+    oh_tuning *tuning = malloc(sizeof *tuning);
+
+    if (!tuning)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for the tuning file");
+    onehop_status status = oh_tuning_read(path, tuning);
+    int index = status ? -1 : oh_tuning_find(tuning, machine);
+    if (index >= 0) {
+        routes->source = OH_MEASURED;
+        routes->limits = tuning->entries[index].limits;
+    } else if (!status && machine->link != OH_LINK_SAME_GPU && machine->link != OH_LINK_NONE) {
+        /* Where only one side can run a call, --tune has nothing to add to the file. */
+        routes->source = OH_TUNING_REFUSED;
+        say_why_none_fits(path, tuning, machine);
     }
+    free(tuning);
+    return status;
+}
+
+onehop_status oh_routes_find_limits(oh_routes *routes, const oh_settings *settings,
+                                    const oh_machine *machine)
+{
+    routes->source = OH_FITTED;
+    routes->limits = oh_fit_limits(machine);
+    if (*settings->tuning)
+        OH_TRY(look_up(routes, settings->tuning, machine));
+    if (machine->link == OH_LINK_SAME_GPU)
+        oh_keep_every_call(&routes->limits);
+    oh_force_algorithm(&routes->limits, settings->algorithm);
+    snprintf(routes->basis, sizeof routes->basis, "%s, for %s%s",
+             routes->source == OH_MEASURED ? "the tuning file's measurements"
+                                           : "the model fitted to published figures",
+             describe(machine).text,
+             settings->algorithm == OH_ALGORITHM_AUTO ? "" : ", and ONEHOP_ALGORITHM");
+    return ONEHOP_OK;
+}
+
+void oh_routes_keep_every_call(oh_routes *routes, const char *obstacle)
+{
+    oh_keep_every_call(&routes->limits);
+    snprintf(routes->obstacle, sizeof routes->obstacle, "%s", obstacle);
+}
+
+bool oh_routes_need_nccl(oh_routes *routes, onehop_fallback mode, const oh_machine *machine)
+{
+    routes->fallback = ONEHOP_PATH_DECLINED;
+    if (!machine)
+        oh_routes_keep_every_call(routes, "NCCL is for GPUs");
+    else if (machine->link == OH_LINK_SAME_GPU)
+        oh_routes_keep_every_call(routes, machine->world_size > 1 ? "ranks share a GPU"
+                                                                  : "there is one rank");
+    else if (mode == ONEHOP_FALLBACK_NEVER)
+        oh_routes_keep_every_call(routes, "the fallback is set to never");
+    return mode == ONEHOP_FALLBACK_NCCL && !oh_keeps_every_call(&routes->limits);
 }

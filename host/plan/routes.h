@@ -1,16 +1,22 @@
-/* A communicator's paths and the reasons for them, fixed at creation. Pure. */
+/* A communicator's paths and the reasons for them, fixed at creation. The probe and the benchmark
+ * foresee them with the same functions. */
 #ifndef OH_PLAN_ROUTES_H
 #define OH_PLAN_ROUTES_H
 
 #include "base/error.h"
-#include "plan/tuning.h"
+#include "plan/limits.h"
 
 #define OH_PATHS (ONEHOP_PATH_DECLINED + 1)
 #define OH_COLLECTIVES (OH_RMSNORM + 1)
+#define OH_BASIS_BYTES 256
+
+/* After a refusal the fit decides. */
+typedef enum { OH_FITTED, OH_MEASURED, OH_TUNING_REFUSED } oh_source;
 
 typedef struct {
     /* From the back end. */
     oh_limits limits;
+    oh_source source;
     char basis[OH_BASIS_BYTES]; /* where the limits come from */
     /* From whoever sets up the fallback. */
     onehop_path fallback; /* _NCCL or _DECLINED */
@@ -21,6 +27,17 @@ typedef struct {
     /* By collective, oh_is_general and path. */
     char reasons[OH_COLLECTIVES][2][OH_PATHS][OH_MESSAGE_BYTES + OH_BASIS_BYTES];
 } oh_routes;
+
+/* Sets the limits, their source and their basis, from the tuning file's entry for `machine` or else
+ * from the fit. With OH_TUNING_REFUSED, the last error says why. */
+onehop_status oh_routes_find_limits(oh_routes *routes, const oh_settings *settings,
+                                    const oh_machine *machine);
+
+/* Applies the fallback's mode to the limits, and gives whether any call is left for NCCL. Until the
+ * caller names NCCL as the fallback, those are declined. `machine` is NULL for CPU ranks. */
+bool oh_routes_need_nccl(oh_routes *routes, onehop_fallback mode, const oh_machine *machine);
+
+void oh_routes_keep_every_call(oh_routes *routes, const char *obstacle);
 
 /* Fills in the reasons from the rest. */
 void oh_routes_explain(oh_routes *routes);

@@ -82,21 +82,40 @@ static void compose(FILE *file, const document *old, const oh_tuning_entry *entr
     fwrite(old->text + end, 1, old->bytes - end, file);
 }
 
+/* A file that is missing or empty is one to start. */
+static onehop_status load_if_any(const char *path, document *old)
+{
+    struct stat about;
+
+    if (stat(path, &about) == 0 ? S_ISREG(about.st_mode) && !about.st_size : errno == ENOENT)
+        return ONEHOP_OK;
+    return load(path, old);
+}
+
+onehop_status oh_tuning_check_extensible(const char *path)
+{
+    document *old;
+
+    OH_TRY(new_document(&old));
+    onehop_status status = load_if_any(path, old);
+    free(old);
+    return status;
+}
+
 static onehop_status rewrite(const char *path, document *old, const oh_tuning_entry *entry)
 {
-    struct stat about = {.st_mode = 0644};
+    struct stat about;
+    mode_t permissions = stat(path, &about) ? 0644 : about.st_mode & 0777;
     char draft[PATH_MAX + 8];
 
-    if (stat(path, &about) == 0 ? about.st_size > 0 || !S_ISREG(about.st_mode) : errno != ENOENT)
-        OH_TRY(load(path, old));
+    OH_TRY(load_if_any(path, old));
     snprintf(draft, sizeof draft, "%s.XXXXXX", path);
     int fd = mkostemp(draft, O_CLOEXEC);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
     if (!file)
         return fail_system("write", path);
     compose(file, old, entry);
-    bool written =
-        !fflush(file) && !ferror(file) && !fchmod(fd, about.st_mode & 0777) && !fsync(fd);
+    bool written = !fflush(file) && !ferror(file) && !fchmod(fd, permissions) && !fsync(fd);
     /* Reading it back refuses what would pass a limit, or an entry that the format cannot hold. */
     onehop_status status = written ? load(draft, old) : fail_system("write", path);
     fclose(file);
@@ -133,60 +152,5 @@ onehop_status oh_tuning_save(const char *path, const oh_tuning_entry *entry)
     if (lock >= 0)
         close(lock);
     free(old);
-    return status;
-}
-
-static void describe(const oh_machine *machine, char text[OH_BASIS_BYTES])
-{
-    snprintf(text, OH_BASIS_BYTES, "%d ranks on %s with %s%s links", machine->world_size,
-             machine->model, oh_link_name(machine->link), machine->multicast ? " multicast" : "");
-}
-
-static void say_why_none_fits(const char *path, const oh_tuning *tuning, const oh_machine *machine)
-{
-    char wanted[OH_BASIS_BYTES];
-    char other[OH_BASIS_BYTES] = "no machine";
-    int nearest = 0;
-
-    for (int i = 0; i < tuning->count; i++)
-        if (!strcasecmp(tuning->entries[i].machine.model, machine->model))
-            nearest = i;
-    describe(machine, wanted);
-    if (tuning->count)
-        describe(&tuning->entries[nearest].machine, other);
-    oh_set_error("the tuning file %s is refused: it has no entry for %s; it has %s for %s", path,
-                 wanted, tuning->count > 1 ? "others, one" : "one", other);
-}
-
-onehop_status oh_find_limits(const char *path, const oh_machine *machine, oh_limits *limits,
-                             char basis[OH_BASIS_BYTES], bool *refused)
-{
-    const char *source = "the model fitted to published figures";
-    char key[OH_BASIS_BYTES];
-    document *loaded = NULL;
-    onehop_status status = ONEHOP_OK;
-
-    *limits = oh_fit_limits(machine);
-    *refused = false;
-    if (*path) {
-        OH_TRY(new_document(&loaded));
-        status = load(path, loaded);
-    }
-    /* Where only one side can run a call, there is nothing to measure. */
-    if (loaded && !status && machine->link != OH_LINK_NONE) {
-        int index = oh_tuning_find(&loaded->tuning, machine);
-        *refused = index < 0;
-        if (*refused) {
-            say_why_none_fits(path, &loaded->tuning, machine);
-        } else {
-            *limits = loaded->tuning.entries[index].limits;
-            source = "the tuning file's measurements";
-        }
-    }
-    free(loaded);
-    if (machine->link == OH_LINK_SAME_GPU)
-        oh_keep_every_call(limits);
-    describe(machine, key);
-    snprintf(basis, OH_BASIS_BYTES, "%s, for %.140s", source, key);
     return status;
 }

@@ -28,11 +28,10 @@ onehop_status oh_tuning_read(const char *path, oh_tuning *tuning);
  * changes whole or not at all, and keeps its other lines. */
 onehop_status oh_tuning_save(const char *path, const oh_tuning_entry *entry);
 
-/* The limits for `machine`: those of its entry in the file at `path`, or else, as with a path of
- * "", the fit's. `basis` says which, in words. If no entry fits, *refused is set and the last error
- * says why. */
-#define OH_BASIS_BYTES 224
-onehop_status oh_find_limits(const char *path, const oh_machine *machine, oh_limits *limits,
-                             char basis[OH_BASIS_BYTES], bool *refused);
+/* Fails if oh_tuning_save would refuse what the file now holds. */
+onehop_status oh_tuning_check_extensible(const char *path);
+
+/* The index of the entry with this machine's key, or -1. */
+int oh_tuning_find(const oh_tuning *tuning, const oh_machine *machine);
 
 #endif

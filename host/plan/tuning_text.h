@@ -14,7 +14,4 @@ onehop_status oh_tuning_parse(const char *text, size_t bytes, oh_tuning *tuning)
 
 void oh_tuning_print(FILE *file, const oh_tuning_entry *entry);
 
-/* The index of the entry with this machine's key, or -1. */
-int oh_tuning_find(const oh_tuning *tuning, const oh_machine *machine);
-
 #endif

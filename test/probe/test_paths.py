@@ -67,6 +67,18 @@ def test_the_table_is_what_the_library_does(
     assert len(paths) >= 12
 
 
+@pytest.mark.parametrize(("name", "keeps"), [("h100x8", False), ("pcie-p2p", True)])
+def test_fp8_stays_with_onehop_on_gpus_where_nccl_has_none(probe, simulator, name, keeps):
+    report = probe("--gpus", "0,1", **simulator, CUDASIM_MACHINE=name)
+    assert ("NCCL cannot reduce fp8 here" in report.words) == keeps
+
+
+def test_a_lone_gpu_is_not_told_to_tune(simulated, tmp_path):
+    (tmp_path / "tuning").write_text(TUNING)
+    report = simulated("--gpus", "0", ONEHOP_TUNING=tmp_path / "tuning")
+    assert (report.obstacles, report["paths"]["limits"]) == ({}, "fitted")
+
+
 def test_the_printed_table_has_the_tuning_files_sizes(probe, simulator, tmp_path):
     (tmp_path / "tuning").write_text(TUNING)
     report = probe("--gpus", "0-2", **simulator, ONEHOP_TUNING=tmp_path / "tuning")

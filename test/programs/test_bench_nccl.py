@@ -132,9 +132,18 @@ def test_our_kernel_runs_whatever_the_planner_would_pick(simulate, tmp_path):
     assert document["rows"][2]["path"].startswith("two-shot")
 
 
+def test_the_planner_keeps_fp8_where_nccl_has_none(simulate):
+    command = f"{BENCH} -n 2 --json all-reduce --graph-repeats 1 --elements 8192 --dtype"
+    for dtype, path in (("int8", "NCCL"), ("fp8e4m3", "one-shot")):
+        document = report(simulate(f"{command} {dtype}", CUDASIM_MACHINE="pcie-nop2p"))
+        assert column(document, "planner") == [path]
+
+
 @pytest.mark.parametrize("start", [f"@bin/onehop-run -n 3 {TUNE}", f"{TUNE} -n 3 --one-process"])
 def test_tuning_adds_an_entry_that_the_library_takes(simulate, tmp_path, start):
     path = tmp_path / "tuning.txt"
+    if "--one-process" in start:
+        path.touch()  # as mktemp leaves it
     done = simulate(f"{TUNE} -n 2 --tune", ONEHOP_TUNING=str(path))
     assert done.returncode == 0 and f"Saved in {path}" in done.stdout, done.stderr
     done = simulate(f"{start} --json --tune {path}", ONEHOP_LOG="info", CUDASIM_LEAKS="fail")

@@ -83,7 +83,12 @@ static void nothing_is_ours_without_a_link_or_on_many_pcie_ranks(void **state)
 static void each_limit_is_exact_and_has_its_reason(void **state)
 {
     static oh_routes routes = {
-        {1024, {4096, 2048, 512}}, "a basis", ONEHOP_PATH_NCCL, true, true, "", {{{""}}}};
+        .limits = {1024, {4096, 2048, 512}},
+        .basis = "a basis",
+        .fallback = ONEHOP_PATH_NCCL,
+        .keeps_fp8 = true,
+        .has_kernels = true,
+    };
     static const struct {
         oh_shape shape;
         onehop_path path;

@@ -12,6 +12,7 @@
 
 #include <cmocka.h>
 
+#include "plan/routes.h"
 #include "plan/tuning.h"
 
 #define HEAD "onehop-tuning 1\n"
@@ -52,12 +53,14 @@ static void assert_says(const char *words)
 
 static bool is_refused_for(oh_machine machine, oh_limits *limits)
 {
-    char basis[OH_BASIS_BYTES];
-    bool refused = false;
+    static oh_routes routes;
+    oh_settings settings = {0};
 
-    assert_int_equal(oh_find_limits(path, &machine, limits, basis, &refused), ONEHOP_OK);
-    assert_non_null(strstr(basis, refused ? "fitted" : "tuning file"));
-    return refused;
+    strcpy(settings.tuning, path);
+    assert_int_equal(oh_routes_find_limits(&routes, &settings, &machine), ONEHOP_OK);
+    assert_non_null(strstr(routes.basis, routes.source == OH_MEASURED ? "tuning file" : "fitted"));
+    *limits = routes.limits;
+    return routes.source == OH_TUNING_REFUSED;
 }
 
 /* The first text is version 1 as it is written, which every later release must read. */
@@ -144,6 +147,30 @@ static void a_file_for_another_machine_is_refused_and_the_fit_decides(void **sta
     }
 }
 
+static void ranks_with_nothing_to_tune_do_not_miss_an_entry(void **state)
+{
+    oh_limits limits;
+
+    (void)state;
+    assert_int_equal(oh_tuning_save(path, &sample), ONEHOP_OK);
+    for (int ranks = 1; ranks <= 2; ranks++)
+        assert_false(
+            is_refused_for((oh_machine){ranks, 90, OH_LINK_SAME_GPU, false, "L4"}, &limits));
+    assert_false(is_refused_for((oh_machine){16, 90, OH_LINK_NONE, false, "L4"}, &limits));
+}
+
+static void any_size_reads_back_as_it_was_saved(void **state)
+{
+    oh_tuning_entry entry = {sample.machine, {1280, {1536, 144128, 1048577}}};
+    oh_limits limits;
+
+    (void)state;
+    assert_int_equal(oh_tuning_save(path, &entry), ONEHOP_OK);
+    assert_non_null(strstr(read_file(), "all-gather-below = 140.75 KiB\n"));
+    assert_false(is_refused_for(entry.machine, &limits));
+    assert_memory_equal(&limits, &entry.limits, sizeof limits);
+}
+
 static void saving_replaces_one_entry_and_keeps_the_rest(void **state)
 {
 #define OTHER "gpu = L4\nlinks = pcie\nmulticast = off\nranks = 2\n" LIMITS
@@ -200,6 +227,8 @@ int main(void)
         TEST(a_broken_file_is_refused_with_its_line_and_cause),
         TEST(what_is_no_small_file_is_refused_at_once),
         TEST(a_file_for_another_machine_is_refused_and_the_fit_decides),
+        TEST(ranks_with_nothing_to_tune_do_not_miss_an_entry),
+        TEST(any_size_reads_back_as_it_was_saved),
         TEST(saving_replaces_one_entry_and_keeps_the_rest),
         TEST(saving_leaves_a_file_of_another_kind_alone),
         TEST(machines_that_save_at_once_all_get_their_entry),

@@ -141,16 +141,16 @@ static json_t *paths_json(const probe_findings *findings, const probe_paths *pat
                                                                      : row->fallback_bytes;
         add_range(ranges, row, ONEHOP_PATH_ONE_SHOT, 0, two_shots);
         add_range(ranges, row, ONEHOP_PATH_TWO_SHOT, two_shots, row->fallback_bytes);
-        add_range(ranges, row, paths->fallback, row->fallback_bytes, SIZE_MAX);
+        add_range(ranges, row, paths->routes.fallback, row->fallback_bytes, SIZE_MAX);
     }
     return json_pack("{si so sb ss so so so}", "ranks", findings->count, "link",
                      text(findings->on_gpus ? oh_link_name(paths->machine.link) : ""), "multicast",
                      paths->machine.multicast, "limits",
-                     paths->measured     ? "measured"
-                     : findings->on_gpus ? "fitted"
-                                         : "fixed",
-                     "basis", text(paths->basis), "assumes", text(paths->assumption), "ranges",
-                     ranges);
+                     paths->routes.source == OH_MEASURED ? "measured"
+                     : findings->on_gpus                 ? "fitted"
+                                                         : "fixed",
+                     "basis", text(paths->routes.basis), "assumes", text(paths->assumption),
+                     "ranges", ranges);
 }
 
 static json_t *pair_json(const probe_findings *findings, const probe_pair *pair)

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "plan/tuning.h"
 #include "tools/probe/children.h"
 #include "tools/probe/team.h"
 #include "tools/probe/verdict.h"

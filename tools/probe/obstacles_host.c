@@ -137,8 +137,7 @@ static void find_cpu_limit(const probe_findings *findings, probe_verdict *verdic
             "Allow at least a CPU for each rank: docker's --cpus and "
             "--cpuset-cpus, limits.cpu in Kubernetes, Slurm's --cpus-per-task.",
             "This process is limited to %g of the host's CPUs, for %d ranks. A rank that waits for "
-            "a "
-            "CPU holds up all the others.",
+            "a CPU holds up all the others.",
             cpus, ranks);
 }
 
@@ -170,7 +169,7 @@ void probe_find_host_obstacles(const probe_options *options, const oh_settings *
     if (*verdict->paths.tuning_refusal)
         probe_add_obstacle(verdict, "tuning",
                            "Add this machine to the file: `onehop-bench --tune`.",
-                           "The tuning file is not used: %s.", verdict->paths.tuning_refusal);
+                           "The fitted model decides, since %s.", verdict->paths.tuning_refusal);
     if (findings->on_gpus)
         find_unfit_gpus(findings, verdict);
     if (survey->from_file) {

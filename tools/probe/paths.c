@@ -40,58 +40,41 @@ static void foresee_machine(const probe_findings *findings, probe_paths *paths)
         APPEND(paths->assumption, ", and NCCL is installed");
 }
 
-/* Gives false where creation would fail. */
-static bool choose_fallback(const oh_settings *settings, const probe_findings *findings,
-                            probe_paths *paths)
+static void fill_rows(bool has_rmsnorm, probe_paths *paths)
 {
-    const probe_survey *survey = &findings->survey;
-    bool by_nccl = settings->fallback == ONEHOP_FALLBACK_NCCL;
+    const oh_limits *limits = &paths->routes.limits;
 
-    paths->fallback = by_nccl ? ONEHOP_PATH_NCCL : ONEHOP_PATH_DECLINED;
-    if (paths->machine.link == OH_LINK_SAME_GPU)
-        PUT(paths->keeps_all, "%s",
-            findings->count > 1 ? "ranks share a GPU" : "there is one rank");
-    else if (settings->fallback == ONEHOP_FALLBACK_NEVER)
-        PUT(paths->keeps_all, "ONEHOP_FALLBACK is never");
-    else if (by_nccl && *survey->no_nccl)
-        PUT(paths->keeps_all, "there is no NCCL");
-    paths->keeps_fp8 = by_nccl && !*paths->keeps_all && paths->machine.link != OH_LINK_NONE &&
-                       survey->nccl && survey->nccl < OH_NCCL_FIRST_WITH_FP8;
-    return paths->machine.link != OH_LINK_NONE || !*paths->keeps_all;
+    for (oh_collective collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++) {
+        const oh_shape other = {.collective = collective, .dtype = ONEHOP_I8};
+        probe_row row = {collective, false,
+                         oh_is_sharded(collective) ? SIZE_MAX : limits->one_shot_bytes,
+                         limits->fallback_bytes[collective]};
+
+        paths->rows[paths->row_count++] = row;
+        if (oh_fallback_bytes(limits, &other) != row.fallback_bytes)
+            paths->rows[paths->row_count++] = (probe_row){collective, true, row.one_shot_bytes,
+                                                          oh_fallback_bytes(limits, &other)};
+    }
+    if (has_rmsnorm)
+        paths->rows[paths->row_count++] =
+            (probe_row){OH_RMSNORM, false, limits->one_shot_bytes, SIZE_MAX};
 }
 
-static void fill_rows(const oh_limits *limits, bool on_gpus, probe_paths *paths)
+static void find_cpu_paths(const oh_settings *settings, const probe_findings *findings,
+                           probe_paths *paths)
 {
-    for (oh_collective collective = 0; collective <= OH_RMSNORM; collective++) {
-        for (int general = 0; general < 2; general++) {
-            const oh_shape shape = {.collective = collective,
-                                    .dtype = general ? ONEHOP_I8 : ONEHOP_F32};
-            bool fused = collective == OH_RMSNORM;
-            if (general && (fused || !oh_is_general(&shape) || *paths->keeps_all))
-                continue;
-            if (fused && (!on_gpus || paths->machine.link == OH_LINK_NONE))
-                continue;
-            paths->rows[paths->row_count++] = (probe_row){
-                collective, general, oh_is_sharded(collective) ? SIZE_MAX : limits->one_shot_bytes,
-                fused ? SIZE_MAX : oh_fallback_bytes(limits, &shape)};
-        }
-    }
+    oh_routes *routes = &paths->routes;
+
+    PUT(routes->basis, "the CPU back end's own switch point, for %d ranks", findings->count);
+    routes->has_kernels = true;
+    routes->limits = findings->cpu_limits;
+    oh_routes_need_nccl(routes, settings->fallback, NULL);
+    if (findings->modes[ONEHOP_SHARING_CPU].works == OH_YES)
+        fill_rows(false, paths);
 }
 
-onehop_status probe_find_paths(const oh_settings *settings, const probe_findings *findings,
-                               probe_paths *paths)
+static void find_machine(const probe_findings *findings, probe_paths *paths)
 {
-    oh_limits limits;
-    bool refused = false;
-
-    if (!findings->on_gpus) {
-        PUT(paths->basis, "the CPU back end's own switch point");
-        PUT(paths->keeps_all, "NCCL is for GPUs");
-        paths->fallback = ONEHOP_PATH_NCCL;
-        if (findings->modes[ONEHOP_SHARING_CPU].works == OH_YES)
-            fill_rows(&findings->cpu_limits, false, paths);
-        return ONEHOP_OK;
-    }
     if (findings->tried && findings->sharing != ONEHOP_SHARING_NONE)
         paths->machine = findings->machine;
     else
@@ -101,19 +84,45 @@ onehop_status probe_find_paths(const oh_settings *settings, const probe_findings
         paths->machine.multicast = false;
         paths->assumption[0] = '\0';
     }
+}
 
-    OH_TRY(oh_find_limits(settings->tuning, &paths->machine, &limits, paths->basis, &refused));
-    if (refused)
-        PUT(paths->tuning_refusal, "%s", onehop_last_error());
-    paths->measured = *settings->tuning && !refused && paths->machine.link != OH_LINK_NONE;
-    oh_force_algorithm(&limits, settings->algorithm);
-    if (settings->algorithm != OH_ALGORITHM_AUTO)
-        APPEND(paths->basis, ", and ONEHOP_ALGORITHM");
-    if (!choose_fallback(settings, findings, paths) ||
-        (paths->machine.link == OH_LINK_NONE && probe_count_gpus(findings) < findings->count))
+static void choose_fallback(const oh_settings *settings, const probe_survey *survey,
+                            probe_paths *paths)
+{
+    oh_routes *routes = &paths->routes;
+
+    if (!oh_routes_need_nccl(routes, settings->fallback, &paths->machine))
+        return;
+    if (*survey->no_nccl) {
+        oh_routes_keep_every_call(routes, "there is no NCCL");
+        return;
+    }
+    routes->fallback = ONEHOP_PATH_NCCL;
+    routes->keeps_fp8 =
+        paths->machine.architecture &&
+        !oh_nccl_reduces_fp8(survey->nccl ?: OH_NCCL_FIRST_WITH_FP8, paths->machine.architecture);
+}
+
+onehop_status probe_find_paths(const oh_settings *settings, const probe_findings *findings,
+                               probe_paths *paths)
+{
+    oh_routes *routes = &paths->routes;
+
+    if (!findings->on_gpus) {
+        find_cpu_paths(settings, findings, paths);
         return ONEHOP_OK;
-    if (*paths->keeps_all)
-        oh_keep_every_call(&limits);
-    fill_rows(&limits, true, paths);
+    }
+    find_machine(findings, paths);
+    OH_TRY(oh_routes_find_limits(routes, settings, &paths->machine));
+    if (routes->source == OH_TUNING_REFUSED)
+        PUT(paths->tuning_refusal, "%s", onehop_last_error());
+    routes->has_kernels = paths->machine.link != OH_LINK_NONE;
+    if (!routes->has_kernels)
+        PUT(routes->basis, "the fallback alone, since the GPUs cannot share memory");
+    choose_fallback(settings, &findings->survey, paths);
+    /* Without kernels, creation fails unless every call can fall back. */
+    if (routes->has_kernels ||
+        (!*routes->obstacle && probe_count_gpus(findings) == findings->count))
+        fill_rows(routes->has_kernels, paths);
     return ONEHOP_OK;
 }

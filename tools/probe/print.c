@@ -127,14 +127,22 @@ static cell bound(const char *word, size_t bytes)
 {
     cell made;
 
-    if (bytes > 1024 && bytes % 1024 && bytes % 256 == 0)
-        PUT(made.text, "%s %.12g KiB", word, (double)bytes / 1024);
-    else
-        PUT(made.text, "%s %s", word, oh_size_words(bytes).text);
+    PUT(made.text, "%s %s", word, oh_size_words(bytes).text);
     return made;
 }
 
-static void print_row(const probe_row *row)
+/* Without a fallback there is no last column. */
+static void print_columns(const char *name, const char *one_shot, const char *two_shot,
+                          const char *fallback)
+{
+    printf("  %-24s %-18s ", name, one_shot);
+    if (fallback)
+        printf("%-18s %s\n", two_shot, fallback);
+    else
+        puts(two_shot);
+}
+
+static void print_row(const probe_row *row, bool falls_back)
 {
     const cell none = {"-"};
     const cell any = {"any size"};
@@ -148,36 +156,37 @@ static void print_row(const probe_row *row)
     cell two_shot = !has_two_shots                            ? none
                     : ours == SIZE_MAX && row->one_shot_bytes ? bound("above", row->one_shot_bytes)
                                                               : top;
+    cell fallback = ours == SIZE_MAX ? none : ours ? bound("from", ours) : any;
 
-    printf("  %-24s %-18s %-18s %s\n",
-           row->general ? "  other types and ops" : oh_collective_name(row->collective),
-           one_shot.text, two_shot.text,
-           (ours == SIZE_MAX ? none
-            : ours           ? bound("from", ours)
-                             : any)
-               .text);
+    print_columns(row->general ? "  other types and ops" : oh_collective_name(row->collective),
+                  one_shot.text, two_shot.text, falls_back ? fallback.text : NULL);
 }
 
-static void print_paths(const probe_findings *findings, const probe_paths *paths)
+static void print_paths(const probe_paths *paths)
 {
+    const oh_routes *routes = &paths->routes;
+    bool falls_back = !oh_keeps_every_call(&routes->limits);
+    bool has_general = false;
     char text[OH_MESSAGE_BYTES];
 
-    PUT(text, "Paths of %d rank%s, by %s.", findings->count, probe_plural(findings->count),
-        paths->basis);
+    PUT(text, "Paths, by %s.", routes->basis);
     if (*paths->assumption)
         APPEND(text, " Nothing was tried: this assumes that %s.", paths->assumption);
     putchar('\n');
     print_wrapped("", text);
-    printf("  %-24s %-18s %-18s %s\n", "", "one-shot", "two-shot", oh_path_name(paths->fallback));
-    for (int row = 0; row < paths->row_count; row++)
-        print_row(&paths->rows[row]);
-    if (*paths->keeps_all)
-        printf("  Nothing falls back: %s.\n", paths->keeps_all);
-    else
-        puts("  Sizes of all-gather and reduce-scatter are per rank. Other: all but bf16, fp16 and "
-             "fp32 sums.");
-    if (paths->keeps_fp8)
-        puts("  This NCCL cannot reduce fp8, so onehop does at every size.");
+    print_columns("", "one-shot", "two-shot", falls_back ? oh_path_name(routes->fallback) : NULL);
+    for (int row = 0; row < paths->row_count; row++) {
+        print_row(&paths->rows[row], falls_back);
+        has_general |= paths->rows[row].general;
+    }
+    if (*routes->obstacle)
+        printf("  Nothing falls back: %s.\n", routes->obstacle);
+    if (falls_back && routes->has_kernels)
+        printf("  Sizes of all-gather and reduce-scatter are per rank.%s\n",
+               has_general ? " Other: all but bf16, fp16 and fp32 sums." : "");
+    if (routes->keeps_fp8)
+        printf("  NCCL cannot reduce fp8 here, so %s.\n",
+               routes->has_kernels ? "onehop does at every size" : "such calls are refused");
 }
 
 static void print_pair(const probe_findings *findings, const probe_pair *pair, int width)
@@ -251,7 +260,7 @@ void probe_print(const probe_options *options, const probe_findings *findings,
     if (findings->tried)
         print_trials(findings);
     if (verdict->paths.row_count)
-        print_paths(findings, &verdict->paths);
+        print_paths(&verdict->paths);
     if (findings->pair_count)
         print_pairs(findings);
     print_verdict(options, verdict);

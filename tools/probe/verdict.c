@@ -90,7 +90,7 @@ static const char *link_words(oh_link_kind link)
 
 static const char *division_words(const probe_paths *paths)
 {
-    bool by_nccl = paths->fallback == ONEHOP_PATH_NCCL;
+    bool by_nccl = paths->routes.fallback == ONEHOP_PATH_NCCL;
     bool takes_any = false;
 
     for (int row = 0; row < paths->row_count; row++)
@@ -99,7 +99,7 @@ static const char *division_words(const probe_paths *paths)
         return "onehop's kernels do not run on this model";
     if (!paths->row_count)
         return "No communicator can be made";
-    if (*paths->keeps_all)
+    if (oh_keeps_every_call(&paths->routes.limits))
         return "onehop runs every call";
     if (!takes_any)
         return by_nccl ? "Every plain call goes to NCCL" : "onehop declines every plain call";

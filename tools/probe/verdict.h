@@ -21,12 +21,8 @@ typedef struct {
 typedef struct {
     oh_machine machine;
     char assumption[160]; /* what is taken on trust, where nothing was tried; or "" */
-    char basis[OH_BASIS_BYTES];
-    bool measured;
+    oh_routes routes;     /* without the reasons */
     char tuning_refusal[OH_MESSAGE_BYTES];
-    onehop_path fallback;
-    char keeps_all[96]; /* why no call falls back, or "" */
-    bool keeps_fp8;
     int row_count; /* 0 where no communicator can be made */
     probe_row rows[PROBE_MAX_ROWS];
 } probe_paths;

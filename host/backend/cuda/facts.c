@@ -56,11 +56,9 @@ onehop_status oh_cuda_agree_on_limits(oh_world *world)
 {
     oh_routes *routes = &world->routes;
     oh_limits all[ONEHOP_MAX_RANKS];
-    bool refused = false;
 
-    onehop_status status = oh_find_limits(world->settings.tuning, &world->machine, &routes->limits,
-                                          routes->basis, &refused);
-    if (refused && world->rank == 0)
+    onehop_status status = oh_routes_find_limits(routes, &world->settings, &world->machine);
+    if (routes->source == OH_TUNING_REFUSED && world->rank == 0)
         oh_log(OH_LOG_WARN, 0, "%s. The fitted model decides", onehop_last_error());
     OH_TRY(oh_agree(world, status));
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &routes->limits, all, sizeof *all));
@@ -71,10 +69,5 @@ onehop_status oh_cuda_agree_on_limits(oh_world *world)
                 "rank 0 and rank %d would switch paths at different sizes: ONEHOP_TUNING "
                 "must give every rank the same file; this rank has \"%s\"",
                 rank, world->settings.tuning);
-    oh_force_algorithm(&routes->limits, world->settings.algorithm);
-    if (world->settings.algorithm != OH_ALGORITHM_AUTO) {
-        size_t length = strlen(routes->basis);
-        snprintf(routes->basis + length, sizeof routes->basis - length, ", and ONEHOP_ALGORITHM");
-    }
     return ONEHOP_OK;
 }

@@ -91,7 +91,7 @@ static onehop_status create(oh_world *world, void **state)
         status = oh_keeper_join(self);
     if (!status) {
         world->routes.keeps_fp8 =
-            self->nccl.version < OH_NCCL_FIRST_WITH_FP8 || world->machine.architecture < 90;
+            !oh_nccl_reduces_fp8(self->nccl.version, world->machine.architecture);
         world->fallback_stop = &self->marks->stop;
         *state = self;
     } else if (started) {

@@ -1,0 +1,73 @@
+/* The sentences of onehop_explain and the log. */
+#include "plan/routes.h"
+
+#include <stdio.h>
+
+#include "base/text.h"
+
+static const char *subject(const oh_shape *shape)
+{
+    return oh_is_general(shape) ? " (of other than a bf16, fp16 or fp32 sum)" : "";
+}
+
+static const char *unit(const oh_shape *shape)
+{
+    return oh_is_sharded(shape->collective) ? " per rank" : "";
+}
+
+static void explain_ours(const oh_routes *routes, const oh_shape *shape, bool two_shots, FILE *text)
+{
+    size_t one_shot_bytes = routes->limits.one_shot_bytes;
+    bool falls_back = shape->collective != OH_RMSNORM && !*routes->obstacle &&
+                      oh_fallback_bytes(&routes->limits, shape) != SIZE_MAX;
+
+    fprintf(text, "%s%s takes %s", oh_collective_name(shape->collective),
+            falls_back ? subject(shape) : "", two_shots ? "two shots" : "one shot");
+    if (!oh_is_sharded(shape->collective) && one_shot_bytes != SIZE_MAX)
+        fprintf(text, " %s %s", two_shots ? "above" : "up to", oh_size_words(one_shot_bytes).text);
+    if (falls_back)
+        fprintf(text, ", and is onehop's below %s%s%s",
+                oh_size_words(oh_fallback_bytes(&routes->limits, shape)).text, unit(shape),
+                routes->keeps_fp8 && oh_is_general(shape) ? ", or in fp8, which this NCCL lacks"
+                                                          : "");
+    fprintf(text, ", by %s", routes->basis);
+    if (*routes->obstacle)
+        fprintf(text, "; nothing falls back: %s", routes->obstacle);
+}
+
+static void explain_fallback(const oh_routes *routes, const oh_shape *shape, onehop_path path,
+                             FILE *text)
+{
+    const char *name = oh_collective_name(shape->collective);
+
+    if (shape->collective == OH_RMSNORM)
+        fprintf(text, "%s never goes to NCCL, and %s", name, routes->obstacle);
+    else if (!routes->has_kernels)
+        fprintf(text, "%s%s", path == routes->fallback ? "" : "this NCCL cannot reduce fp8, and ",
+                routes->obstacle);
+    else if (oh_fallback_bytes(&routes->limits, shape) == 0)
+        fprintf(text, "%s is not expected to beat NCCL's at any size, by %s", name, routes->basis);
+    else
+        fprintf(text, "%s%s is not expected to beat NCCL's from %s%s on, by %s", name,
+                subject(shape), oh_size_words(oh_fallback_bytes(&routes->limits, shape)).text,
+                unit(shape), routes->basis);
+}
+
+void oh_routes_explain(oh_routes *routes)
+{
+    for (int kind = 0; kind < 2 * OH_COLLECTIVES; kind++) {
+        const oh_shape shape = {.collective = kind / 2, .dtype = kind % 2 ? ONEHOP_I8 : ONEHOP_F32};
+
+        for (onehop_path path = 0; path < OH_PATHS; path++) {
+            char *reason = routes->reasons[shape.collective][oh_is_general(&shape)][path];
+            FILE *text = fmemopen(reason, sizeof ***routes->reasons - 1, "w");
+            if (!text)
+                continue;
+            if (path <= ONEHOP_PATH_TWO_SHOT)
+                explain_ours(routes, &shape, path == ONEHOP_PATH_TWO_SHOT, text);
+            else
+                explain_fallback(routes, &shape, path, text);
+            fclose(text);
+        }
+    }
+}

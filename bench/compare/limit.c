@@ -8,10 +8,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "backend/shm/trade.h"
 #include "base/clock.h"
 #include "bench/compare/work.h"
 
-#define EXCHANGES 1000
+#define EXCHANGES 500
 #define READ_BYTES (2 << 20) /* in a batch, within these bounds: */
 #define FEWEST_READS 4
 #define MOST_READS 200
@@ -47,24 +48,37 @@ void prepare_limit(void)
     close(file);
 }
 
-/* With `swap`, each rank writes the line that it has just read. Which way is faster depends on the
- * CPU. */
-static void exchange(bool swap)
+/* Which way to exchange is fastest depends on the CPU, so all are tried. */
+enum {
+    SWAP = 1,  /* each rank writes the line that it has just read */
+    PAUSE = 2, /* between polls */
+    WAYS = 4
+};
+
+static void exchange(int way)
 {
-    const int ours = (int)((rank + (swap ? turn : 0)) % 2);
+    const int ours = (int)((rank + (way & SWAP ? turn : 0)) % 2);
 
     atomic_store_explicit(&shared->flags[ours].turn, ++turn, memory_order_release);
     while (atomic_load_explicit(&shared->flags[!ours].turn, memory_order_acquire) < turn)
-        continue;
+        if (way & PAUSE)
+            oh_shm_pause();
 }
 
-static int64_t time_exchanges(bool swap)
+static double time_exchange(void)
 {
-    keep_greatest(NULL, 0);
-    const int64_t start = oh_now_ns();
-    for (int i = 0; i < EXCHANGES; i++)
-        exchange(swap);
-    return oh_now_ns() - start;
+    int64_t least = INT64_MAX;
+
+    for (int way = 0; way < WAYS; way++) {
+        keep_greatest(NULL, 0);
+        int64_t time = -oh_now_ns();
+        for (int i = 0; i < EXCHANGES; i++)
+            exchange(way);
+        time += oh_now_ns();
+        keep_greatest(&time, 1);
+        least = time < least ? time : least;
+    }
+    return (double)least / EXCHANGES;
 }
 
 /* The reading alone: neither the writing, the flags nor the clock. */
@@ -77,14 +91,14 @@ static int64_t time_read(size_t lines)
 
     for (size_t i = 0; i < lines; i++)
         ours[i] = (line){0} + fresh;
-    exchange(false);
+    exchange(0);
     const int64_t before = oh_now_ns();
     const int64_t start = oh_now_ns();
     for (size_t i = 0; i < lines; i++)
         wrong |= theirs[i] ^ fresh;
     __asm__ volatile("" : "+m"(wrong));
     const int64_t end = oh_now_ns();
-    exchange(false);
+    exchange(0);
     if (wrong[0])
         error(1, 0, "the limit's reader saw stale data");
     return (end - start) - (start - before);
@@ -96,14 +110,14 @@ double time_limit(size_t bytes)
     const int reads = wanted < FEWEST_READS ? FEWEST_READS
                       : wanted > MOST_READS ? MOST_READS
                                             : (int)wanted;
-    int64_t times[] = {time_exchanges(false), time_exchanges(true), 0};
+    const double hop = time_exchange();
+    int64_t time = 0;
 
     keep_greatest(NULL, 0);
     time_read(bytes / sizeof(line));
     for (int i = 0; i < reads; i++)
-        times[2] += time_read(bytes / sizeof(line));
-    keep_greatest(times, 3);
-    const double hop = (double)(times[0] < times[1] ? times[0] : times[1]) / EXCHANGES;
-    const double read = (double)times[2] / reads;
+        time += time_read(bytes / sizeof(line));
+    keep_greatest(&time, 1);
+    const double read = (double)time / reads;
     return hop > read ? hop : read;
 }

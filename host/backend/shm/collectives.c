@@ -9,6 +9,8 @@
 #define STREAM_BYTES (4 << 20)
 /* A slot this short is asked for all at once: it ends before the CPU's prefetcher catches on. */
 #define SHORT_SLOT_BYTES 4096
+/* See stop_guessing. */
+#define GUESSED_SLOT_BYTES 2048
 
 typedef struct {
     oh_shm *shm;
@@ -20,6 +22,16 @@ typedef struct {
 static size_t least(size_t a, size_t b)
 {
     return a < b ? a : b;
+}
+
+/* A CPU guesses that a wait is over, and reads the slot early. That saves a short slot a transfer,
+ * but takes a longer one's lines from the peer while it still fills them. This is only for speed.
+ */
+INLINE void stop_guessing(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_lfence();
+#endif
 }
 
 /* Folds the slots, with `own` in this rank's place. */
@@ -56,6 +68,8 @@ INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, 
                 shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + peer * stride, round,
                                    false);
         OH_TRY(oh_shm_trade(shm));
+        if (round >= GUESSED_SLOT_BYTES)
+            stop_guessing();
         filled = left >= 2 * round;
         reduce(work, oh_shm_held(shm)->slots, send + shm->rank * stride,
                &(oh_fold){.output = recv,

@@ -33,6 +33,15 @@ static inline bool oh_shm_matches(oh_shm *shm, int peer)
     return header->kind == shm->kind && header->count == shm->count;
 }
 
+static inline void oh_shm_pause(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("yield");
+#endif
+}
+
 /* Returns whether the peer has arrived. */
 static inline bool oh_shm_spin(oh_shm *shm, int peer)
 {
@@ -42,11 +51,7 @@ static inline bool oh_shm_spin(oh_shm *shm, int peer)
     for (unsigned spins = shm->spins; !oh_shm_shows(header, epoch); spins--) {
         if (spins == 0)
             return false;
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#else
-        __asm__ volatile("yield");
-#endif
+        oh_shm_pause();
     }
     return true;
 }

@@ -20,7 +20,7 @@ static const char *const isas[] = {"auto", "scalar", "neon", "avx2", "avx512", N
 static const char *const levels[] = {"off none 0", "error errors", "warn warning warnings",
                                      "info debug", NULL};
 
-typedef enum { TEXT, DURATION, BYTES, WORD32, BOOLEAN, CHOICE, CHOICES } setting_type;
+typedef enum { TEXT, SECRET, DURATION, BYTES, WORD32, BOOLEAN, CHOICE, CHOICES } setting_type;
 
 typedef struct {
     const char *name;
@@ -36,8 +36,8 @@ typedef struct {
 static const setting table[] = {
     {"ONEHOP_LOG", FIELD(log_level), levels, "off, error, warn or info", CHOICE, false},
     {"ONEHOP_MULTI_HOST", FIELD(multi_host), NULL, "on or off", BOOLEAN, false},
-    {"ONEHOP_ADDRESS", FIELD(address), .type = TEXT},
-    {"ONEHOP_TOKEN", FIELD(token), .type = TEXT},
+    {"ONEHOP_ADDRESS", FIELD(address), .type = SECRET},
+    {"ONEHOP_TOKEN", FIELD(token), .type = SECRET},
     {"NCCL_SOCKET_IFNAME", FIELD(interface), .type = TEXT},
     {"ONEHOP_HOST_ID", FIELD(host_id), .type = TEXT},
     {"ONEHOP_TIMEOUT", FIELD(timeout_ms), NULL,
@@ -169,7 +169,7 @@ static onehop_status read_one(const setting *entry, oh_settings *settings)
     if (!raw)
         return ONEHOP_OK;
     oh_span text = oh_trim(raw);
-    if (entry->type == TEXT) {
+    if (entry->type == TEXT || entry->type == SECRET) {
         /* The value stays out of the message: it may be a secret. */
         if ((size_t)text.length >= entry->bytes)
             return oh_fail(ONEHOP_ERR_ARGUMENT, "%s is too long; the limit is %zu characters",
@@ -239,18 +239,55 @@ onehop_status oh_settings_read(oh_settings *settings)
     return status;
 }
 
+static void show_sharing(uint64_t bits, char *text, size_t size)
+{
+    size_t length = 0;
+
+    for (int mode = ONEHOP_SHARING_FABRIC; sharings[mode]; mode++)
+        if (bits >> mode & 1)
+            length += snprintf(text + length, size - length, "%s%.*s", length ? "," : "",
+                               (int)strcspn(sharings[mode], " "), sharings[mode]);
+}
+
+static void show(const setting *entry, const oh_settings *settings, char *text, size_t size)
+{
+    const char *field = (const char *)settings + entry->offset;
+    uint64_t value = 0;
+
+    if (entry->type == TEXT || entry->type == SECRET) {
+        snprintf(text, size, "%s", entry->type == SECRET && *field ? "(not shown)" : field);
+        return;
+    }
+    memcpy(&value, field, entry->bytes);
+    if (entry->type == CHOICES)
+        show_sharing(value, text, size);
+    else if (entry->type == CHOICE)
+        snprintf(text, size, "%.*s", (int)strcspn(entry->words[value], " "), entry->words[value]);
+    else if (entry->type == BOOLEAN)
+        snprintf(text, size, "%s", value ? "on" : "off");
+    else if (entry->type != DURATION)
+        snprintf(text, size, "%" PRIu64, value);
+    else if (value == (uint64_t)ONEHOP_FOREVER)
+        snprintf(text, size, "forever");
+    else
+        snprintf(text, size, "%" PRIu64 "%s", value % 1000 ? value : value / 1000,
+                 value % 1000 ? "ms" : "s");
+}
+
+const char *oh_setting_show(const oh_settings *settings, size_t index, char *text, size_t size)
+{
+    if (index >= COUNT(table))
+        return NULL;
+    show(&table[index], settings, text, size);
+    return table[index].name;
+}
+
 void oh_settings_agreed(const oh_settings *settings, char terms[][OH_TERM_BYTES])
 {
     for (const setting *entry = table; entry < table + COUNT(table); entry++) {
-        uint64_t value = 0;
-
-        if (!entry->agreed)
-            continue;
-        memcpy(&value, (const char *)settings + entry->offset, entry->bytes);
-        if (entry->words)
-            snprintf(*terms++, OH_TERM_BYTES, "%s=%.*s", entry->name,
-                     (int)strcspn(entry->words[value], " "), entry->words[value]);
-        else
-            snprintf(*terms++, OH_TERM_BYTES, "%s=%" PRIu64, entry->name, value);
+        if (entry->agreed) {
+            int length = snprintf(*terms, OH_TERM_BYTES, "%s=", entry->name);
+            show(entry, settings, *terms++ + length, OH_TERM_BYTES - length);
+        }
     }
 }

@@ -44,6 +44,10 @@ extern _Thread_local int64_t oh_join_limit_ms;
 /* The variable's value, or NULL if it is unset or blank. */
 const char *oh_environment(const char *name);
 
+/* Gives the name of setting `index`, or NULL past the last, and writes its value as it would be
+ * typed. One that may hold a secret is not shown. */
+const char *oh_setting_show(const oh_settings *settings, size_t index, char *text, size_t size);
+
 /* The agreed settings as they would be typed, one to a term: "ONEHOP_ALGORITHM=auto". */
 #define OH_AGREED_SETTINGS 4
 #define OH_TERM_BYTES 80

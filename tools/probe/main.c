@@ -6,6 +6,7 @@
 
 #include "plan/tuning.h"
 #include "tools/probe/children.h"
+#include "tools/probe/settings.h"
 #include "tools/probe/team.h"
 #include "tools/probe/verdict.h"
 
@@ -70,6 +71,13 @@ static onehop_status examine(probe *self)
     return ONEHOP_OK;
 }
 
+static int flushed(int exit_status)
+{
+    if (fflush(stdout) || ferror(stdout))
+        err(PROBE_EXIT_FAILED, "the report could not be written");
+    return exit_status;
+}
+
 /* Under a launcher rank 0 alone gives the verdict, since another's failing could end it early. */
 int main(int argc, char **argv)
 {
@@ -77,6 +85,8 @@ int main(int argc, char **argv)
     static probe_verdict verdict;
 
     probe_parse_options(argc, argv, &self.options);
+    if (self.options.settings)
+        return flushed(probe_list_settings(self.options.json));
     onehop_status status = prepare(&self) ?: examine(&self);
     if (!status && self.launcher.rank != 0)
         return 0;
@@ -87,7 +97,5 @@ int main(int argc, char **argv)
                                                                             : PROBE_EXIT_FAILED,
              "%s", onehop_last_error());
     (self.options.json ? probe_print_json : probe_print)(&self.options, self.findings, &verdict);
-    if (fflush(stdout) || ferror(stdout))
-        err(PROBE_EXIT_FAILED, "the report could not be written");
-    return verdict.exit_status;
+    return flushed(verdict.exit_status);
 }

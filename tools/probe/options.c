@@ -1,13 +1,14 @@
 #include "tools/probe/options.h"
 
 #include <argp.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "tools/version.h"
 
 const char *argp_program_version = "onehop-probe " OH_VERSION_TEXT;
 
-enum { CHECK = 256, REQUIRE, JSON, TOPOLOGY, GPUS };
+enum { CHECK = 256, REQUIRE, JSON, TOPOLOGY, GPUS, SETTINGS };
 
 static const struct {
     const char *name, *spellings;
@@ -57,6 +58,9 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
     case JSON:
         options->json = true;
         return 0;
+    case SETTINGS:
+        options->settings = true;
+        return 0;
     case TOPOLOGY:
         options->topology = argument;
         return 0;
@@ -72,6 +76,9 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
     case ARGP_KEY_END:
         if (options->check && options->topology)
             argp_error(state, "--check runs on this host, so it cannot go with --topology");
+        if (options->settings && (options->check || options->topology || options->gpus ||
+                                  memchr(options->needs, true, sizeof options->needs)))
+            argp_error(state, "--settings examines no machine, so it goes only with --json");
         return 0;
     default:
         return ARGP_ERR_UNKNOWN;
@@ -89,6 +96,7 @@ void probe_parse_options(int argc, char **argv, probe_options *options)
         {"json", JSON, NULL, 0, "Print JSON", 0},
         {"topology", TOPOLOGY, "FILE", 0, "Read another machine's hwloc XML", 0},
         {"gpus", GPUS, "LIST", 0, "Only these, by nvidia-smi's numbers or by UUID", 0},
+        {"settings", SETTINGS, NULL, 0, "List every setting with its value", 0},
         {0},
     };
     static const struct argp parser = {

@@ -24,7 +24,7 @@ enum {
 };
 
 typedef struct {
-    bool check, json;
+    bool check, json, settings;
     bool needs[NEEDS];
     const char *topology, *gpus; /* or NULL */
 } probe_options;

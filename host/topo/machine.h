@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #define OH_MODEL_BYTES 96
+#define OH_OLDEST_ARCHITECTURE 75
 
 /* What a store from one rank to another crosses. A world has the last of those between its ranks.
  */
@@ -26,6 +27,11 @@ typedef struct {
     bool multicast;
     char model[OH_MODEL_BYTES]; /* the driver's name for the GPUs, or "mixed" */
 } oh_machine;
+
+static inline bool oh_is_too_old(int architecture)
+{
+    return architecture && architecture < OH_OLDEST_ARCHITECTURE;
+}
 
 /* "same-gpu", "nvswitch", "fabric", "nvlink", "unknown", "pcie", "host" or "none". */
 const char *oh_link_name(oh_link_kind link);

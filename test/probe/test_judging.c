@@ -76,6 +76,20 @@ static void slow_pairs_are_flagged_and_named_and_fail_the_gate(void **state)
     assert_non_null(strstr(text, "GPU2 and GPU5; GPU0 and GPU7."));
 }
 
+static void an_old_gpu_is_not_told_to_free_memory(void **state)
+{
+    static probe_verdict verdict;
+    const oh_settings settings = {.fallback = ONEHOP_FALLBACK_NEVER};
+
+    (void)state;
+    measure_alike(2);
+    findings.members[0].gpu.architecture = findings.members[1].gpu.architecture = 70;
+    PUT(findings.stopped, "device 0 is sm_70");
+    assert_int_equal(probe_judge(&(probe_options){0}, &settings, &findings, &verdict), ONEHOP_OK);
+    assert_string_equal(verdict.obstacles[0].id, "old-gpu");
+    assert_int_equal(verdict.exit_status, 70);
+}
+
 static void one_slow_gpu_of_four_does_not_become_the_norm(void **state)
 {
     (void)state;
@@ -208,6 +222,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ordinary_spread_is_no_outlier),
         cmocka_unit_test(slow_pairs_are_flagged_and_named_and_fail_the_gate),
+        cmocka_unit_test(an_old_gpu_is_not_told_to_free_memory),
         cmocka_unit_test(one_slow_gpu_of_four_does_not_become_the_norm),
         cmocka_unit_test(a_pair_is_compared_only_with_its_like),
         cmocka_unit_test(nvml_is_asked_once_for_each_gpu_by_any_number_of_threads),

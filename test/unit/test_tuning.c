@@ -56,7 +56,7 @@ static bool is_refused_for(oh_machine machine, oh_limits *limits)
     static oh_routes routes;
     oh_settings settings = {0};
 
-    strcpy(settings.tuning, path);
+    memcpy(settings.tuning, path, sizeof path);
     assert_int_equal(oh_routes_find_limits(&routes, &settings, &machine), ONEHOP_OK);
     assert_non_null(strstr(routes.basis, routes.source == OH_MEASURED ? "tuning file" : "fitted"));
     *limits = routes.limits;

@@ -36,7 +36,7 @@ static probe_trial weigh_gpu(const probe_findings *findings)
         const probe_member *member = &findings->members[rank];
         if (!member->gpu.architecture)
             return because(OH_UNKNOWN, "the architecture of %s is unknown", member->label);
-        if (member->gpu.architecture < PROBE_OLDEST_ARCHITECTURE)
+        if (oh_is_too_old(member->gpu.architecture))
             return because(OH_NO, "%s is too old", member->label);
     }
     return findings->tried || survey->from_file ? met : untried(findings);

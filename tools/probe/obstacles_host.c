@@ -76,7 +76,7 @@ static void find_unfit_gpus(const probe_findings *findings, probe_verdict *verdi
 
     for (int rank = findings->count - 1; rank >= 0; rank--) {
         const probe_member *member = &findings->members[rank];
-        if (member->gpu.architecture && member->gpu.architecture < PROBE_OLDEST_ARCHITECTURE)
+        if (oh_is_too_old(member->gpu.architecture))
             old = member;
         if (member->gpu.mig == OH_YES)
             split = member;
@@ -86,7 +86,7 @@ static void find_unfit_gpus(const probe_findings *findings, probe_verdict *verdi
             verdict, "old-gpu", "Use NCCL here.",
             "%s is sm_%d, and onehop needs sm_%d (Turing) or later. The paths above are those of "
             "newer GPUs with such links.",
-            old->label, old->gpu.architecture, PROBE_OLDEST_ARCHITECTURE);
+            old->label, old->gpu.architecture, OH_OLDEST_ARCHITECTURE);
     if (split)
         probe_add_obstacle(verdict, "mig", "Turn it off: `nvidia-smi -mig 0`, as root.",
                            "%s is in MIG mode, in which a GPU has no NVLink and no peers.",
@@ -161,7 +161,8 @@ void probe_find_host_obstacles(const probe_options *options, const oh_settings *
 {
     const probe_survey *survey = &findings->survey;
 
-    if (*findings->stopped)
+    /* An old GPU stops the trials too, and has an obstacle of its own. */
+    if (*findings->stopped && !oh_is_too_old(verdict->paths.machine.architecture))
         probe_add_obstacle(verdict, "unfinished",
                            "See that the GPUs have memory free and are not in exclusive use. "
                            "ONEHOP_LOG=info shows each step.",

@@ -95,7 +95,7 @@ static const char *division_words(const probe_paths *paths)
 
     for (int row = 0; row < paths->row_count; row++)
         takes_any |= paths->rows[row].collective != OH_RMSNORM && paths->rows[row].fallback_bytes;
-    if (paths->machine.architecture && paths->machine.architecture < PROBE_OLDEST_ARCHITECTURE)
+    if (oh_is_too_old(paths->machine.architecture))
         return "onehop's kernels do not run on this model";
     if (!paths->row_count)
         return "No communicator can be made";

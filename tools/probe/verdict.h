@@ -6,7 +6,6 @@
 #include "tools/probe/findings.h"
 #include "tools/probe/options.h"
 
-#define PROBE_OLDEST_ARCHITECTURE 75
 #define PROBE_MAX_OBSTACLES 24
 #define PROBE_MAX_ROWS 6
 

@@ -5,8 +5,6 @@
 
 extern const unsigned char oh_fatbin_kernels[];
 
-#define OLDEST_ARCHITECTURE 75
-
 /* A driver of an older major version starts, and then only calls the image invalid. */
 static onehop_status load_module(oh_cuda *cuda)
 {
@@ -24,10 +22,10 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
 #define NAME(name) "oh_" #name,
     static const char *const names[] = {OH_KERNELS(NAME)};
 
-    if (gpu->architecture < OLDEST_ARCHITECTURE)
+    if (oh_is_too_old(gpu->architecture))
         return oh_fail(ONEHOP_ERR_UNSUPPORTED,
                        "device %d is sm_%d, and onehop needs sm_%d or later", cuda->world->device,
-                       gpu->architecture, OLDEST_ARCHITECTURE);
+                       gpu->architecture, OH_OLDEST_ARCHITECTURE);
     OH_TRY(load_module(cuda));
 
     *capacity = INT_MAX;

@@ -104,7 +104,10 @@ def start_oneccl() -> dict[str, Any]:
     address = torch.tensor(binding.get_kvs_addr(dist.get_rank()), dtype=torch.uint8)
     dist.broadcast(address, 0)
     binding.initialize(dist.get_world_size(), dist.get_rank(), address)
-    return {"oneccl": binding.all_reduce, "SUM": dist.ReduceOp.SUM}
+    return {
+        "oneccl": binding.all_reduce,
+        "SUM": importlib.import_module("deepspeed.comm").ReduceOp.SUM,
+    }
 
 
 def verify(row: Row, names: dict[str, Any], count: int) -> None:

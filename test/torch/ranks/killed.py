@@ -17,7 +17,7 @@ def work(rank, meeting):
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     try:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, async_op=True).wait()
     except dist.DistBackendError as error:
         print(f"caught: {error}", flush=True)
 

@@ -1,5 +1,6 @@
 """Asynchronous calls."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from .communicator import Communicator, OnehopError, poll
 
 _NO_TIMEOUT = timedelta(0)
 _GRACE_SECONDS = 0.001
+_EXIT_SECONDS = 5
 
 
 class _Work(dist.Work):
@@ -162,6 +164,7 @@ class Queue:
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="onehop", daemon=True)
                 self._thread.start()
+                atexit.register(self._leave)
         if not self._wanted.is_set():
             self._wanted.set()
         return work
@@ -200,7 +203,14 @@ class Queue:
             self._wanted.clear()
             self.finish()
 
+    def _leave(self) -> None:
+        """A thread that is inside PyTorch when Python ends can abort the process."""
+        if not poll(lambda: not self._waiting, _EXIT_SECONDS):
+            self.communicator.abort()
+        self.close()
+
     def close(self) -> None:
+        atexit.unregister(self._leave)
         self.finish()
         self._closed = True
         self._wanted.set()

@@ -5,10 +5,9 @@ OH_DEVICE void all_gather(const oh_arguments &args)
 {
     run_rounds<Whole, Small>(
         args, args.world_size, [&](Lane &lane, auto input, auto output, uint32_t count) {
-            auto own = own_vectors<Small>(count, [&](uint32_t i) { return input.load(i); });
-            broadcast<Small>(lane, count, own);
+            broadcast<Small>(lane, input, count);
             each_vector<Small>(args, count, [&](uint32_t i) {
-                collect<8>(lane, i, own(i), [&](uint32_t rank, const Vector &v) {
+                collect<8>(lane, i, input.load(i), [&](uint32_t rank, const Vector &v) {
                     output.part(rank, args.bytes).store(i, v);
                 });
             });

@@ -5,12 +5,11 @@ OH_DEVICE void reduce_scatter(const oh_arguments &args)
 {
     run_rounds<Whole, Small>(args, 1, [&](Lane &lane, auto input, auto output, uint32_t count) {
         auto load = [&](uint32_t rank, uint32_t i) { return input.part(rank, args.bytes).load(i); };
-        auto own = own_vectors<Small>(count, [&](uint32_t i) { return load(args.rank, i); });
         each_vector<Small>(args, count, [&](uint32_t i) {
             scatter<Reducer::batch>(lane, i, [&](uint32_t peer) { return load(peer, i); });
         });
         each_vector<Small>(args, count, [&](uint32_t i) {
-            Vector result = reduce<Reducer>(lane, i, own(i));
+            Vector result = reduce<Reducer>(lane, i, load(args.rank, i));
             if (!lane.has_failed())
                 output.store(i, result);
         });

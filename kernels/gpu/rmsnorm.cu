@@ -181,10 +181,10 @@ OH_DEVICE void rmsnorm_small(const oh_arguments &args)
         float scale = 1;
         if (in_row) {
             Vector own = normaliser.row_of(args.input, row).load(i);
+            lane.push_to_all(threadIdx.x, own);
             Vector residual = normaliser.residual(row, i);
             weight = normaliser.weight(i);
             scale = normaliser.scale();
-            lane.push_to_all(threadIdx.x, own);
             z = normaliser.add_residual(row, i, reduce<Sum<Format>>(lane, threadIdx.x, own),
                                         residual);
         }

@@ -18,28 +18,17 @@ OH_DEVICE void each_vector(const oh_arguments &args, uint32_t count, Use use)
     }
 }
 
-// This rank's own vectors. A small kernel loads its one now and keeps it, since a load that follows
-// a push would stand between that push and the first poll.
-template <bool Small, class Load>
-OH_DEVICE auto own_vectors(uint32_t count, Load load)
-{
-    Vector kept = {};
-    if (Small && threadIdx.x < count)
-        kept = load(threadIdx.x);
-    return [=](uint32_t i) { return Small ? kept : load(i); };
-}
-
-// Sends `count` vectors to every peer, with the next load in flight during each push.
-template <bool Small, class Load>
-OH_DEVICE void broadcast(Lane &lane, uint32_t count, Load load)
+// Sends `count` vectors of `source` to every peer, with the next load in flight during each push.
+template <bool Small, class Source>
+OH_DEVICE void broadcast(Lane &lane, const Source &source, uint32_t count)
 {
     if (threadIdx.x >= count)
         return;
-    Vector next = load(threadIdx.x);
+    Vector next = source.load(threadIdx.x);
     each_vector<Small>(lane.args, count, [&](uint32_t i) {
         Vector v = next;
         if (!Small && i + lane.args.data_threads < count)
-            next = load(i + lane.args.data_threads);
+            next = source.load(i + lane.args.data_threads);
         lane.push_to_all(i, v);
     });
 }
@@ -117,11 +106,9 @@ OH_DEVICE void collect(Lane &lane, uint32_t index, const Vector &own, Store stor
 template <class Reducer, bool Small, class Source, class Sink>
 OH_DEVICE void one_shot(Lane &lane, const Source &source, const Sink &sink, uint32_t count)
 {
-    auto own = own_vectors<Small>(count, [&](uint32_t i) { return source.load(i); });
-
-    broadcast<Small>(lane, count, own);
+    broadcast<Small>(lane, source, count);
     each_vector<Small>(lane.args, count, [&](uint32_t i) {
-        Vector result = reduce<Reducer>(lane, i, own(i));
+        Vector result = reduce<Reducer>(lane, i, source.load(i));
         if (!lane.has_failed())
             sink.store(i, result);
     });
@@ -141,13 +128,12 @@ OH_DEVICE void two_shot(Lane &lane, const Source &source, const Sink &sink, uint
         if (rank * shard + i < count && !lane.has_failed())
             sink.store(rank * shard + i, v);
     };
-    auto own = own_vectors<Small>(shard, [&](uint32_t i) { return load(args.rank, i); });
 
     each_vector<Small>(args, shard, [&](uint32_t i) {
         scatter<Reducer::batch>(lane, i, [&](uint32_t peer) { return load(peer, i); });
     });
     each_vector<Small>(args, shard, [&](uint32_t i) {
-        Vector result = reduce<Reducer>(lane, i, own(i));
+        Vector result = reduce<Reducer>(lane, i, load(args.rank, i));
         lane.push_to_all(args.half_slot + i, result);
         store(args.rank, i, result);
     });

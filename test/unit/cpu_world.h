@@ -127,7 +127,7 @@ static inline void check_output(const oh_shape *shape, char *const *inputs, int 
 static inline void check_call(oh_shape shape, void (*task)(member *))
 {
     const size_t most = world_size * shape.count;
-    char *inputs[ONEHOP_MAX_RANKS];
+    static char *inputs[ONEHOP_MAX_RANKS];
 
     for (int rank = 0; rank < world_size; rank++) {
         world[rank].shape = shape;

@@ -49,7 +49,7 @@ static void add_many_times(member *self)
         if (add(self, count))
             return;
         for (int i = 0; i < count; i++)
-            if (buffer[i] != (float)(RANKS * i + turn * (RANKS - 1) * RANKS / 2))
+            if (buffer[i] != (float)(RANKS * (2 * i + turn * (RANKS - 1))) / 2)
                 self->status = oh_fail(ONEHOP_ERR_MISMATCH, "call %d is wrong at %d", turn, i);
         if (self->status)
             return;

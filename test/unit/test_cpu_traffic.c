@@ -91,7 +91,7 @@ static double count_traffic(oh_collective collective)
     for (int rank = 0; rank < world_size; rank++) {
         world[rank].shape = (oh_shape){count, collective, ONEHOP_U32, ONEHOP_SUM, 0};
         world[rank].send = (char *)(send + rank);
-        world[rank].recv = malloc(recv_count * sizeof *send);
+        world[rank].recv = malloc(recv_count * oh_dtype_bytes(ONEHOP_U32));
     }
     on_every_rank(counted_call, ONEHOP_OK);
     for (int rank = 0; rank < world_size; rank++) {

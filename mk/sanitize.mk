@@ -20,11 +20,18 @@ export UBSAN_OPTIONS := log_path=$(REPORTS)/ubsan:print_stacktrace=1
 export TSAN_OPTIONS  := log_path=$(REPORTS)/tsan:suppressions=$(abspath test/tsan-suppressions.txt)
 # The drop-in is preloaded, and so comes before the sanitizer's own library.
 ASAN_OPTIONS += verify_asan_link_order=0
+# GCC 12's leak check misreads the thread-local blocks of libraries that were opened, and crashes.
+ASAN_OPTIONS += intercept_tls_get_addr=0
+# This plug-in of hwloc's leaks, and is closed by the time that a suppression could name it.
+export HWLOC_PLUGINS_BLACKLIST := hwloc_pci
 # Tests fork beside a communicator's threads. A sleep at exit would cost each rank a second.
 TSAN_OPTIONS += die_after_fork=0 atexit_sleep_ms=0
-# Python cannot load a sanitized library.
+# For a test that starts from an empty environment.
+SANITIZER_SETTINGS := $(foreach name,ASAN UBSAN TSAN,$(name)_OPTIONS='$($(name)_OPTIONS)')
+# Python cannot load a sanitized library, and the MPI libraries have reports of their own.
 export PYTEST_ADDOPTS := $(addprefix --deselect test/,conformance/test_reference.py \
-    unit/test_cpu_small_floats.py dropin/test_loading.py dropin/test_real_nccl.py \
+    unit/test_cpu_small_floats.py unit/test_compare.py \
+    dropin/test_loading.py dropin/test_real_nccl.py \
     probe/test_paths.py::test_the_table_is_what_the_library_does)
 
 # The PTX interpreter stands for the hardware, and would take most of the time. The CPU's loops touch

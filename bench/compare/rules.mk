@@ -7,7 +7,7 @@ COMPARE_PROGRAMS := $(COMPARE_JOBS) $(BUILD)/compare/report
 # wide. The library is as built.
 $(COMPARE_JOBS): $(BUILD)/compare/%: $(filter-out %/report.c,$(wildcard bench/compare/*.[ch])) $(STATIC_LIB)
 	@mkdir -p $(@D)
-	mpicc.$* $(OH_CPPFLAGS) $(OH_CFLAGS) -O3 -march=native -o $@ $(filter-out %.h,$^) -ljansson
+	mpicc.$* $(OH_CPPFLAGS) $(OH_CFLAGS) $(filter -fsanitize=%,$(CFLAGS)) -O3 -march=native -o $@ $(filter-out %.h,$^) -ljansson
 
 $(BUILD)/compare/report: $(call objects,bench/compare/report.c) $(STATIC_LIB)
 	$(LINK) $^ -ljansson

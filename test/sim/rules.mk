@@ -36,7 +36,7 @@ sim: $(SIM_FILES) ## a simulated CUDA driver; LD_LIBRARY_PATH=build/sim turns it
 
 test-sim: $(SIM_FILES) $(SIM_TEST) $(SIM_CUDART_TEST)
 	LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_TEST)
-	env -i LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_CUDART_TEST)
+	env -i $(SANITIZER_SETTINGS) LD_LIBRARY_PATH=$(SIM_DIR) $(SIM_CUDART_TEST)
 
 else
 

@@ -1,9 +1,13 @@
 """BucketedGraphs. On the CPU it does all but the capture."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from harness import fold, raises, same
 from onehop import BucketedGraphs
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Layer(torch.nn.Module):
@@ -19,9 +23,46 @@ class Layer(torch.nn.Module):
         self.addresses.add((x.data_ptr(), positions.data_ptr(), scale.data_ptr()))
         assert x.is_contiguous() and positions.is_contiguous()
         y = x * scale + positions[2]
-        dist.all_reduce(y)
+        # The stand-in for a graph sees only operators.
+        (dist.all_reduce if y.is_cuda else torch.ops.onehop.all_reduce_)(y)
         used = x.count_nonzero() + positions.count_nonzero()
         return {"y": torch.ops.onehop.all_reduce(y, "max"), "used": used.expand(len(x))}
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph: it runs the same operators again, on the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+        self.pool = None
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        result = operator(*arguments, **keywords or {})
+        if not operator.is_view:
+            self.steps.append((operator, arguments, keywords or {}, result))
+        return result
+
+    def replay(self):
+        for operator, arguments, keywords, result in self.steps:
+            again = operator(*arguments, **keywords)
+            if result is not None:
+                result.copy_(again)
+
+
+@contextlib.contextmanager
+def graphs_on(device):
+    def record(graph, pool, stream, capture_error_mode):
+        graph.pool = lambda: pool
+        return graph
+
+    stand_ins = {"CUDAGraph": Recording, "graph": record, "graph_pool_handle": object}
+    stand_ins |= {"Stream": object, "device": contextlib.nullcontext}
+    with contextlib.ExitStack() as patches:
+        if device.type == "cpu":
+            patches.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
+            patches.enter_context(mock.patch("onehop.graphs._has_graphs", return_value=True))
+        yield
 
 
 def wrap(**options):
@@ -126,11 +167,11 @@ def check_bad_inputs_are_named(me):
 
 
 def check_capture_is_lazy_and_graphs_share_a_pool(me):
-    me.need_gpu()
     graphs = wrap(warmup_runs=2)
-    verifiers = [call(me, graphs, batch) for batch in (3, 4, 20, 20)]
-    assert graphs.captured == []
-    verifiers += [call(me, graphs, batch) for batch in (32, 4, 17, 3, 31, 4, 1)]
+    with graphs_on(me.device):
+        verifiers = [call(me, graphs, batch) for batch in (3, 4, 20, 20)]
+        assert graphs.captured == []
+        verifiers += [call(me, graphs, batch) for batch in (32, 4, 17, 3, 31, 4, 1)]
     assert graphs.captured == [4, 32]
     assert graphs.module.batches == [4, 4, 32, 32, 32, 4, 1]
     assert graphs._buckets[4].graph.pool() == graphs._buckets[32].graph.pool()

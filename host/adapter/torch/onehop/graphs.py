@@ -162,7 +162,7 @@ class BucketedGraphs(torch.nn.Module):
     def _run(self, bucket: _Bucket) -> Any:
         if not bucket.graph:
             device = bucket.inputs[self._batch_input].device
-            if bucket.runs < self._warmup_runs or device.type != "cuda":
+            if bucket.runs < self._warmup_runs or not _has_graphs(device):
                 bucket.runs += 1
                 return self._checked(self.module(**bucket.inputs), bucket.size)
             bucket.graph = self._capture(bucket, device)
@@ -195,6 +195,10 @@ class BucketedGraphs(torch.nn.Module):
                     "scatter along the batch"
                 )
         return outputs
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return bool(device.type == "cuda")
 
 
 def _agree(group: "dist.ProcessGroup", batch: int) -> None:

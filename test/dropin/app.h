@@ -76,17 +76,23 @@ void call_fill(call *one, const rank *self, int salt);
 ncclResult_t call_issue(const call *one, const rank *self, CUstream stream);
 void call_check(const call *one, const rank *self);
 
+call start_sum(const rank *self, size_t count);
+
 /* Makes and checks one call on every rank, in a group if the process has several. */
 void team_call(const team *all, call one);
 /* One of each collective. */
 void team_exercise(const team *all);
 void team_wait(const team *all);
 
+/* streams.c */
+CUgraphExec end_capture(CUstream stream);
+
 /* Scenarios. Each is given the world, which is ended afterwards unless it has no ranks left. */
 typedef void scenario(team *world);
 scenario answers, sizes, splits, shrinks, dozens, nested_groups, mixed_groups, crossed_groups,
     spoiled_groups, many_groups, streams, graphs, one_graph, peer_never_calls, end_in_capture,
     peer_dies, ranks_disagree, peer_is_late, abort_spinning, abort_when_done, shrink_after_death,
-    abort_creation;
+    abort_creation, revoke_two, replay_after_revoke, abort_in_group, abort_in_finalize,
+    uneven_shrinks, watched_streams;
 
 #endif

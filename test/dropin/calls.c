@@ -82,6 +82,15 @@ void call_check(const call *one, const rank *self)
             CHECK(one->recv[peer * one->count + i] == value(peer, one->salt, i));
 }
 
+call start_sum(const rank *self, size_t count)
+{
+    call one = {.kind = ALL_REDUCE, .count = count};
+
+    call_fill(&one, self, 1);
+    ZERO(call_issue(&one, self, self->stream));
+    return one;
+}
+
 void team_wait(const team *all)
 {
     for (int i = 0; i < all->count; i++)

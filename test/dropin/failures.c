@@ -6,15 +6,6 @@
 
 #include "test/dropin/app.h"
 
-static call start_sum(const rank *self, size_t count)
-{
-    call one = {.kind = ALL_REDUCE, .count = count};
-
-    call_fill(&one, self, 1);
-    ZERO(call_issue(&one, self, self->stream));
-    return one;
-}
-
 /* As a framework's watchdog does. NCCL's queries look at the communicator's state, and still work.
  */
 static void *watch(void *argument)
@@ -82,47 +73,6 @@ void peer_never_calls(team *world)
     meet();
 }
 
-static void *abort_soon(void *comm)
-{
-    usleep(100000);
-    ZERO(ncclCommAbort(comm));
-    return NULL;
-}
-
-/* Rank 1 lives, but never makes the call. */
-void abort_spinning(team *world)
-{
-    pthread_t other;
-
-    team_exercise(world);
-    if (first_rank == 0) {
-        start_sum(world->ranks, 8);
-        CHECK(cuStreamQuery(world->ranks[0].stream) == CUDA_ERROR_NOT_READY);
-        ZERO(pthread_create(&other, NULL, abort_soon, world->ranks[0].comm));
-        team_wait(world);
-        ZERO(pthread_join(other, NULL));
-        world->count = 0;
-    }
-    meet();
-}
-
-/* A rank that is done aborts, as older PyTorch does at a normal exit. That is no error to others.
- */
-void abort_when_done(team *world)
-{
-    ncclResult_t state;
-
-    team_exercise(world);
-    if (first_rank == 0)
-        team_end(world);
-    meet();
-    usleep(100000);
-    foreach (world) {
-        ZERO(ncclCommGetAsyncError(self->comm, &state));
-        SHOW(state);
-    }
-}
-
 void shrink_after_death(team *world)
 {
     team rest = {.count = 1};
@@ -141,24 +91,4 @@ void shrink_after_death(team *world)
     rank_describe(rest.ranks);
     team_exercise(&rest);
     team_end(&rest);
-}
-
-/* A non-blocking communicator whose other rank never comes. */
-void abort_creation(team *world)
-{
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    void *data = on_device(floats(1));
-    ncclResult_t state;
-    ncclUniqueId id;
-    ncclComm_t comm;
-
-    config.blocking = 0;
-    ZERO(ncclGetUniqueId(&id));
-    SHOW(ncclCommInitRankConfig(&comm, 2, id, 0, &config));
-    usleep(20000);
-    ZERO(ncclCommGetAsyncError(comm, &state));
-    SHOW(state);
-    SHOW(ncclAllReduce(data, data, 1, ncclFloat, ncclSum, comm, NULL));
-    SHOW(ncclCommAbort(comm));
-    team_exercise(world);
 }

@@ -203,6 +203,27 @@ void shrinks(team *world)
     team_end(&whole);
 }
 
+/* For 3 or more processes. Each shrink keeps ranks that have made fewer before it than others. */
+void uneven_shrinks(team *world)
+{
+    const int left_out[] = {2, 0, 1, 2};
+    team rests[LENGTH(left_out)];
+
+    for (int i = 0; i < LENGTH(rests); i++) {
+        int excluded = left_out[i];
+        rests[i] = (team){.count = first_rank != excluded};
+        if (rests[i].count)
+            adopt(world, &rests[i],
+                  ncclCommShrink(world->ranks[0].comm, &excluded, 1, &rests[i].ranks[0].comm, NULL,
+                                 NCCL_SHRINK_DEFAULT));
+        meet();
+    }
+    for (int i = 0; i < LENGTH(rests); i++) {
+        team_exercise(&rests[i]);
+        team_end(&rests[i]);
+    }
+}
+
 static size_t free_bytes(void)
 {
     size_t left;

@@ -114,14 +114,17 @@ static scenario *find_scenario(const char *name)
     static const struct {
         const char *name;
         scenario *run;
-    } scenarios[] = {
-        ROW(exercise),         ROW(answers),        ROW(sizes),           ROW(splits),
-        ROW(shrinks),          ROW(dozens),         ROW(nested_groups),   ROW(mixed_groups),
-        ROW(crossed_groups),   ROW(spoiled_groups), ROW(many_groups),     ROW(streams),
-        ROW(graphs),           ROW(one_graph),      ROW(nothing),         ROW(tour),
-        ROW(peer_never_calls), ROW(end_in_capture), ROW(peer_dies),       ROW(ranks_disagree),
-        ROW(peer_is_late),     ROW(abort_spinning), ROW(abort_when_done), ROW(shrink_after_death),
-        ROW(abort_creation)};
+    } scenarios[] = {ROW(exercise),       ROW(answers),           ROW(sizes),
+                     ROW(splits),         ROW(shrinks),           ROW(dozens),
+                     ROW(nested_groups),  ROW(mixed_groups),      ROW(crossed_groups),
+                     ROW(spoiled_groups), ROW(many_groups),       ROW(streams),
+                     ROW(graphs),         ROW(one_graph),         ROW(nothing),
+                     ROW(tour),           ROW(peer_never_calls),  ROW(end_in_capture),
+                     ROW(peer_dies),      ROW(ranks_disagree),    ROW(peer_is_late),
+                     ROW(abort_spinning), ROW(abort_when_done),   ROW(shrink_after_death),
+                     ROW(abort_creation), ROW(revoke_two),        ROW(replay_after_revoke),
+                     ROW(abort_in_group), ROW(abort_in_finalize), ROW(uneven_shrinks),
+                     ROW(watched_streams)};
 
     for (int i = 0; i < LENGTH(scenarios); i++)
         if (!strcmp(scenarios[i].name, name))

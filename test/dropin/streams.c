@@ -1,6 +1,9 @@
 /* Calls that work on one buffer in turn, with nothing but the communicator to order them. A sum in
  * place multiplies it by the world size, as does a reduction followed by a broadcast. One process
  * per rank. */
+#include <pthread.h>
+#include <sched.h>
+
 #include "test/dropin/app.h"
 
 #define COUNT 64
@@ -86,6 +89,28 @@ void streams(team *world)
     chain_check(&self, steps + 2);
 }
 
+static void *keep_asking(void *comm)
+{
+    for (ncclResult_t state;; sched_yield()) {
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+        ZERO(ncclCommGetAsyncError(comm, &state));
+        pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
+        pthread_testcancel();
+    }
+    return NULL;
+}
+
+/* A watchdog may be the first to hear that a non-blocking call has been enqueued. */
+void watched_streams(team *world)
+{
+    pthread_t watchdog;
+
+    ZERO(pthread_create(&watchdog, NULL, keep_asking, world->ranks[0].comm));
+    streams(world);
+    ZERO(pthread_cancel(watchdog));
+    ZERO(pthread_join(watchdog, NULL));
+}
+
 static void follow(CUstream later, CUstream earlier)
 {
     CUevent event;
@@ -96,7 +121,7 @@ static void follow(CUstream later, CUstream earlier)
     ZERO(cuEventDestroy(event));
 }
 
-static CUgraphExec end_capture(CUstream stream)
+CUgraphExec end_capture(CUstream stream)
 {
     CUgraphExec executable;
     CUgraph graph;

@@ -84,6 +84,11 @@ def test_a_shrink_runs_on_onehop_and_so_does_a_later_split(jobs, making):
     assert [(one.ours, one.by_nccl) for one in done] == [(6, 0), (6, 0), (3, 0), (3, 0)]
 
 
+def test_shrinks_by_different_ranks_in_turn_all_run_on_onehop(jobs):
+    done = jobs.compare("uneven_shrinks", 3)
+    assert [(one.ours, one.by_nccl) for one in done] == [(9, 0), (9, 0), (6, 0)]
+
+
 def test_each_of_dozens_costs_its_buffer_and_leaves_nothing(jobs):
     def bytes_each(done):
         return int(re.search(r"bytes each: (\d+)", done[0].log)[1])
@@ -132,6 +137,10 @@ def test_an_nccl_that_leaks_in_empty_groups_is_given_none(jobs, version, groups)
 @BOTH_KINDS
 def test_calls_stay_in_order_as_streams_change(jobs, making):
     assert counts(jobs.compare("streams", making=making)) == (16, 0)
+
+
+def test_they_do_so_while_a_watchdog_polls(jobs):
+    assert counts(jobs.run("watched_streams", making="nonblocking")) == (16, 0)
 
 
 @BOTH_KINDS

@@ -43,8 +43,17 @@ def test_a_late_rank_is_an_error_only_with_a_timeout(jobs):
     assert re.search(f"state: {REMOTE}.*\nlast error: onehop: .*rank 1", done[0].out)
 
 
-def test_abort_releases_a_spinning_kernel(jobs):
-    assert "rank 0 aborted" in jobs.run("abort_spinning", ending="abort")[0].log
+@pytest.mark.parametrize(
+    "scenario", ["abort_spinning", "abort_in_group", "abort_in_finalize", "replay_after_revoke"]
+)
+def test_abort_releases_our_kernels_and_all_that_we_hold(jobs, scenario):
+    log = jobs.run(scenario, ending="abort", env={"CUDASIM_LEAKS": "report"})[0].log
+    assert "rank 0 aborted" in log and not re.search("modules|events", log)
+
+
+@pytest.mark.parametrize("making", ["rank", "nonblocking"])
+def test_a_group_revokes_all_its_communicators_before_it_waits_for_any(jobs, making):
+    assert jobs.run("revoke_two", making=making)[0].log.count("rank 0 aborted") == 2
 
 
 def test_an_abort_after_the_last_call_troubles_nobody(jobs):

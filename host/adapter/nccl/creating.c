@@ -1,4 +1,6 @@
 /* Every way to make a communicator. Each derives a key that all of its ranks share. */
+#include <stdlib.h>
+
 #include "adapter/nccl/group.h"
 
 #define SPLIT_NO_COLOR (-1)
@@ -132,25 +134,34 @@ int ncclCommSplit(oh_nccl_comm comm, int color, int order, oh_nccl_comm *child, 
         oh_group_admit();
         return oh_group_conclude(oh_real.CommSplit(comm, color, order, child, config));
     }
-    oh_member *member = announce_child(comm, parent ? &key : NULL, child);
+    oh_member *member = announce_child(comm, parent && !parent->keyless ? &key : NULL, child);
     if (!member)
         return no_memory();
     return conclude(member, NULL, oh_real.CommSplit(comm, color, order, &member->made, config));
 }
 
-/* Only the ranks that stay make the call, so shrinks are counted apart from splits. Two sets of
- * them may shrink away from each other, and each rank may list the others in any order. */
-static oh_digest shrunk_key(oh_member *parent, const int *excluded, int count)
+/* Only the ranks that stay make the call, so a shrink is counted among those that left out the same
+ * ranks. Each rank may list them in any order. */
+static onehop_status find_shrunk_key(oh_member *parent, const int *excluded, int count,
+                                     oh_digest *key)
 {
-    oh_digest set = oh_hash(&parent->shrinks, sizeof parent->shrinks);
+    oh_digest *sets = realloc(parent->shrinks, (parent->shrink_count + 1) * sizeof *sets);
+    oh_digest set = {0};
+    unsigned earlier = 0;
 
-    parent->shrinks++;
+    if (!sets)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
     for (int i = 0; i < count; i++) {
         oh_digest one = oh_sign(&parent->key, "excluded", excluded + i, sizeof *excluded);
         for (size_t byte = 0; byte < sizeof set.bytes; byte++)
             set.bytes[byte] += one.bytes[byte];
     }
-    return oh_sign(&parent->key, "shrink", &set, sizeof set);
+    for (size_t i = 0; i < parent->shrink_count; i++)
+        earlier += oh_digest_equal(sets + i, &set);
+    sets[parent->shrink_count++] = set;
+    parent->shrinks = sets;
+    *key = oh_sign(&set, "shrink", &earlier, sizeof earlier);
+    return ONEHOP_OK;
 }
 
 int ncclCommShrink(oh_nccl_comm comm, int *excluded, int count, oh_nccl_comm *child, void *config,
@@ -165,13 +176,13 @@ int ncclCommShrink(oh_nccl_comm comm, int *excluded, int count, oh_nccl_comm *ch
     int result = parent ? oh_member_ready(parent) : OH_NCCL_SUCCESS;
     if (result)
         return oh_group_conclude(result);
-    if (!comm || !child || !excluded) {
+    if (!comm || !child || !excluded || count < 1) {
         oh_group_admit();
         return oh_group_conclude(oh_real.CommShrink(comm, excluded, count, child, config, flags));
     }
-    if (parent)
-        key = shrunk_key(parent, excluded, count);
-    oh_member *member = announce_child(comm, parent ? &key : NULL, child);
+    if (parent && find_shrunk_key(parent, excluded, count, &key))
+        return no_memory();
+    oh_member *member = announce_child(comm, parent && !parent->keyless ? &key : NULL, child);
     if (!member)
         return no_memory();
     return conclude(member, NULL,

@@ -6,8 +6,10 @@ int oh_member_poll(oh_member *member, int *state)
     onehop_status status = ONEHOP_OK;
 
     pthread_mutex_lock(&member->lock);
+    /* Read first: a success that NCCL reports says nothing of a call made since. */
+    bool owed = member->owed;
     int result = oh_real.CommGetAsyncError(member->handle, state);
-    if (!result && *state == OH_NCCL_SUCCESS && member->owed) {
+    if (!result && *state == OH_NCCL_SUCCESS && owed) {
         status = oh_order_end_any(&member->order);
         member->owed = false;
     }
@@ -19,10 +21,10 @@ static int our_state(oh_member *member)
 {
     if (member->stage >= OH_CREATING)
         return OH_NCCL_IN_PROGRESS;
-    if (member->stage != OH_ON)
-        return member->stage == OH_REFUSED ? oh_member_settle(member) : OH_NCCL_SUCCESS;
+    if (member->stage == OH_REFUSED)
+        return oh_member_settle(member);
     bool flushing = member->flushing && oh_order_is_running(&member->order);
-    onehop_status status = onehop_comm_status(member->ours);
+    onehop_status status = member->stage == OH_ON ? onehop_comm_status(member->ours) : ONEHOP_OK;
     if (status)
         return oh_report(status);
     return flushing ? OH_NCCL_IN_PROGRESS : OH_NCCL_SUCCESS;
@@ -45,11 +47,11 @@ int ncclCommGetAsyncError(oh_nccl_comm comm, int *state)
 }
 
 /* Many programs abort to end a job that went well. Aborting ours fails the peers' calls too, even
- * those that have all they need from this rank, so it is kept for kernels that may be waiting. */
+ * those that have all they need from this rank, so it is kept for kernels that may be waiting.
+ * A graph may have launched some since an earlier cancellation. */
 void oh_member_cancel(oh_member *member)
 {
     pthread_mutex_lock(&member->lock);
-    oh_stage stage = member->stage;
     member->cancelled = true;
     member->stage = OH_PLAIN;
     bool in_hand = member->busy || member->owed;
@@ -59,16 +61,31 @@ void oh_member_cancel(oh_member *member)
     }
     pthread_cond_broadcast(&member->changed);
     pthread_mutex_unlock(&member->lock);
-    if (stage == OH_ON && (in_hand || !oh_order_is_idle(&member->order)))
+    if (oh_member_has_kernels(member) && (in_hand || !oh_order_is_idle(&member->order)))
         onehop_comm_abort(member->ours);
 }
 
 int oh_member_flush(oh_member *member, int result)
 {
-    member->flushing = result == OH_NCCL_IN_PROGRESS;
-    if (result == OH_NCCL_SUCCESS && member->stage == OH_ON)
-        oh_order_drain(&member->order);
+    if (!oh_is_error(result) && oh_member_has_kernels(member)) {
+        member->flushing = result == OH_NCCL_IN_PROGRESS;
+        if (result == OH_NCCL_SUCCESS)
+            oh_order_drain(&member->order);
+    }
+    member->flushers--;
+    oh_members_reap();
     return result;
+}
+
+/* Our kernels are waited for only at a group's end: they may be queued behind those of another
+ * communicator that the group releases. `result` is that of NCCL's call. */
+static int conclude_with_flush(oh_member *member, int result)
+{
+    if (member && oh_is_error(result))
+        oh_member_flush(member, result);
+    else if (member)
+        oh_group_defer(member, OH_FLUSH);
+    return oh_group_conclude(result);
 }
 
 /* NCCL may end a communicator whose set-up we refused, and says what else is wrong itself. */
@@ -86,11 +103,10 @@ int ncclCommFinalize(oh_nccl_comm comm)
 {
     OH_NEED(CommFinalize);
     oh_member *member = find_settled(comm);
-    int result = oh_real.CommFinalize(comm);
 
-    if (member && !oh_is_error(result))
-        oh_group_defer(member, OH_FLUSH);
-    return oh_group_conclude(result);
+    if (member)
+        member->flushers++;
+    return conclude_with_flush(member, oh_real.CommFinalize(comm));
 }
 
 int ncclCommDestroy(oh_nccl_comm comm)
@@ -132,10 +148,9 @@ int ncclCommRevoke(oh_nccl_comm comm, int flags)
     oh_member *member = flags ? NULL : oh_member_find(comm);
 
     oh_group_admit();
-    if (member)
+    if (member) {
+        member->flushers++;
         oh_member_cancel(member);
-    int result = oh_real.CommRevoke(comm, flags);
-    if (member && member->ours && !oh_is_error(result))
-        oh_order_drain(&member->order);
-    return oh_group_conclude(result);
+    }
+    return conclude_with_flush(member, oh_real.CommRevoke(comm, flags));
 }

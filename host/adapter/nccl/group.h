@@ -76,14 +76,18 @@ OH_INLINE onehop_status oh_group_enlist(oh_group *self, oh_member *member, CUstr
  * background, until it next reports success. */
 OH_INLINE int oh_group_release(oh_member *member, int result)
 {
-    onehop_status status = ONEHOP_OK;
-
-    if (result == OH_NCCL_IN_PROGRESS)
+    if (result == OH_NCCL_IN_PROGRESS) {
         member->owed = true;
-    else
-        status = oh_order_end(&member->order);
+    } else {
+        onehop_status status = oh_order_end(&member->order);
+        result = status && !result ? oh_report(status) : result;
+    }
+    /* Another thread's abort leaves the freeing to this one. */
+    bool cancelled = member->cancelled;
     oh_member_use(member, false);
-    return status && !result ? oh_report(status) : result;
+    if (__builtin_expect(cancelled, 0))
+        oh_members_reap();
+    return result;
 }
 
 /* Launches one of our calls, or holds it. The member is ready, and OH_ON. */

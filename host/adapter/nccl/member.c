@@ -139,7 +139,7 @@ static void log_counts_of_the_living(void)
     if (getpid() != owner || pthread_mutex_trylock(&lock))
         return;
     for (oh_member *member = members; member; member = member->next)
-        if (member->stage <= OH_PLAIN && member->ours)
+        if (oh_member_has_kernels(member))
             log_counts(member);
     pthread_mutex_unlock(&lock);
 }
@@ -174,7 +174,13 @@ static void discard(oh_member *member)
     pthread_cond_destroy(&member->changed);
     pthread_mutex_destroy(&member->lock);
     free(member->held);
+    free(member->shrinks);
     free(member);
+}
+
+static bool is_needed(const oh_member *member)
+{
+    return !member->retired || member->busy || member->working || member->flushers;
 }
 
 static oh_member *take_unused(void)
@@ -182,7 +188,7 @@ static oh_member *take_unused(void)
     oh_member **link = &members;
 
     pthread_mutex_lock(&lock);
-    while (*link && (!(*link)->retired || (*link)->busy || (*link)->working))
+    while (*link && is_needed(*link))
         link = &(*link)->next;
     oh_member *member = *link;
     if (member) {

@@ -45,17 +45,20 @@ typedef struct oh_member {
     CUstream launch;
 
     /* Its life */
-    oh_nccl_comm handle;      /* NULL until it is in the table */
-    oh_nccl_comm made;        /* where NCCL puts it, in the background for a non-blocking split */
-    oh_nccl_comm *wanted_at;  /* where the application waits for it, or NULL */
-    oh_nccl_comm parent;      /* only to compare */
-    oh_digest key;            /* the same on every rank, and a secret */
-    unsigned splits, shrinks; /* made from it so far */
-    int number, rank;         /* for the log; the number counts this process's communicators */
+    oh_nccl_comm handle;     /* NULL until it is in the table */
+    oh_nccl_comm made;       /* where NCCL puts it, in the background for a non-blocking split */
+    oh_nccl_comm *wanted_at; /* where the application waits for it, or NULL */
+    oh_nccl_comm parent;     /* only to compare */
+    oh_digest key;           /* the same on every rank, and a secret */
+    unsigned splits;         /* made from it so far */
+    oh_digest *shrinks;      /* likewise: whom each left out */
+    size_t shrink_count;
+    int number, rank; /* for the log; the number counts this process's communicators */
     oh_roll roll;
     int device;
     bool multi_host, strict, keyless, awaited;
-    atomic_bool flushing; /* since ncclCommFinalize */
+    atomic_bool flushing; /* since ncclCommFinalize or ncclCommRevoke */
+    atomic_int flushers;  /* threads that will wait for its kernels; an abort must not free it */
     onehop_status status; /* why it is not ours */
     char reason[OH_MESSAGE_BYTES];
 
@@ -111,6 +114,12 @@ void oh_members_count_at_exit(void);
 static inline void oh_member_use(oh_member *member, bool busy)
 {
     atomic_store_explicit(&member->busy, busy, memory_order_release);
+}
+
+/* Unlike OH_ON, this outlasts a revoke. */
+static inline bool oh_member_has_kernels(const oh_member *member)
+{
+    return !member->working && member->ours;
 }
 
 /* setup.c */

@@ -51,8 +51,8 @@ static onehop_status find_address(oh_member *member, int size, char address[ONEH
         oh_set_error("%s", member->reason);
     else if (member->keyless)
         status = oh_fail(ONEHOP_ERR_UNSUPPORTED,
-                         "the ranks of a grown communicator cannot tell whether all have the "
-                         "drop-in; if they do, set ONEHOP_MULTI_HOST=1");
+                         "the ranks of a grown communicator, or of one made from it, cannot tell "
+                         "whether all have the drop-in; if they do, set ONEHOP_MULTI_HOST=1");
     else
         status = oh_roll_call(&member->roll, size);
     if (!status || !member->multi_host)

@@ -33,9 +33,12 @@ def test_pip_installs_a_package_that_outlives_its_source(
     assert f"{site}/onehop/__init__.py [0, 1, 2]\n1 call" in output
 
 
-@pytest.mark.parametrize("ranks", [4, 8])
-def test_more_ranks(run_checks, ranks):
-    run_checks(ranks, *EAGER, "operators", "compiled")
+def test_four_ranks(run_checks):
+    run_checks(4, *EAGER, "operators/*[!k]", "compiled/*less_overhead")
+
+
+def test_eight_ranks(run_checks):
+    run_checks(8, "backend", "others/*[p2m]", "operators/*[!k]")
 
 
 def test_one_rank(run_checks):

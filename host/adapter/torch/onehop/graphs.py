@@ -174,9 +174,10 @@ class BucketedGraphs(torch.nn.Module):
             # A pool ends with its last graph, so that of a refused capture is of no use.
             if not self._pool_and_stream or not self.captured:
                 self._pool_and_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            pool, stream = self._pool_and_stream
             graph = torch.cuda.CUDAGraph()
             # Other threads, such as NCCL's watchdog, go on calling CUDA.
-            with torch.cuda.graph(graph, *self._pool_and_stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 output = self.module(**bucket.inputs)
         bucket.output = self._checked(output, bucket.size)
         return graph

@@ -17,7 +17,7 @@ ifdef SANITIZE
 REPORTS := $(abspath $(BUILD))/reports
 export ASAN_OPTIONS  := log_path=$(REPORTS)/asan
 export UBSAN_OPTIONS := log_path=$(REPORTS)/ubsan:print_stacktrace=1
-export TSAN_OPTIONS  := log_path=$(REPORTS)/tsan:suppressions=$(abspath test/tsan-suppressions.txt)
+export TSAN_OPTIONS  := log_path=$(REPORTS)/tsan
 # The drop-in is preloaded, and so comes before the sanitizer's own library.
 ASAN_OPTIONS += verify_asan_link_order=0
 # GCC 12's leak check misreads the thread-local blocks of libraries that were opened, and crashes.

@@ -197,8 +197,9 @@ bool ptx_still_reads(const ptx_access *access, const ptx_range *range, uint32_t 
     uintptr_t shift = (uintptr_t)range->host - range->base;
     uint32_t bytes = access->bytes;
     foreach (lane, lanes) {
-        const void *now = (void *)(access->address[lane] + shift);
         const void *then = &access->data[lane * bytes];
+        _Alignas(MAX_ACCESS_BYTES) uint8_t now[MAX_ACCESS_BYTES];
+        transfer(now, (void *)(access->address[lane] + shift), bytes);
         if (bytes == MAX_ACCESS_BYTES ? memcmp(now, then, MAX_ACCESS_BYTES) /* inlined */
                                       : memcmp(now, then, bytes))
             return false;

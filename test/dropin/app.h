@@ -43,6 +43,9 @@ bool is_blocking(void);
 /* life.c */
 void team_make(team *all);
 void team_end(team *all);
+/* After a split or the like, with its result. A non-blocking parent gives the handles only when it
+ * has itself settled. */
+void team_adopt(const team *parent, team *children, ncclResult_t result);
 /* Fills in a rank from its communicator, once that is ready. */
 void rank_describe(rank *self);
 /* Unless `result` is an error, polls the communicators until none is in progress. */
@@ -93,6 +96,6 @@ scenario answers, sizes, splits, shrinks, dozens, nested_groups, mixed_groups, c
     spoiled_groups, many_groups, streams, graphs, one_graph, peer_never_calls, end_in_capture,
     peer_dies, ranks_disagree, peer_is_late, abort_spinning, abort_when_done, shrink_after_death,
     abort_creation, revoke_two, replay_after_revoke, abort_in_group, abort_in_finalize,
-    uneven_shrinks, watched_streams;
+    uneven_shrinks, watched_streams, configured, grows;
 
 #endif

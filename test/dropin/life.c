@@ -137,8 +137,7 @@ void team_end(team *all)
     all->count = 0;
 }
 
-/* A non-blocking parent gives the handles only when it has itself settled. */
-static void adopt(const team *parent, team *children, ncclResult_t result)
+void team_adopt(const team *parent, team *children, ncclResult_t result)
 {
     int made = children->count;
 
@@ -164,7 +163,7 @@ static void split(const team *parent, const char *colors, team *children)
         int color = colors[self->rank] == '-' ? NCCL_SPLIT_NOCOLOR : colors[self->rank];
         ZERO(ncclCommSplit(self->comm, color, -self->rank, &children->ranks[i].comm, NULL));
     }
-    adopt(parent, children, ncclGroupEnd());
+    team_adopt(parent, children, ncclGroupEnd());
 }
 
 /* For 4 ranks. Every rank is in three children of more than one rank, all alive at once. */
@@ -192,13 +191,14 @@ void shrinks(team *world)
     team whole = {.count = 1};
 
     if (first_rank < 2) {
-        adopt(world, &half,
-              ncclCommShrink(world->ranks[0].comm, others, 2, &half.ranks[0].comm, NULL,
-                             NCCL_SHRINK_DEFAULT));
+        team_adopt(world, &half,
+                   ncclCommShrink(world->ranks[0].comm, others, 2, &half.ranks[0].comm, NULL,
+                                  NCCL_SHRINK_DEFAULT));
         team_exercise(&half);
         team_end(&half);
     }
-    adopt(world, &whole, ncclCommSplit(world->ranks[0].comm, 0, 0, &whole.ranks[0].comm, NULL));
+    team_adopt(world, &whole,
+               ncclCommSplit(world->ranks[0].comm, 0, 0, &whole.ranks[0].comm, NULL));
     team_exercise(&whole);
     team_end(&whole);
 }
@@ -213,9 +213,9 @@ void uneven_shrinks(team *world)
         int excluded = left_out[i];
         rests[i] = (team){.count = first_rank != excluded};
         if (rests[i].count)
-            adopt(world, &rests[i],
-                  ncclCommShrink(world->ranks[0].comm, &excluded, 1, &rests[i].ranks[0].comm, NULL,
-                                 NCCL_SHRINK_DEFAULT));
+            team_adopt(world, &rests[i],
+                       ncclCommShrink(world->ranks[0].comm, &excluded, 1, &rests[i].ranks[0].comm,
+                                      NULL, NCCL_SHRINK_DEFAULT));
         meet();
     }
     for (int i = 0; i < LENGTH(rests); i++) {

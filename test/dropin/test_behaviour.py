@@ -1,11 +1,15 @@
 """An unmodified program gets NCCL's answers, and its qualifying calls run on onehop."""
 
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-SMALL_LIMITS = {"ONEHOP_TUNING": str(Path(__file__).parents[1] / "faults/small-limits.txt")}
+HERE = Path(__file__).parent
+SMALL_LIMITS = {"ONEHOP_TUNING": str(HERE.parent / "faults/small-limits.txt")}
 BOTH_KINDS = pytest.mark.parametrize("making", ["rank", "nonblocking"])
 
 
@@ -87,6 +91,29 @@ def test_a_shrink_runs_on_onehop_and_so_does_a_later_split(jobs, making):
 def test_shrinks_by_different_ranks_in_turn_all_run_on_onehop(jobs):
     done = jobs.compare("uneven_shrinks", 3)
     assert [(one.ours, one.by_nccl) for one in done] == [(9, 0), (9, 0), (6, 0)]
+
+
+def test_a_grown_communicator_and_its_child_are_ours_only_if_promised(jobs):
+    done = jobs.run("grows", 3)
+    assert counts(done) == (0, 6) and done[0].log.count("plain NCCL: the ranks of a grown") == 2
+    env = {"ONEHOP_MULTI_HOST": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    assert counts(jobs.compare("grows", 3, env=env)) == (6, 2)
+
+
+def test_a_call_is_nccls_if_it_has_a_configuration(jobs):
+    done = jobs.compare("configured")
+    assert [(one.ours, one.passed) for one in done] == [(3, 6)] * 2
+    assert done[0].out.count("&spoiled): 4") == 3 and "a configuration of its own" in done[0].log
+
+
+def test_a_world_too_large_for_onehop_has_children_that_are_not(jobs, build, tmp_path):
+    machine = json.loads((HERE.parent / "sim/machines/h100x8.json").read_text())
+    (tmp_path / "wide.json").write_text(json.dumps(machine | {"gpus_per_host": 74}))
+    env = jobs.env | {"CUDASIM_MACHINE": str(tmp_path / "wide.json"), "ONEHOP_FALLBACK": "never"}
+    command = [build / "bin/onehop-run", "--nccl", sys.executable, HERE / "wide_world.py", "74"]
+    log = subprocess.run(command, env=env, stderr=subprocess.PIPE, text=True, check=True).stderr
+    assert log.count("plain NCCL: its size is 74, not 2 to 72") == 2 * 74
+    assert log.count("of 2 ranks, runs on onehop") == 2
 
 
 def test_each_of_dozens_costs_its_buffer_and_leaves_nothing(jobs):

@@ -315,3 +315,44 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeR
         add_shrink(comm, excludeRanksList, excludeRanksCount, newcomm, config, shrinkFlags));
 }
 ALIAS(ncclCommShrink);
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId)
+{
+    ENTER();
+    HOLD(comm);
+    return ncclGetUniqueId(uniqueId);
+}
+ALIAS(ncclCommGetUniqueId);
+
+/* Of the old ranks, only one need know the id. */
+static ncclResult_t spread_id(struct ncclComm *comm, const ncclUniqueId *given, ncclUniqueId *id)
+{
+    struct world_id own = {0};
+    struct world_id all[MAX_RANKS];
+    TRY(comm_check_ready(comm));
+    if (given)
+        memcpy(&own, given, sizeof own);
+    TRY(world_exchange(&comm->world, &own, all, sizeof own, NULL, &comm->stop));
+    for (int rank = 0; rank < comm->world.size; rank++)
+        if (all[rank].magic)
+            memcpy(id, &all[rank], sizeof own);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
+                          ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    ENTER();
+    if (!comm)
+        return init_in_group(newcomm, nRanks, uniqueId, rank, NULL, config);
+    HOLD(comm);
+    REQUIRE(rank == -1 && nRanks > comm->world.size, InvalidArgument,
+            "an old rank must give a rank of -1, and a larger size");
+    ncclUniqueId id = {0};
+    ncclConfig_t inherited = NCCL_CONFIG_INITIALIZER;
+    inherited.blocking = comm->blocking;
+    TRY(group_note(spread_id(comm, uniqueId, &id)));
+    return init_in_group(newcomm, nRanks, &id, comm->world.rank, &comm->device,
+                         config ? config : &inherited);
+}
+ALIAS(ncclCommGrow);

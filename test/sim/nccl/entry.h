@@ -7,6 +7,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "newer.h"
+
 /* Something that CUDASIM_FAIL can name. The linker gathers them into one array, which the fixed
  * alignment keeps free of gaps. */
 struct call {

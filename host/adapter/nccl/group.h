@@ -62,8 +62,10 @@ OH_INLINE onehop_status oh_group_enlist(oh_group *self, oh_member *member, CUstr
     oh_member_use(member, true);
     if (!self->depth || member->grouped)
         return ONEHOP_OK;
-    /* Ranks may name different communicators in different orders. */
-    if (self->first && memcmp(&self->first->key, &member->key, sizeof member->key))
+    /* Ranks may name different communicators in different orders. With NCCL_COMM_ID, all have one
+     * id, and so one key. */
+    if (self->first && (self->first->rank == member->rank ||
+                        memcmp(&self->first->key, &member->key, sizeof member->key)))
         self->mixed = true;
     member->grouped = true;
     member->next_in_group = NULL;

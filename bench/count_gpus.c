@@ -1,11 +1,9 @@
 #include "bench/count_gpus.h"
 
-#include <stdio.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "driver/cuda.h"
+#include "tools/children.h"
 
 onehop_status bench_count_gpus(int *count)
 {
@@ -14,27 +12,21 @@ onehop_status bench_count_gpus(int *count)
     return *count ? ONEHOP_OK : oh_fail(ONEHOP_ERR_CUDA, "the CUDA driver shows no GPU");
 }
 
+static onehop_status count_in_child(void *count, int child)
+{
+    (void)child;
+    return bench_count_gpus(count);
+}
+
 onehop_status bench_count_gpus_apart(int *count)
 {
-    struct {
-        int count;
-        char error[OH_MESSAGE_BYTES];
-    } *answer =
+    int *answer =
         mmap(NULL, sizeof *answer, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
     if (answer == MAP_FAILED)
         return oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left");
-    snprintf(answer->error, sizeof answer->error, "the process that looks for GPUs failed");
-    pid_t child = fork();
-    if (child == 0) {
-        if (bench_count_gpus(&answer->count))
-            snprintf(answer->error, sizeof answer->error, "%s", onehop_last_error());
-        _exit(0);
-    }
-    if (child > 0)
-        waitpid(child, NULL, 0);
-    *count = answer->count;
-    onehop_status status = *count ? ONEHOP_OK : oh_fail(ONEHOP_ERR_CUDA, "%s", answer->error);
+    onehop_status status = oh_run_children(count_in_child, answer, 1);
+    *count = status ? 0 : *answer;
     munmap(answer, sizeof *answer);
     return status;
 }

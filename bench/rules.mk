@@ -1,5 +1,5 @@
 BENCH_CUDA_SOURCES := bench/count_gpus.c bench/device_cuda.c bench/gpu.c bench/nccl.c bench/replay.c
-BENCH_OBJECTS      := $(call objects,$(filter-out $(BENCH_CUDA_SOURCES),$(wildcard bench/*.c)) tools/origin.c) \
+BENCH_OBJECTS      := $(call objects,$(filter-out $(BENCH_CUDA_SOURCES),$(wildcard bench/*.c)) $(TOOL_SOURCES)) \
                       $(SPAWN_OBJECTS)
 BENCH_LIBS         := $(SPAWN_LIBS) -ljansson -lm
 

@@ -2,6 +2,7 @@
 
 SPAWN_OBJECTS := $(call objects,tools/spawn.c tools/binding.c)
 SPAWN_LIBS    := -lhwloc
+TOOL_SOURCES  := tools/children.c tools/origin.c # for the probe and the benchmark
 PROGRAMS      += $(BUILD)/bin/onehop-run
 
 $(BUILD)/bin/onehop-run: $(call objects,tools/run.c tools/preload.c) $(SPAWN_OBJECTS) $(STATIC_LIB)

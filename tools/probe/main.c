@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "plan/tuning.h"
-#include "tools/probe/children.h"
+#include "tools/children.h"
 #include "tools/probe/settings.h"
 #include "tools/probe/team.h"
 #include "tools/probe/verdict.h"
@@ -58,7 +58,7 @@ static onehop_status examine(probe *self)
         return probe_run_launched(options, &self->settings, &self->launcher, self->findings);
     if (self->launcher.rank != 0)
         return ONEHOP_OK;
-    onehop_status status = probe_run_children(survey, self, 1);
+    onehop_status status = oh_run_children(survey, self, 1);
     if (status == ONEHOP_ERR_PEER_LOST && options->topology)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "%s: it is so damaged that hwloc crashed on it: %s",
                        options->topology, onehop_last_error());
@@ -69,6 +69,15 @@ static onehop_status examine(probe *self)
     if (!options->topology)
         probe_run_here(options, &self->settings, self->findings);
     return ONEHOP_OK;
+}
+
+static void give_up(onehop_status status)
+{
+    bool is_usage = status == ONEHOP_ERR_ARGUMENT || status == ONEHOP_ERR_MISMATCH;
+    char cause[OH_MESSAGE_BYTES];
+
+    PUT(cause, "%s", onehop_last_error());
+    errx(is_usage ? PROBE_EXIT_USAGE : PROBE_EXIT_FAILED, "%s", cause);
 }
 
 static int flushed(int exit_status)
@@ -93,9 +102,7 @@ int main(int argc, char **argv)
     if (!status)
         status = probe_judge(&self.options, &self.settings, self.findings, &verdict);
     if (status)
-        errx(status == ONEHOP_ERR_ARGUMENT || status == ONEHOP_ERR_MISMATCH ? PROBE_EXIT_USAGE
-                                                                            : PROBE_EXIT_FAILED,
-             "%s", onehop_last_error());
+        give_up(status);
     (self.options.json ? probe_print_json : probe_print)(&self.options, self.findings, &verdict);
     return flushed(verdict.exit_status);
 }

@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <stdlib.h>
 
-#include "tools/probe/children.h"
+#include "tools/children.h"
 #include "tools/probe/transfer.h"
 
 /* While a pair is at work, the others wait through several of its waits. */
@@ -81,7 +81,7 @@ void probe_run_here(const probe_options *options, const oh_settings *settings,
     local_job job = {options, settings, findings, ""};
 
     if (oh_bootstrap_local_address(job.address) ||
-        probe_run_children(run_local_rank, &job, findings->count))
+        oh_run_children(run_local_rank, &job, findings->count))
         PUT(findings->stopped, "%s", onehop_last_error());
 }
 

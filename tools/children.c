@@ -1,13 +1,14 @@
-#include "tools/probe/children.h"
+#include "tools/children.h"
 
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#include "tools/probe/words.h"
 
 typedef struct {
     _Atomic onehop_status status;
@@ -17,7 +18,7 @@ typedef struct {
 typedef struct {
     onehop_status (*work)(void *, int);
     void *argument;
-    int count;
+    int count, running;
     pid_t pids[ONEHOP_MAX_RANKS];
     answer *first_failure;
 } brood;
@@ -27,7 +28,7 @@ static void fail_first(answer *failure, onehop_status status)
     onehop_status none = ONEHOP_OK;
 
     if (status && atomic_compare_exchange_strong(&failure->status, &none, status))
-        PUT(failure->error, "%s", onehop_last_error());
+        snprintf(failure->error, sizeof failure->error, "%s", onehop_last_error());
 }
 
 static void run_child(const brood *self, int number, pid_t parent)
@@ -45,14 +46,26 @@ static void end_children(const brood *self)
             kill(self->pids[number], SIGKILL);
 }
 
+static bool strike_off(brood *self, pid_t pid)
+{
+    for (int number = 0; number < self->count; number++) {
+        if (self->pids[number] == pid) {
+            self->pids[number] = 0;
+            self->running--;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A shell may have left this process other children, such as the reader in `> >(tee log)`. */
 static void wait_for_children(brood *self)
 {
     int status = 0;
 
-    for (pid_t pid; (pid = wait(&status)) > 0;) {
-        for (int number = 0; number < self->count; number++)
-            if (self->pids[number] == pid)
-                self->pids[number] = 0;
+    for (pid_t pid; self->running && (pid = wait(&status)) > 0;) {
+        if (!strike_off(self, pid))
+            continue;
         if (WIFSIGNALED(status))
             fail_first(self->first_failure,
                        WTERMSIG(status) == SIGALRM
@@ -64,14 +77,13 @@ static void wait_for_children(brood *self)
     }
 }
 
-onehop_status probe_run_children(onehop_status (*work)(void *, int), void *argument, int count)
+onehop_status oh_run_children(onehop_status (*work)(void *, int), void *argument, int count)
 {
-    brood self = {
-        work,
-        argument,
-        count,
-        {0},
-        mmap(NULL, sizeof(answer), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)};
+    brood self = {.work = work,
+                  .argument = argument,
+                  .count = count,
+                  .first_failure = mmap(NULL, sizeof(answer), PROT_READ | PROT_WRITE,
+                                        MAP_SHARED | MAP_ANONYMOUS, -1, 0)};
     pid_t parent = getpid();
 
     if (self.first_failure == MAP_FAILED)
@@ -87,6 +99,7 @@ onehop_status probe_run_children(onehop_status (*work)(void *, int), void *argum
             end_children(&self);
             break;
         }
+        self.running++;
     }
     wait_for_children(&self);
     onehop_status status = self.first_failure->status;

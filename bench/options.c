@@ -1,6 +1,7 @@
 #include "bench/options.h"
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -36,7 +37,6 @@ enum {
 };
 
 static const struct argp_option flags[] = {
-    {NULL, 0, NULL, 0, "What to run:", 1},
     {"ranks", 'n', "N", 0, "Default: one per GPU, or per core up to 8", 0},
     {"device", KEY_DEVICE, "cpu|cuda", 0, "Default: cuda if there is a GPU", 0},
     {"one-process", KEY_ONE_PROCESS, NULL, 0, "Keep GPU ranks in one process", 0},
@@ -58,13 +58,13 @@ static const struct argp_option flags[] = {
     {"baselines", KEY_BASELINES, NULL, 0, "Add two plain all-reduces and an empty kernel", 0},
     {"no-nccl", KEY_NO_NCCL, NULL, 0, "Leave NCCL out", 0},
     {"tune", KEY_TUNE, "FILE", OPTION_ARG_OPTIONAL, "Save switch points for ONEHOP_TUNING", 0},
-    {NULL, 0, NULL, 0, "Timing each call alone, as DeepSpeed does (default: a CPU all-reduce):", 4},
-    {"elementlist", KEY_ELEMENT_LIST, NULL, 0, "Double from 1 to --elements (default: 16384)", 0},
-    {"nwarmup", KEY_NWARMUP, "N", 0, "Calls that are not timed (default: 16)", 0},
-    {"count", KEY_COUNT, "N", 0, "Calls that are timed (default: 1000)", 0},
-    {"cache", KEY_CACHE, NULL, 0, "Reuse the buffers, with no fresh input", 0},
-    {"compute", KEY_COMPUTE, NULL, 0, "Multiply by a matrix between calls", 0},
-    {"outfile", KEY_OUTFILE, "FILE", 0, "Also write the table as CSV", 0},
+    /* The closing text lists these. */
+    {"elementlist", KEY_ELEMENT_LIST, NULL, OPTION_HIDDEN, NULL, 0},
+    {"nwarmup", KEY_NWARMUP, "N", OPTION_HIDDEN, NULL, 0},
+    {"count", KEY_COUNT, "N", OPTION_HIDDEN, NULL, 0},
+    {"cache", KEY_CACHE, NULL, OPTION_HIDDEN, NULL, 0},
+    {"compute", KEY_COMPUTE, NULL, OPTION_HIDDEN, NULL, 0},
+    {"outfile", KEY_OUTFILE, "FILE", OPTION_HIDDEN, NULL, 0},
     /* DeepSpeed's launcher adds it to every command. The environment says the same. */
     {"local_rank", KEY_LOCAL_RANK, "N", OPTION_HIDDEN, NULL, 0},
     {0},
@@ -241,6 +241,10 @@ void bench_parse_options(int argc, char **argv, bench_options *options)
         .args_doc = "[COLLECTIVE]...",
         .doc = "Time all-reduce, all-gather, reduce-scatter (these three by default) or "
                "all-reduce-rmsnorm, and check every result.\v"
+               "Any of DeepSpeed's options times each call alone: --elementlist (1, 2, 4, ... "
+               "up to --elements), --nwarmup=N, --count=N, --cache (reuse the buffers), --compute "
+               "(multiply a matrix between calls), --outfile=CSV.\n\n"
+               "Examples:\n"
                "  onehop-bench -n 8 --tokens 8 32 128 --hidden-size 7168\n"
                "  mpirun -n 2 onehop-bench --elementlist --outfile out.csv\n"
                "Exit status: 0 if all is right, 1 if not, 2 for a bad command line.",
@@ -254,5 +258,6 @@ void bench_parse_options(int argc, char **argv, bench_options *options)
                                .json_fd = STDOUT_FILENO};
     argp_program_version = "onehop-bench " OH_VERSION_TEXT;
     argp_err_exit_status = 2;
+    setenv("ARGP_HELP_FMT", "no-dup-args-note", 0); /* for --help to fit a screen */
     argp_parse(&program, argc, argv, ARGP_IN_ORDER, NULL, &self);
 }

@@ -94,8 +94,8 @@ int main(int argc, char **argv)
     static const struct argp_option options[] = {
         {"ranks", 'n', "N", 0, "How many ranks to start (also -np N)", 0},
         {"bind-to", BIND_TO, "WHAT", 0,
-         "What each rank runs on: an even share of the cores, or one core, numa node or socket, or "
-         "none. The default, auto, is none where there may be GPUs, and else share",
+         "auto, share (an even share of the cores), core, numa, socket or none. The default, auto, "
+         "is share unless there may be GPUs",
          0},
         {"report-bindings", REPORT_BINDINGS, NULL, 0, "Print each rank's CPUs and NUMA nodes", 0},
         {"nccl", NCCL, NULL, 0,
@@ -110,10 +110,12 @@ int main(int argc, char **argv)
         .args_doc = "PROGRAM [ARGUMENT...]",
         .doc =
             "Start N copies of PROGRAM on this host as the ranks of one job.\v"
+            "Examples:\n"
+            "  onehop-run -n 8 ./program\n"
+            "  onehop-run --nccl torchrun --nproc-per-node 8 serve.py\n\n"
             "Signals are passed on to the ranks. When one fails, the job ends, and every rank that "
             "failed is listed. The exit status is 128 plus the signal if one was killed, else that "
-            "of "
-            "the first seen to fail.",
+            "of the first seen to fail.",
     };
     request wanted = {0};
 

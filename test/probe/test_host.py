@@ -22,12 +22,6 @@ def hwloc_sees(xml, folder):
     return {"HWLOC_COMPONENTS": "xml,stop", "HWLOC_XMLFILE": folder / "host.xml"}
 
 
-def test_the_help_fits_a_screen_and_has_an_example(probe):
-    report = probe("--help")
-    assert len(report.output.splitlines()) <= 24
-    assert "  onehop-probe --check" in report.output
-
-
 def test_with_no_gpu_cpu_ranks_are_checked(probe):
     report = probe("--json", "--check", "--require", "gpu", CUDA_VISIBLE_DEVICES="")
     assert (report.status, report.met, report.works) == (2, {"gpu": False}, {"cpu"})

@@ -12,7 +12,7 @@ $(BENCH_CHOICES): $(call objects,test/programs/test_bench_choices.c) \
                   $(filter-out %/main.o,$(BENCH_OBJECTS)) $(STATIC_LIB)
 	$(LINK) $^ $(BENCH_LIBS) -lcmocka
 
-PROGRAM_TEST_BUILDS := $(BUILD)/bin/onehop-bench $(BUILD)/bin/onehop-run $(SABOTAGED_BENCH) \
+PROGRAM_TEST_BUILDS := $(PROGRAMS) $(SABOTAGED_BENCH) \
                        $(BENCH_CHOICES) $(EXAMPLES) $(if $(NVCC),sim)
 TEST_BUILDS += $(PROGRAM_TEST_BUILDS)
 TESTS       += test-programs

@@ -7,8 +7,9 @@
 #include "bench/compare/limit.h"
 
 #define BATCH_NS 4e5
-/* Work of this size is slow, and steady enough for few rounds. */
+/* Work of this size, or with a batch this long, gets few rounds. */
 #define LARGE_BYTES (32 << 20)
+#define SLOW_BATCH_NS 2e7
 #define FEW_ROUNDS 5
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     void (*call)(const work *); /* NULL: only rewrite */
     bool rewrite;
     int calls;
+    bool slow;
 } batch;
 
 static void make_calls(const batch *one, int calls)
@@ -49,11 +51,13 @@ static double time_batch(const batch *one)
 static batch size_batch(const work *job, void (*call)(const work *), bool rewrite)
 {
     const double least_ns = BATCH_NS * (world_size > 2 ? 10 : 1);
-    batch one = {job, call, rewrite, 1};
+    batch one = {job, call, rewrite, 1, true};
 
     /* Two long batches in a row, since one may only have been interrupted. */
     for (int long_batches = 0; long_batches < 2 && job->bytes < LARGE_BYTES;) {
-        if (time_batch(&one) * one.calls >= least_ns) {
+        const double time = time_batch(&one) * one.calls;
+        one.slow = time >= SLOW_BATCH_NS;
+        if (time >= least_ns) {
             long_batches++;
         } else {
             long_batches = 0;
@@ -88,7 +92,7 @@ static size_t crossing_bytes(const work *job)
 
 void run_rounds(contender *contenders, int count, bool rewrite)
 {
-    const int rounds = contenders->job.bytes < LARGE_BYTES ? MOST_ROUNDS : FEW_ROUNDS;
+    int rounds = MOST_ROUNDS;
     batch calls[MOST_CONTENDERS] = {0};
     batch rewrites[MOST_CONTENDERS] = {0};
     double rewrite_times[MOST_CONTENDERS][MOST_ROUNDS] = {0};
@@ -98,6 +102,8 @@ void run_rounds(contender *contenders, int count, bool rewrite)
             calls[i] = size_batch(&contenders[i].job, contenders[i].call, rewrite);
         if (contenders[i].call && rewrite)
             rewrites[i] = size_batch(&contenders[i].job, NULL, true);
+        if (calls[i].slow)
+            rounds = FEW_ROUNDS;
     }
     for (int round = 0; round < rounds; round++) {
         for (int turn = 0; turn < count; turn++) {

@@ -62,9 +62,11 @@ static void close_all_in_child(void)
     drop_lock();
 }
 
+static int watch_error;
+
 static void watch_forks(void)
 {
-    pthread_atfork(take_lock, drop_lock, close_all_in_child);
+    watch_error = pthread_atfork(take_lock, drop_lock, close_all_in_child);
 }
 
 static int list(int fd)
@@ -119,6 +121,11 @@ static int make_socket(int family, int listener)
     int fd;
 
     pthread_once(&once, watch_forks);
+    /* A child would keep the socket open, and so hide this rank's death. */
+    if (watch_error) {
+        errno = watch_error;
+        return -1;
+    }
     take_lock();
     do
         fd = oh_descriptor_lift(listener < 0 ? socket(family, SOCK_STREAM | flags, 0)

@@ -144,7 +144,9 @@ def read_comparison(run: Node) -> Chart:
             continue
         chart.add(row, "onehop", row["onehop_us"])
         for name, peer in row["peers"].members():
-            chart.add(row, f"{PEER_NAMES.get(name, name)} at its best", peer["us"])
+            # A peer's own time is from another job, when the machine may have been slower.
+            time = Node(row["onehop_us"].number() * peer["ratio"].number(), peer.place)
+            chart.add(row, f"{PEER_NAMES.get(name, name)} at its best", time)
         if row["limit_us"]:
             chart.add(row, "limit of the hardware", row["limit_us"], is_floor=True)
     return chart

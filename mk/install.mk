@@ -34,5 +34,5 @@ dist: ## the tracked files, as build/onehop-VERSION.tar.gz
 	    --null -T $(BUILD)/dist-files
 	@echo $(ARCHIVE)
 
-record-abi: $(SHARED_LIB) ## after a compatible change to onehop.h: update host/onehop.abi
-	$(ABIDW) --out-file host/onehop.abi $<
+record-abi: $(SHARED_LIB) ## after a compatible change to onehop.h: update test/install/onehop.abi
+	$(ABIDW) --out-file test/install/onehop.abi $<

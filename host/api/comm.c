@@ -115,11 +115,13 @@ onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm
     if (!made)
         return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
     onehop_status status = open_comm(config, made);
-    if (status)
+    if (status) {
         free(made);
-    else
-        *comm = made;
-    return status;
+        return status;
+    }
+    oh_log_counts_at_exit(made);
+    *comm = made;
+    return ONEHOP_OK;
 }
 
 onehop_status onehop_comm_destroy(onehop_comm *comm)

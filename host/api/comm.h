@@ -12,6 +12,7 @@ struct onehop_comm {
     const oh_health *health;
     _Atomic uint64_t made[OH_COLLECTIVES][OH_PATHS]; /* written by one thread, read by any */
     oh_world world;
+    onehop_comm *next_logged;
 };
 
 /* fallback.c. Collective: creates the back end, and what takes the calls that it will not. */
@@ -22,6 +23,9 @@ void oh_log_first_use(const onehop_comm *comm, const oh_shape *shape, onehop_pat
     __attribute__((cold));
 /* Adds to the info's `calls` and `path_calls`. */
 void oh_count_calls(onehop_comm *comm, onehop_info *info);
+/* With ONEHOP_LOG=info, the counts are logged once: by oh_log_counts, or else when the process
+ * exits. */
+void oh_log_counts_at_exit(onehop_comm *comm);
 void oh_log_counts(onehop_comm *comm);
 
 /* Runs, enqueues or declines a checked call. `held` is as for the back ends' `hold`. */

@@ -20,9 +20,7 @@ const char *oh_op_name(onehop_op op)
 
 const char *oh_collective_name(oh_collective collective)
 {
-    static const char *const names[] = {"all-reduce", "all-gather", "reduce-scatter",
-                                        "all-reduce-rmsnorm"};
-    return NAME(names, collective);
+    return (unsigned)collective < OH_COLLECTIVES ? oh_traits_of(collective)->name : "unknown";
 }
 
 const char *oh_path_name(onehop_path path)
@@ -33,15 +31,17 @@ const char *oh_path_name(onehop_path path)
 
 static void describe(char *text, size_t size, int rank, const oh_shape *shape)
 {
+    /* A peer's shape has come through memory that it can write. */
+    const oh_traits *traits = oh_traits_of(
+        (unsigned)shape->collective < OH_COLLECTIVES ? shape->collective : OH_ALL_REDUCE);
     char detail[32] = "";
 
-    if (shape->collective == OH_RMSNORM)
-        snprintf(detail, sizeof detail, ", hidden size %u", shape->hidden_size);
-    else if (shape->collective != OH_ALL_GATHER)
+    if (traits->detail)
+        snprintf(detail, sizeof detail, ", %s %u", traits->detail, oh_shape_detail(shape));
+    else if (traits->reduces)
         snprintf(detail, sizeof detail, ", %s", oh_op_name(shape->op));
     snprintf(text, size, "rank %d called %s (%s %zu, %s%s)", rank,
-             oh_collective_name(shape->collective),
-             shape->collective == OH_RMSNORM ? "rows" : "count", shape->count,
+             oh_collective_name(shape->collective), traits->unit, shape->count,
              oh_dtype_name(shape->dtype), detail);
 }
 

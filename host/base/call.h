@@ -10,7 +10,36 @@
 #define OH_OP_COUNT (ONEHOP_AVG + 1)
 
 /* The first three are onehop_collective's. */
-typedef enum { OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER, OH_RMSNORM } oh_collective;
+typedef enum {
+    OH_ALL_REDUCE,
+    OH_ALL_GATHER,
+    OH_REDUCE_SCATTER,
+    OH_RMSNORM,
+    OH_COLLECTIVES
+} oh_collective;
+
+/* All that the planner and the messages know of a collective. */
+typedef struct {
+    const char *name;
+    const char *unit, *detail; /* the words for a shape's count and, if it has one, its detail */
+    bool reduces, has_two_shots;
+    bool is_sharded; /* the count is per rank */
+    bool falls_back;
+    oh_collective limit; /* if it does: which of the first three's limit it has */
+} oh_traits;
+
+static inline const oh_traits *oh_traits_of(oh_collective collective)
+{
+    static const oh_traits table[OH_COLLECTIVES] = {
+        {"all-reduce", "count", .reduces = true, .has_two_shots = true, .falls_back = true,
+         .limit = OH_ALL_REDUCE},
+        {"all-gather", "count", .is_sharded = true, .falls_back = true, .limit = OH_ALL_GATHER},
+        {"reduce-scatter", "count", .reduces = true, .is_sharded = true, .falls_back = true,
+         .limit = OH_REDUCE_SCATTER},
+        {"all-reduce-rmsnorm", "rows", "hidden size", .reduces = true, .has_two_shots = true},
+    };
+    return &table[collective];
+}
 
 /* What all ranks must agree on. */
 typedef struct {
@@ -35,10 +64,15 @@ static inline size_t oh_dtype_bytes(onehop_dtype dtype)
     return bytes[dtype];
 }
 
-/* Whether the count is per rank. */
 static inline bool oh_is_sharded(oh_collective collective)
 {
-    return collective == OH_ALL_GATHER || collective == OH_REDUCE_SCATTER;
+    return oh_traits_of(collective)->is_sharded;
+}
+
+/* What else of a shape the ranks compare, in 20 bits. */
+static inline uint32_t oh_shape_detail(const oh_shape *shape)
+{
+    return shape->hidden_size;
 }
 
 /* The bytes in the call's count. */

@@ -11,7 +11,7 @@ void oh_log_set_level(oh_log_level level);
 
 bool oh_logs(oh_log_level level);
 
-/* Set around onehop_comm_destroy by an adapter that has logged the counts, with its own added. */
+/* Set around creation and destruction by an adapter that logs the counts, with its own added. */
 extern _Thread_local bool oh_log_has_counts;
 
 /* Prints "onehop rank 3: ..."; a negative rank is left out. */

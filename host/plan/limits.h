@@ -30,22 +30,22 @@ bool oh_keeps_every_call(const oh_limits *limits);
 static inline bool oh_is_general(const oh_shape *shape)
 {
     const unsigned fast_types = 1U << ONEHOP_BF16 | 1U << ONEHOP_F16 | 1U << ONEHOP_F32;
-    return shape->collective != OH_ALL_GATHER &&
+    return oh_traits_of(shape->collective)->reduces &&
            (shape->op != ONEHOP_SUM || !(fast_types >> shape->dtype & 1));
 }
 
 static inline size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *shape)
 {
-    size_t bytes = limits->fallback_bytes[shape->collective];
+    size_t bytes = limits->fallback_bytes[oh_traits_of(shape->collective)->limit];
     return oh_is_general(shape) && bytes != SIZE_MAX ? bytes / OH_GENERAL_DIVISOR : bytes;
 }
 
 static inline bool oh_takes_two_shots(size_t one_shot_bytes, const oh_shape *shape)
 {
-    return !oh_is_sharded(shape->collective) && oh_shape_bytes(shape) > one_shot_bytes;
+    return oh_traits_of(shape->collective)->has_two_shots && oh_shape_bytes(shape) > one_shot_bytes;
 }
 
-/* For the three plain collectives. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
+/* For a collective that falls back. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
 static inline onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
 {
     if (oh_shape_bytes(shape) >= oh_fallback_bytes(limits, shape))

@@ -18,12 +18,12 @@ static const char *unit(const oh_shape *shape)
 static void explain_ours(const oh_routes *routes, const oh_shape *shape, bool two_shots, FILE *text)
 {
     size_t one_shot_bytes = routes->limits.one_shot_bytes;
-    bool falls_back = shape->collective != OH_RMSNORM && !*routes->obstacle &&
+    bool falls_back = oh_traits_of(shape->collective)->falls_back && !*routes->obstacle &&
                       oh_fallback_bytes(&routes->limits, shape) != SIZE_MAX;
 
     fprintf(text, "%s%s takes %s", oh_collective_name(shape->collective),
             falls_back ? subject(shape) : "", two_shots ? "two shots" : "one shot");
-    if (!oh_is_sharded(shape->collective) && one_shot_bytes != SIZE_MAX)
+    if (oh_traits_of(shape->collective)->has_two_shots && one_shot_bytes != SIZE_MAX)
         fprintf(text, " %s %s", two_shots ? "above" : "up to", oh_size_words(one_shot_bytes).text);
     if (falls_back)
         fprintf(text, ", and is onehop's below %s%s%s",
@@ -40,7 +40,7 @@ static void explain_fallback(const oh_routes *routes, const oh_shape *shape, one
 {
     const char *name = oh_collective_name(shape->collective);
 
-    if (shape->collective == OH_RMSNORM)
+    if (!oh_traits_of(shape->collective)->falls_back)
         fprintf(text, "%s never goes to NCCL, and %s", name, routes->obstacle);
     else if (!routes->has_kernels)
         fprintf(text, "%s%s", path == routes->fallback ? "" : "this NCCL cannot reduce fp8, and ",

@@ -7,7 +7,6 @@
 #include "plan/limits.h"
 
 #define OH_PATHS (ONEHOP_PATH_DECLINED + 1)
-#define OH_COLLECTIVES (OH_RMSNORM + 1)
 #define OH_BASIS_BYTES 256
 
 /* After a refusal the fit decides. */
@@ -44,15 +43,13 @@ void oh_routes_explain(oh_routes *routes);
 
 static inline bool oh_reduces_fp8(const oh_shape *shape)
 {
-    return shape->dtype >= ONEHOP_F8E4M3 && shape->collective != OH_ALL_GATHER;
+    return shape->dtype >= ONEHOP_F8E4M3 && oh_traits_of(shape->collective)->reduces;
 }
 
 /* ONEHOP_PATH_DECLINED also stands for what neither the kernels nor the fallback can run. */
 static inline onehop_path oh_route(const oh_routes *routes, const oh_shape *shape)
 {
-    bool is_rmsnorm = shape->collective == OH_RMSNORM;
-
-    if (!is_rmsnorm) {
+    if (oh_traits_of(shape->collective)->falls_back) {
         onehop_path path = oh_choose_path(&routes->limits, shape);
         if (__builtin_expect(path != ONEHOP_PATH_NCCL, 1))
             return path;

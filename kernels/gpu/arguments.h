@@ -1,4 +1,4 @@
-/* What the host and the kernels share: the buffer's layout, the kernels' names and their arguments.
+/* What the host and the kernels share: the buffer's layout and the kernels' arguments.
  * For both C and CUDA. */
 #ifndef OH_KERNELS_GPU_ARGUMENTS_H
 #define OH_KERNELS_GPU_ARGUMENTS_H
@@ -26,24 +26,6 @@
 /* RMSNorm keeps whole rows in shared memory; this is the longest row, and sm_75's limit. */
 #define OH_ROW_STORE_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
 #define OH_MAX_ROW_GROUPS (OH_ROW_STORE_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
-
-/* Kernel X is oh_X. "any" takes every type, operation, count and alignment. The others need whole,
- * aligned vectors; of those, "small" also needs one round of one vector per thread. All of one
- * family speak the same protocol, so each rank picks by its own pointers. (RMSNorm's small kernels
- * are a family of their own.) */
-/* clang-format off */
-#define OH_FLOAT_KERNELS(X, family, kind) \
-    X(family##_f16##kind) X(family##_f32##kind) X(family##_bf16##kind)
-#define OH_REDUCING_KERNELS(X, family) \
-    X(family##_any) OH_FLOAT_KERNELS(X, family, ) OH_FLOAT_KERNELS(X, family, _small)
-#define OH_KERNELS(X) \
-    OH_REDUCING_KERNELS(X, one_shot) \
-    OH_REDUCING_KERNELS(X, two_shot) \
-    OH_REDUCING_KERNELS(X, reduce_scatter) \
-    X(all_gather_any) X(all_gather_whole) X(all_gather_small) \
-    OH_FLOAT_KERNELS(X, rmsnorm, _small_any) OH_FLOAT_KERNELS(X, rmsnorm, _small) \
-    OH_FLOAT_KERNELS(X, rmsnorm, _any) OH_FLOAT_KERNELS(X, rmsnorm, )
-/* clang-format on */
 
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY

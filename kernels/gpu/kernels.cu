@@ -1,5 +1,1 @@
-// One module holds every kernel.
-#include "all_gather.cu"
-#include "all_reduce.cu"
-#include "reduce_scatter.cu"
-#include "rmsnorm.cu"
+// One module holds every collective's kernels: rules.mk has each of their files included here.

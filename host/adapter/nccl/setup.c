@@ -76,6 +76,7 @@ static onehop_status create(oh_member *member, onehop_config *config, onehop_com
         oh_join_limit_ms = JOIN_LIMIT_MS;
     }
     config->fallback = member->strict ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DECLINE;
+    oh_log_has_counts = true;
     OH_TRY(onehop_comm_create(config, comm));
 
     /* A failure here fails the others' barrier. */
@@ -128,7 +129,7 @@ static oh_stage join(oh_member *member, onehop_config *config, onehop_comm **com
         oh_members_count_at_exit();
         return OH_ON;
     }
-    oh_cuda_has_drained = oh_log_has_counts = true;
+    oh_cuda_has_drained = true;
     onehop_comm_destroy(*comm);
     *comm = NULL;
     if (!member->cancelled)

@@ -19,8 +19,8 @@ static onehop_status load_module(oh_cuda *cuda)
 
 onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity)
 {
-#define NAME(name) "oh_" #name,
-    static const char *const names[] = {OH_KERNELS(NAME)};
+    const char *name;
+    int shared_bytes;
 
     if (oh_is_too_old(gpu->architecture))
         return oh_fail(ONEHOP_ERR_UNSUPPORTED,
@@ -29,12 +29,11 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
     OH_TRY(load_module(cuda));
 
     *capacity = INT_MAX;
-    for (int id = 0; id < OH_KERNEL_COUNT; id++) {
-        int shared_bytes = id >= OH_KERNEL_rmsnorm_f16_any ? OH_ROW_STORE_BYTES : 0;
+    for (int id = 0; (name = oh_cuda_kernel(id, &shared_bytes)); id++) {
         CUfunction *kernel = &cuda->kernels[id];
         int blocks = 0;
 
-        OH_TRY(OH_CU(ModuleGetFunction, kernel, cuda->module, names[id]));
+        OH_TRY(OH_CU(ModuleGetFunction, kernel, cuda->module, name));
         OH_TRY(OH_CU(FuncLoad, *kernel));
         if (shared_bytes)
             OH_TRY(OH_CU(FuncSetAttribute, *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

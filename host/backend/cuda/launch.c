@@ -1,13 +1,44 @@
 /* The fast path: from a checked call to one launch. */
 #include "backend/cuda/state.h"
 
+/* Kernel X is oh_X. "any" takes every type, operation, count and alignment. The others need whole,
+ * aligned vectors; of those, "small" also needs one round of one vector per thread. All of one
+ * family speak the same protocol, so each rank picks by its own pointers. (RMSNorm's small kernels
+ * are a family of their own.) */
+/* clang-format off */
+#define OH_FLOAT_KERNELS(X, family, kind) \
+    X(family##_f16##kind) X(family##_f32##kind) X(family##_bf16##kind)
+#define OH_REDUCING_KERNELS(X, family) \
+    X(family##_any) OH_FLOAT_KERNELS(X, family, ) OH_FLOAT_KERNELS(X, family, _small)
+#define OH_KERNELS(X) \
+    OH_REDUCING_KERNELS(X, one_shot) \
+    OH_REDUCING_KERNELS(X, two_shot) \
+    OH_REDUCING_KERNELS(X, reduce_scatter) \
+    X(all_gather_any) X(all_gather_whole) X(all_gather_small) \
+    OH_FLOAT_KERNELS(X, rmsnorm, _small_any) OH_FLOAT_KERNELS(X, rmsnorm, _small) \
+    OH_FLOAT_KERNELS(X, rmsnorm, _any) OH_FLOAT_KERNELS(X, rmsnorm, )
+/* clang-format on */
+
+#define ID(name) OH_KERNEL_##name,
+typedef enum { OH_KERNELS(ID) OH_KERNEL_COUNT } oh_kernel;
+_Static_assert(OH_KERNEL_COUNT <= OH_MOST_KERNELS, "oh_cuda has no room for every kernel");
+
+const char *oh_cuda_kernel(int id, int *shared_bytes)
+{
+#define NAME(name) "oh_" #name,
+    static const char *const names[] = {OH_KERNELS(NAME) NULL};
+
+    *shared_bytes = id >= OH_KERNEL_rmsnorm_f16_any ? OH_ROW_STORE_BYTES : 0;
+    return names[id];
+}
+
 #define COUNT_MASK ((UINT32_C(1) << 30) - 1)
 
 static oh_header write_header(const oh_shape *shape)
 {
     return (oh_header){{shape->count & COUNT_MASK, shape->count >> 30,
                         shape->collective | shape->dtype << 8 | shape->op << 16,
-                        shape->hidden_size}};
+                        oh_shape_detail(shape)}};
 }
 
 oh_shape oh_cuda_read_header(const oh_header *header)

@@ -9,8 +9,7 @@
 #include "plan/plan.h"
 #include "topo/gpu.h"
 
-#define OH_KERNEL_ID(name) OH_KERNEL_##name,
-typedef enum { OH_KERNELS(OH_KERNEL_ID) OH_KERNEL_COUNT } oh_kernel;
+#define OH_MOST_KERNELS 64
 
 /* Host memory that the device maps. */
 typedef struct {
@@ -25,7 +24,7 @@ typedef struct {
     oh_pinned *pinned;
     bool dependent_launch;
     oh_arguments arguments; /* a launch rewrites only what depends on the call */
-    CUfunction kernels[OH_KERNEL_COUNT];
+    CUfunction kernels[OH_MOST_KERNELS];
 
     const oh_world *world;
     CUdevice device;
@@ -47,7 +46,9 @@ typedef struct {
  * *capacity is how many blocks of any of them the device holds at once. */
 onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity);
 
-/* launch.c */
+/* launch.c. The name of kernel `id`, and the most shared memory that it is given; NULL after the
+ * last. */
+const char *oh_cuda_kernel(int id, int *shared_bytes);
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
 oh_shape oh_cuda_read_header(const oh_header *header);
 

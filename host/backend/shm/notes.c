@@ -77,7 +77,7 @@ onehop_status oh_shm_run(void *state, const oh_call *call)
 
     shm->kind = oh_shm_kind(&call->shape);
     shm->count = call->shape.count;
-    if (bytes == 0 || bytes > OH_SHM_NOTE_BYTES || collective == OH_RMSNORM ||
+    if (bytes == 0 || bytes > OH_SHM_NOTE_BYTES || collective > OH_REDUCE_SCATTER ||
         (collective == OH_ALL_REDUCE && bytes > shm->one_shot_bytes))
         return oh_shm_run_long(shm, call, bytes);
     if (collective == OH_ALL_GATHER)

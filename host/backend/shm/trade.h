@@ -15,7 +15,7 @@
 /* All of a shape but its count. */
 static inline uint32_t oh_shm_kind(const oh_shape *shape)
 {
-    return shape->collective | shape->dtype << 4 | shape->op << 8 | shape->hidden_size << 12;
+    return shape->collective | shape->dtype << 4 | shape->op << 8 | oh_shape_detail(shape) << 12;
 }
 
 static inline oh_shape oh_shm_shape(uint32_t kind, uint64_t count)

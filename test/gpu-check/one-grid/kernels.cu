@@ -23,4 +23,7 @@ constexpr bool is_wanted(std::string_view name)
             __VA_ARGS__(ranks.of[blockIdx.y]);                                                     \
     }
 
-#include "kernels/gpu/kernels.cu"
+#include "kernels/gpu/all_gather.cu"
+#include "kernels/gpu/all_reduce.cu"
+#include "kernels/gpu/reduce_scatter.cu"
+#include "kernels/gpu/rmsnorm.cu"

@@ -23,12 +23,13 @@ MAY_INCLUDE = {
     "host/backend/cuda": "kernels/gpu host/plan host/topo host/driver " + BACK_END,
     "host/backend/nccl": "kernels/gpu host/driver " + BACK_END,
     "host/api": "host/plan " + BACK_END,
-    "host/adapter/nccl": "host/driver host/base",
-    "host/adapter/torch": "host/driver host/base",
+    "host/adapter": "host/driver host/base",
+    "host/adapter/nccl": "host/adapter host/driver host/base",
+    "host/adapter/torch": "host/adapter host/driver host/base",
     "kernels/cpu": "host/base",
     "kernels/gpu": "",
     "tools": PROGRAM,
-    "bench": "tools kernels/cpu kernels/gpu " + PROGRAM,
+    "bench": "tools host/backend/shm kernels/cpu kernels/gpu " + PROGRAM,
 }
 
 

@@ -5,9 +5,9 @@
 
 #include <pthread.h>
 
-#include "adapter/nccl/order.h"
 #include "adapter/nccl/request.h"
 #include "adapter/nccl/roll.h"
+#include "adapter/order.h"
 #include "base/call.h"
 
 typedef enum {

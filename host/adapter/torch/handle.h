@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #ifdef OH_WITH_CUDA
-#include "adapter/nccl/order.h"
+#include "adapter/order.h"
 #endif
 
 typedef struct {

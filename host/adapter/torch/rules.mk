@@ -6,7 +6,7 @@ PACKAGE_PYTHON  ?= python3
 PACKAGE_SOURCES := $(wildcard host/adapter/torch/onehop/*.py* host/adapter/torch/onehop/py.typed)
 EXTENSION       := $(PACKAGE)/_native.abi3.so
 EXTENSION_OBJECTS := $(call objects,$(wildcard host/adapter/torch/*.c) \
-                         $(if $(NVCC),host/adapter/nccl/order.c))
+                         $(if $(NVCC),host/adapter/order.c))
 IMPORTABLE      := $(PACKAGE_SOURCES:host/adapter/torch/onehop/%=$(PACKAGE)/%) $(EXTENSION)
 
 EXTENSION_FLAGS = -DPy_LIMITED_API=0x030a0000 -isystem \

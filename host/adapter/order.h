@@ -1,7 +1,7 @@
 /* NCCL runs a communicator's calls in order, whatever their streams, and graphs among them. Neither
  * it nor onehop sees the other's calls, so both kinds are enqueued between a begin and an end. */
-#ifndef OH_ADAPTER_NCCL_ORDER_H
-#define OH_ADAPTER_NCCL_ORDER_H
+#ifndef OH_ADAPTER_ORDER_H
+#define OH_ADAPTER_ORDER_H
 
 #include <stdbool.h>
 

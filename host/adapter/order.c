@@ -1,4 +1,4 @@
-#include "adapter/nccl/order.h"
+#include "adapter/order.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -33,6 +33,8 @@ export PYTEST_ADDOPTS := $(addprefix --deselect test/,conformance/test_reference
     unit/test_cpu_small_floats.py unit/test_compare.py \
     dropin/test_loading.py dropin/test_real_nccl.py \
     probe/test_paths.py::test_the_table_is_what_the_library_does)
+# The leak check at exit never ends in a process that can open no more files.
+PYTEST_ADDOPTS += --deselect test/unit/test_rank_processes.py::test_one_rank_out_of_descriptors
 
 # The PTX interpreter stands for the hardware, and would take most of the time. The CPU's loops touch
 # only a rank's own buffers and shared slots, and TSan cannot follow a slot between two mappings.

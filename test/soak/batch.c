@@ -1,6 +1,7 @@
 /* Running a program. A batch is a few segments of calls, which are played a few times over, in a
  * new order and on new inputs. Nothing but the library orders the ranks within one playing. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "test/soak/soak.h"
 #include "test/support/device.h"
@@ -16,7 +17,8 @@
 typedef struct {
     call *calls;
     int count;
-    bool is_graph, grouped, echoed, ends_in_barrier;
+    bool is_graph, grouped, ends_in_barrier;
+    call *echo; /* NULL, or the call that follows `calls` */
     graph recorded;
 } segment;
 
@@ -27,18 +29,46 @@ typedef struct {
     void *other_stream, *event;
     size_t spent_bytes;
     int call_count, segment_count;
-    call calls[MOST_SEGMENTS * MOST_SEGMENT_CALLS];
+    call calls[MOST_SEGMENTS * (MOST_SEGMENT_CALLS + 1)];
     segment segments[MOST_SEGMENTS];
 } player;
 
-/* The maximum of equal values changes nothing, unless it reads them before they are there. */
-static call echo_of(const call *sum)
+/* An echo is the maximum over the ranks of the result of the all-reduce before it, in an output of
+ * its own. That is the same result, unless it is read before it is there. */
+static void draw_echo(player *play, segment *part)
 {
-    call echo = *sum;
+    call echo = part->calls[part->count - 1];
 
+    if (echo.kind != ALL_REDUCE || call_route(play->self, &echo) == ONEHOP_PATH_DECLINED)
+        return;
     echo.op = ONEHOP_MAX;
-    echo.buffers[INPUT] = sum->buffers[OUTPUT];
-    return echo;
+    echo.in_place = false;
+    if (call_route(play->self, &echo) > ONEHOP_PATH_TWO_SHOT)
+        return;
+    part->echo = &play->calls[play->call_count++];
+    *part->echo = echo;
+}
+
+static void start_echo(const rank *self, const segment *part)
+{
+    const call *sum = part->echo - 1;
+
+    CHECK_OK(self, onehop_all_reduce(call_buffer(sum, OUTPUT), call_buffer(part->echo, OUTPUT),
+                                     sum->count, sum->dtype, ONEHOP_MAX, self->comm, self->stream));
+}
+
+static void check_echo(const rank *self, const call *echo)
+{
+    void *sum = call_read(self, echo - 1, OUTPUT);
+    void *heard = call_read(self, echo, OUTPUT);
+
+    for (size_t i = 0; i < echo->count; i++)
+        if (!number_same(echo->dtype, number_load(echo->dtype, sum, i),
+                         number_load(echo->dtype, heard, i)))
+            rank_fail(self, "%s: the next call read output[%zu] too early", call_describe(echo - 1),
+                      i);
+    free(sum);
+    free(heard);
 }
 
 static void start_call(const rank *self, const call *one)
@@ -56,13 +86,10 @@ static void start_segment(rank *self, void *argument)
 
     if (part->grouped)
         CHECK_OK(self, onehop_group_start());
-    for (const call *one = part->calls; one < part->calls + part->count; one++) {
-        call echo = echo_of(one);
+    for (const call *one = part->calls; one < part->calls + part->count; one++)
         start_call(self, one);
-        if (part->echoed && one->kind == ALL_REDUCE &&
-            call_route(self, &echo) <= ONEHOP_PATH_TWO_SHOT)
-            start_call(self, &echo);
-    }
+    if (part->echo)
+        start_echo(self, part);
     if (part->ends_in_barrier)
         CHECK_OK(self, onehop_barrier(self->comm));
     if (part->grouped)
@@ -78,11 +105,12 @@ static void draw_batch(player *play)
     for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {
         *part = (segment){&play->calls[play->call_count], 1 + (int)below(roll, MOST_SEGMENT_CALLS)};
         part->grouped = one_in(roll, 4);
-        part->echoed = one_in(roll, 4);
         part->is_graph = play->self->cuda && one_in(roll, 3);
         part->ends_in_barrier = !part->is_graph && one_in(roll, 12);
         for (int i = 0; i < part->count; i++)
             play->calls[play->call_count++] = call_draw(play->self, play->given->most_bytes, roll);
+        if (one_in(roll, 2))
+            draw_echo(play, part);
     }
     calls_place(play->self, play->calls, play->call_count);
     for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {
@@ -161,6 +189,21 @@ static void play_segment(player *play, segment *part)
         device_wait(self);
 }
 
+static void check_segment(player *play, const segment *part)
+{
+    const rank *self = play->self;
+
+    for (const call *one = part->calls; one < part->calls + part->count; one++) {
+        if (call_route(self, one) == ONEHOP_PATH_DECLINED)
+            call_check_untouched(self, one);
+        else
+            calls_check(self, one, 1);
+        play->spent_bytes += self->world_size * (CALL_BYTES(self->cuda) + call_bytes(one));
+    }
+    if (part->echo)
+        check_echo(self, part->echo);
+}
+
 static void play_batch(player *play)
 {
     const int first = (int)below(&play->roll, play->segment_count);
@@ -170,13 +213,8 @@ static void play_batch(player *play)
     calls_fill(self, play->calls, play->call_count);
     for (int i = 0; i < play->segment_count; i++)
         play_segment(play, &play->segments[(first + i * step) % play->segment_count]);
-    for (const call *one = play->calls; one < play->calls + play->call_count; one++) {
-        if (call_route(self, one) == ONEHOP_PATH_DECLINED)
-            call_check_untouched(self, one);
-        else
-            calls_check(self, one, 1);
-        play->spent_bytes += self->world_size * (CALL_BYTES(self->cuda) + call_bytes(one));
-    }
+    for (int i = 0; i < play->segment_count; i++)
+        check_segment(play, &play->segments[i]);
 }
 
 void program_run(rank *self, const void *argument)

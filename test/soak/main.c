@@ -1,6 +1,7 @@
 /* Runs the programs of consecutive seeds, each in processes of its own. */
 #include <argp.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -86,6 +87,17 @@ static void print_world(const program *given)
            given->settings);
 }
 
+static void keep_to_cpus(int most)
+{
+    cpu_set_t allowed;
+
+    if (!most || sched_getaffinity(0, sizeof allowed, &allowed))
+        return;
+    for (int cpu = CPU_SETSIZE - 1; CPU_COUNT(&allowed) > most; cpu--)
+        CPU_CLR(cpu, &allowed);
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 /* Outside a cmocka test, a team that fails ends the process. */
 static bool passes(const program *given)
 {
@@ -95,6 +107,7 @@ static bool passes(const program *given)
     if (child == 0) {
         char *rest = strdupa(given->settings);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        keep_to_cpus(given->cpus);
         while (rest)
             putenv(strsep(&rest, " "));
         team_run_once(given->world, program_run, given, sizeof *given);

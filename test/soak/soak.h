@@ -14,8 +14,7 @@ typedef struct {
     uint64_t calls, kinds[RMSNORM + 1], paths[PATHS], sizes[SIZE_CLASSES];
     uint64_t in_graphs, in_groups, after_events, late, reserved, misaligned, in_place;
     uint64_t programs, layouts[LAYOUT_ONE_THREAD + 1], sharings[ONEHOP_SHARING_HOST + 1];
-    uint64_t multicast, several_hosts, wrapping, worlds[ONEHOP_MAX_RANKS + 1];
-    uint64_t repeated_creations;
+    uint64_t multicast, several_hosts, wrapping, crowded, worlds[ONEHOP_MAX_RANKS + 1];
 } tally;
 
 typedef struct {
@@ -25,6 +24,7 @@ typedef struct {
     bool multicast, wrapping;
     bool small_limits; /* a tuning file brings the changes of path down to cheap sizes */
     onehop_fallback fallback;
+    int cpus; /* the most that the ranks may use, which makes hubs on any machine; 0: all */
     size_t most_bytes; /* of a call, about */
 
     /* From the command line. */

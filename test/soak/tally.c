@@ -28,6 +28,7 @@ void tally_program(tally *counts, const program *finished)
     counts->sharings[finished->sharing]++;
     counts->multicast += finished->multicast;
     counts->several_hosts += finished->world.hosts > 1;
+    counts->crowded += finished->cpus && finished->cpus < finished->world.ranks;
     counts->wrapping += finished->wrapping;
 }
 
@@ -60,10 +61,10 @@ static void print_worlds(const tally *counts, bool cuda)
         print_row("sharing", NAMES("fabric", "vmm", "ipc", "host"),
                   counts->sharings + ONEHOP_SHARING_FABRIC);
     print_row("with",
-              NAMES("an epoch that wraps", cuda ? "multicast" : NULL, "several hosts",
-                    "a creation repeated"),
-              COUNTS(counts->wrapping, counts->multicast, counts->several_hosts,
-                     counts->repeated_creations));
+              NAMES("an epoch that wraps", cuda ? "multicast" : "more ranks than CPUs",
+                    cuda ? "several hosts" : NULL),
+              COUNTS(counts->wrapping, cuda ? counts->multicast : counts->crowded,
+                     counts->several_hosts));
 }
 
 void tally_print(const tally *counts, bool cuda)

@@ -8,9 +8,8 @@
 
 #include "api/comm.h"
 #include "plan/plan.h"
+#include "plan/tuning.h"
 #include "test/soak/soak.h"
-
-#define CREATION_TRIES 4
 
 typedef struct {
     const char *name;
@@ -45,8 +44,13 @@ static int draw_ranks(dice *roll)
 
 static void draw_cpu(program *made, dice *roll)
 {
-    static const char *const sets[] = {"auto", "auto", "auto", "scalar"};
+    const char *sets[] = {"auto", "auto", "auto", "scalar"};
 
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        sets[0] = "avx2";
+#endif
+    made->cpus = (int)below(roll, 3);
     made->world.layout = one_in(roll, 3) ? LAYOUT_THREADS : LAYOUT_PROCESSES;
     if (one_in(roll, 2))
         made->world.max_buffer_bytes = 8 * KIB + made->world.ranks * (KIB << below(roll, 7));
@@ -141,22 +145,14 @@ program program_draw(uint64_t seed, bool cuda)
     return made;
 }
 
-/* Creation gives a link a few seconds to prove itself, which a simulated GPU on a starved machine
- * can miss. So it is tried again, and the report says how often. */
 static void connect_in_mode(rank *self, const program *given)
 {
-    for (int tries = 1;; tries++) {
-        onehop_config config = rank_config(self);
-        config.fallback = given->fallback;
-        onehop_status status = rank_try_connect(self, &config);
-        onehop_info info = status ? (onehop_info){0} : rank_info(self);
+    onehop_config config = rank_config(self);
 
-        if (!status && info.sharing == given->sharing && !info.multicast == !given->multicast)
-            return;
-        if (tries == CREATION_TRIES || !self->cuda)
-            rank_fail(self, "the world did not form in its mode: %s", onehop_last_error());
-        given->counts->repeated_creations += self->number == 0;
-    }
+    config.fallback = given->fallback;
+    CHECK_OK(self, rank_try_connect(self, &config));
+    CHECK(self, rank_info(self).sharing == given->sharing);
+    CHECK(self, !rank_info(self).multicast == !given->multicast);
 }
 
 /* Rank 0 writes the file, and the others find it by its process. */

@@ -13,4 +13,5 @@ $(SIM_CUDART): $(call objects,$(wildcard test/sim/cudart/*.c) test/sim/driver/ba
 # Linked with the real runtime, so that the stand-in must match its ABI.
 $(SIM_CUDART_TEST): test/sim/tests/runtime_test.cu
 	@mkdir -p $(@D)
-	$(NVCC) -Werror all-warnings -gencode arch=compute_75,code=compute_75 -cudart shared $< -o $@ -lcmocka
+	$(NVCC) -Werror all-warnings -gencode arch=compute_75,code=compute_75 -cudart shared $< -o $@ -lcmocka \
+	    $(if $(SANITIZE),-Xcompiler -fsanitize=$(firstword $(subst $(comma), ,$(SANITIZE))))

@@ -90,12 +90,14 @@ static void publish(oh_member *member)
         __atomic_store_n(member->wanted_at, made, __ATOMIC_RELEASE);
 }
 
-void oh_member_publish(oh_member *member)
+oh_nccl_comm oh_member_publish(oh_member *member)
 {
     pthread_mutex_lock(&lock);
     publish(member);
-    unpublished |= !member->handle;
+    oh_nccl_comm handle = member->handle;
+    unpublished |= !handle;
     pthread_mutex_unlock(&lock);
+    return handle;
 }
 
 void oh_members_publish(void)

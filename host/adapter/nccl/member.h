@@ -99,7 +99,8 @@ oh_member *oh_member_new(void);
 
 /* Enters in the table each member whose handle NCCL has made, and hands that to the application. */
 void oh_members_publish(void);
-void oh_member_publish(oh_member *member);
+/* Gives the handle, or NULL if NCCL has not made it yet. */
+oh_nccl_comm oh_member_publish(oh_member *member);
 
 /* Takes it out of the table before NCCL frees the handle, or puts it back if NCCL would not. */
 void oh_member_show(oh_member *member, bool shown);

@@ -142,13 +142,14 @@ static int look(oh_member *member, onehop_config *config)
 {
     int state = OH_NCCL_IN_PROGRESS;
 
-    oh_member_publish(member);
+    /* Until it is there, another thread may be writing the member's. */
+    oh_nccl_comm handle = oh_member_publish(member);
     pthread_mutex_lock(&member->lock);
-    if (member->cancelled || (member->handle && oh_real.CommGetAsyncError(member->handle, &state)))
+    if (member->cancelled || (handle && oh_real.CommGetAsyncError(handle, &state)))
         state = OH_NCCL_INVALID_USAGE;
-    if (state == OH_NCCL_SUCCESS && (oh_real.CommCount(member->handle, &config->world_size) ||
-                                     oh_real.CommUserRank(member->handle, &config->rank) ||
-                                     oh_real.CommCuDevice(member->handle, &config->device)))
+    if (state == OH_NCCL_SUCCESS && (oh_real.CommCount(handle, &config->world_size) ||
+                                     oh_real.CommUserRank(handle, &config->rank) ||
+                                     oh_real.CommCuDevice(handle, &config->device)))
         state = OH_NCCL_INVALID_USAGE;
     if (state == OH_NCCL_SUCCESS) {
         member->rank = config->rank;

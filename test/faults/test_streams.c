@@ -27,7 +27,8 @@ static void launch_two_communicators_in_opposite_orders(rank *self, const scenar
         int i = (self->number + turn) % 2;
         calls_submit(faces[i], calls[i], CALLS);
         /* The first communicator's kernels take all the room that they can. */
-        CHECK(self, turn || oh_cu.StreamQuery(faces[i]->stream) == CUDA_ERROR_NOT_READY);
+        for (int polls = 0; turn == 0 && polls < 100; polls++)
+            CHECK(self, oh_cu.StreamQuery(faces[i]->stream) == CUDA_ERROR_NOT_READY);
         rank_meet(self);
     }
     for (int i = 0; i < 2; i++)

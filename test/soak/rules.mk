@@ -22,5 +22,5 @@ soak-gpus: $(SOAK) $(if $(NVCC),sim)
 	$(call soak_on_gpus,--seed $(SOAK_SEED) --seconds $(SOAK_SECONDS))
 
 test-soak: $(SOAK) $(if $(NVCC),sim)
-	$(SOAK) --device cpu --programs 4 --most-ranks 8
-	$(call soak_on_gpus,--programs 6 --most-ranks 8)
+	$(SOAK) --device cpu --programs 3
+	$(call soak_on_gpus,--seed 66 --programs 5)

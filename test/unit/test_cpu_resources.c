@@ -42,6 +42,9 @@ static void check_large_calls(char *const buffers[2], size_t bytes)
 /* The peak also shows memory that a call takes and gives back. */
 static void peak_memory_is_the_same_for_640_mib_as_for_64(void **state)
 {
+#ifdef __SANITIZE_THREAD__
+    skip(); /* TSan's own memory would be counted */
+#endif
     char *const buffers[] = {malloc(640 * MIB), malloc(640 * MIB)};
 
     (void)state;

@@ -58,7 +58,7 @@ struct channel *world_pair(const struct world *world, int from, int to)
     return world_ring(world, (1 + from) * world->size + to);
 }
 
-ncclResult_t world_make_id(struct world_id *id)
+static ncclResult_t make_id(struct world_id *id)
 {
     *id = (struct world_id){.magic = ID_MAGIC};
     int descriptor = memfd_create("cudasim-nccl", MFD_CLOEXEC);
@@ -72,14 +72,24 @@ ncclResult_t world_make_id(struct world_id *id)
     return ncclSystemError;
 }
 
+/* An id's descriptor is made by one thread and closed by another. */
+static pthread_mutex_t id_lock = PTHREAD_MUTEX_INITIALIZER;
+
+ncclResult_t world_make_id(struct world_id *id)
+{
+    pthread_mutex_lock(&id_lock);
+    ncclResult_t result = make_id(id);
+    pthread_mutex_unlock(&id_lock);
+    return result;
+}
+
 void world_forget_id(const struct world_id *id)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&id_lock);
     struct locator here = locator_of(id->memory.descriptor);
     if (id->magic == ID_MAGIC && !memcmp(&here, &id->memory, sizeof here))
         close(here.descriptor);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&id_lock);
 }
 
 void world_wake_hosts(struct world *world)

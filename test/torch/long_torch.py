@@ -38,11 +38,11 @@ def test_four_ranks(run_checks):
 
 
 def test_eight_ranks(run_checks):
-    run_checks(8, "backend", "others/*[p2m]", "operators/*[!k]")
+    run_checks(8, "backend", "others/*[p2m]", "operators/*[!k]")  # DDP, FSDP2, DTensor
 
 
 def test_one_rank(run_checks):
-    run_checks(1, "backend", "operators", "others/*[p2m]")  # DDP, FSDP2 and tensor parallelism
+    run_checks(1, "backend", "operators", "others/ddp")
 
 
 def test_the_example_on_gloo(run_example):

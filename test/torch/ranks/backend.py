@@ -1,5 +1,7 @@
 """torch.distributed's calls that onehop runs."""
 
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -204,6 +206,15 @@ def check_sub_groups(me):
             dist.destroy_process_group(group)
             with raises(RuntimeError, "destroyed"):
                 group.allreduce([tensor]).wait()
+
+
+def check_a_group_splits(me):
+    members, inputs = list(range(me.rank % 2, me.size, 2)), me.draw([6])
+    part = dist.group.WORLD.split_group(members, timedelta(seconds=60), None, f"part {me.rank % 2}")
+    tensor = me.mine(inputs)
+    part.allreduce([tensor]).wait()
+    same(tensor, fold(inputs[me.rank % 2 :: 2]))
+    part.shutdown()
 
 
 def check_wrong_sizes_are_refused_and_do_no_harm(me):

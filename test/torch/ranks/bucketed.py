@@ -157,6 +157,19 @@ def check_ranks_with_different_batches_are_named(me):
     call(me, graphs, 5)
 
 
+def check_a_graph_under_autocast_holds_no_cached_weight(me):
+    linear, x = torch.nn.Linear(4, 4).to(me.device), me.mine(me.draw([2, 4]))
+    graphs = BucketedGraphs(lambda x: linear(x), "x", warmup_runs=1)
+    with graphs_on(me.device), torch.no_grad():
+        for _ in range(2):
+            linear.weight.mul_(2)
+            with torch.autocast(me.device.type, torch.bfloat16):
+                for _ in range(2):
+                    same(graphs(x=x), linear(x))
+        assert graphs.captured == [2]
+        same(graphs(x=x), linear(x))
+
+
 def check_bad_inputs_are_named(me):
     with raises(TypeError, '"x", which gives the batch'):
         wrap()(scale=me.empty([8]))

@@ -95,5 +95,16 @@ def check_a_group_that_the_module_holds(me):
     compile_and_run(me, InGroup(dist.new_group()), None, doubled_sum, 0)
 
 
+def check_a_call_stays_where_its_result_is_unused(me):
+    def only_the_first_looks(x):
+        total = torch.ops.onehop.all_reduce(x * 2)
+        return total * 2 if me.rank == 0 else x * 2
+
+    def expected(inputs):
+        return doubled_sum(inputs) if me.rank == 0 else inputs[me.rank] * 2
+
+    compile_and_run(me, only_the_first_looks, None, expected)
+
+
 def check_shapes_that_depend_on_the_world_size(me):
     compile_and_run(me, gather_and_scatter, None, lambda x: torch.cat([*x, x[me.rank]]), 3)

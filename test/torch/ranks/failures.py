@@ -95,6 +95,9 @@ def check_abort_from_another_thread_ends_a_wait(me):
             with raises(RuntimeError, "rank 0 aborted|destroyed"):
                 dist.all_reduce(torch.ones(3), group=group)
             aborter.join()
+            rows = torch.ones(2, 8)
+            with raises(RuntimeError, "destroyed"):
+                torch.ops.onehop.all_reduce_rmsnorm(rows, rows, rows[0], 1, 0, group.group_name)
 
 
 def check_a_bad_setting_is_named(me):

@@ -1,6 +1,7 @@
 """A group whose ranks seem to be on different hosts, and meet on the loopback interface."""
 
 import os
+from datetime import timedelta
 from unittest import mock
 
 import operators
@@ -30,5 +31,38 @@ def check_a_group_across_hosts_goes_to_gloo(me):
     same(torch.cat(parts), torch.cat(inputs))
     same(whole, torch.cat(inputs))
     same(part, me.share(fold(inputs)))
+    same(tensor, fold(inputs))
+    dist.destroy_process_group(group)
+
+
+def check_strided_tensors_reach_gloo_unharmed(me):
+    with mock.patch.dict(os.environ, ONEHOP_HOST_ID=f"host {me.rank}", NCCL_SOCKET_IFNAME="lo"):
+        group = dist.new_group()
+    for asynchronous in (False, True):
+        inputs = me.draw([me.size, 8], torch.int64)
+        tensor, expected = me.mine(inputs), inputs[me.rank].clone()
+        part, whole = me.empty([1, 8], torch.int64), me.empty([4, me.size**2], torch.int64).t()
+        for call, *tensors in [
+            (dist.all_gather_into_tensor, whole, tensor[:, ::2]),
+            (dist.reduce_scatter_tensor, part[:, 1::2], tensor[:, ::2]),
+            (dist.all_reduce, tensor[:, ::2]),
+        ]:
+            if work := call(*tensors, group=group, async_op=asynchronous):
+                work.wait()
+        expected[:, ::2] = fold(inputs)[:, ::2]
+        same(tensor, expected)
+        same(whole, torch.cat(inputs)[:, ::2])
+        same(part[:, 1::2], me.share(fold(inputs))[:, ::2])
+    dist.destroy_process_group(group)
+
+
+def check_ranks_that_give_up_at_once_still_agree(me):
+    """As in a build without nvcc, which refuses a GPU before it meets anyone."""
+    with mock.patch("onehop._native.open", return_value="onehop: it cannot serve"):
+        group = dist.new_group(timeout=timedelta(seconds=60))
+    inputs = me.draw([4], torch.int64)
+    tensor = me.mine(inputs)
+    with on_onehop(0, group):
+        dist.all_reduce(tensor, group=group)
     same(tensor, fold(inputs))
     dist.destroy_process_group(group)

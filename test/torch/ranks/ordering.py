@@ -47,6 +47,16 @@ def check_queued_calls_come_before_later_ones(me):
         same(torch.stack([first, second]), torch.stack([fold(each) for each in inputs]))
 
 
+def check_a_callback_may_wait_for_another_call(me):
+    def again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
+
+    inputs = me.draw([5], torch.int64)
+    time.sleep(0.05 * me.rank)
+    future = dist.all_reduce(inputs[me.rank].clone(), async_op=True).get_future()
+    same(future.then(again).wait()[0], fold(inputs) * me.size)
+
+
 def check_a_barrier_waits_for_the_last_rank(me):
     store = dist.group.WORLD.get_group_store()
     if me.rank == me.size - 1:

@@ -101,11 +101,14 @@ class OnehopGroup(ProcessGroup):
                 raise OnehopError(
                     f"{self._label}: rank 0 made no call on {device.type} in {self._timeout}"
                 )
-            return address or self._store.get(key).decode()
+            address = address or self._store.get(key).decode()
+            # The store may outlive the group, and see its name again.
+            if self._store.add(f"{key}/readers", 1) == self._size:
+                self._store.delete_key(key)
+                self._store.delete_key(f"{key}/readers")
+            return address
 
         made = connect(self.rank(), self._size, device, share, self._timeout, self._label)
-        if self.rank() == 0:  # The store may outlive the group, and see its name again.
-            self._store.delete_key(key)
         self._communicators[device] = made
         if made:
             self._ready[-1 if device == _CPU else device.index] = made.handle
@@ -136,11 +139,11 @@ class OnehopGroup(ProcessGroup):
                 return self._queue.add(job, outputs)
             self._queue.finish()
         job()
-        return StreamWork(on, outputs) if asynchronous else None
+        return StreamWork(on, outputs, todo) if asynchronous else None
 
     def _serve(self, planned: Sequence[Step | None], method: str, *arguments: Any) -> _Result:
         work = self._run(planned, arguments[-1].asyncOp)
-        return getattr(self._others, method)(*arguments) if work is False else work
+        return steps.hand_over(getattr(self._others, method), *arguments) if work is False else work
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> _Result:
         if _native.shortcut(self._ready, tensors, opts):
@@ -220,7 +223,8 @@ class OnehopGroup(ProcessGroup):
         gpus = [on for on in self._communicators.values() if on and on.device != _CPU]
         marks = [torch.cuda.current_stream(on.device).record_event() for on in gpus]
         if not marks and torch.cuda.is_initialized():
-            marks = [torch.cuda.current_stream().record_event()]
+            named = opts.device_ids[0] if opts.device_ids else None
+            marks = [torch.cuda.current_stream(named).record_event()]
 
         def finish_streams() -> None:
             for mark in marks:

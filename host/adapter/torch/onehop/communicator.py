@@ -95,6 +95,7 @@ class Communicator:
         self.handle = handle
         self.rank = rank
         self.device = device
+        self.closed = False
 
     def takes(self, call: Call) -> bool:
         """The answer is the same on every rank."""
@@ -131,6 +132,7 @@ class Communicator:
 
     def close(self) -> None:
         poll(lambda: not _native.is_running(self.handle))
+        self.closed = True
         _native.close(self.handle)
 
 

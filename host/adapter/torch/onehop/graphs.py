@@ -1,8 +1,9 @@
 """Runs a module from CUDA graphs, one for each bucket of batch sizes."""
 
 import bisect
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +71,7 @@ class BucketedGraphs(torch.nn.Module):
         self._output_batch_dim = output_batch_dim
         self._warmup_runs = warmup_runs
         self._group = group
-        self._form: _Form | None = None  # of the first call that fitted a bucket
+        self._first: tuple[_Form, Any] | None = None  # of the first call that fitted a bucket
         self._buffers_by_name: _Inputs = {}
         self._buckets: dict[int, _Bucket] = {}
         self._pool_and_stream: tuple[Any, torch.cuda.Stream] | None = None
@@ -130,8 +131,9 @@ class BucketedGraphs(torch.nn.Module):
             name: (self._resized(name, value.shape, largest), value.dtype, device)
             for name, value in inputs.items()
         }
-        self._form = self._form or form
-        if form != self._form:
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        self._first = self._first or (form, autocast)
+        if (form, autocast) != self._first:
             return None
         size = self.bucket_sizes[bisect.bisect_left(self.bucket_sizes, batch)]
         if size not in self._buckets:
@@ -170,7 +172,7 @@ class BucketedGraphs(torch.nn.Module):
         return bucket.output
 
     def _capture(self, bucket: _Bucket, device: torch.device) -> "torch.cuda.CUDAGraph":
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), _no_cached_casts():
             # A pool ends with its last graph, so that of a refused capture is of no use.
             if not self._pool_and_stream or not self.captured:
                 self._pool_and_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -196,6 +198,17 @@ class BucketedGraphs(torch.nn.Module):
                     "scatter along the batch"
                 )
         return outputs
+
+
+@contextlib.contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast frees its copies of the weights when it ends, so a graph must make its own."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _has_graphs(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.fx.node import has_side_effect
 
 from . import _native
 from .backend import OnehopGroup
@@ -136,7 +137,9 @@ def _rmsnorm(*arguments: Any) -> _Pair:
     input, residual, weight, *scale = tensors = [tensor.contiguous() for tensor in tensors]
     output, summed = (_quantised if scale else _normalised)(*tensors)
     group = _group(group_name)
-    if group.communicator(input.device):
+    if communicator := group.communicator(input.device):
+        if communicator.closed:
+            raise ValueError("the group has been destroyed")
         group.finish_queued()
         fused = (
             torch.ops.onehop.all_reduce_rmsnorm_fp8
@@ -175,6 +178,8 @@ def _define(
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides
     _operators.define(f'{name}({parameters}, str group_name="") -> {returns}', tags=tags)
     torch.library.register_fake(f"onehop::{name}", fake, lib=_operators)
+    # Or a rank that does not use the result would drop the call, and strand its peers.
+    has_side_effect(getattr(torch.ops.onehop, name).default)
     # Without defaults, since the dispatcher drops arguments that equal theirs.
     bare = ", ".join(parameter.partition("=")[0] for parameter in parameters.split(", "))
     _general.define(f"{name}({bare}, str group_name) -> {returns}")

@@ -5,11 +5,12 @@ ranks share, and so not on strides.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.utils import _pytree as pytree
 
 from .communicator import (
     ALL_GATHER,
@@ -132,3 +133,22 @@ def all_gather_list(outputs: list[Tensor], input: Tensor, size: int) -> Step | N
                 output.data.copy_(part.view(output.shape))
 
     return Step(call, outputs, run)
+
+
+def hand_over(method: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls Gloo or NCCL, which misread or refuse strides. The first argument holds the outputs."""
+
+    def densify(tensor: Tensor) -> Tensor:
+        strided = is_plain(tensor) and not tensor.is_contiguous()
+        return tensor.detach().contiguous() if strided else tensor
+
+    dense = pytree.tree_map_only(Tensor, densify, arguments)
+    work = method(*dense)
+    pairs = zip(pytree.tree_leaves(arguments[0]), pytree.tree_leaves(dense[0]), strict=True)
+    if copies := [(output, copy) for output, copy in pairs if output is not copy]:
+        if work:
+            work.wait()
+        with unrecorded():
+            for output, copy in copies:
+                output.data.copy_(copy)
+    return work

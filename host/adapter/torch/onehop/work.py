@@ -45,8 +45,9 @@ class _Work(dist.Work):
 class StreamWork(_Work):
     """A call that has just been enqueued on the current stream."""
 
-    def __init__(self, communicator: Communicator, outputs: list[Tensor]) -> None:
+    def __init__(self, communicator: Communicator, outputs: list[Tensor], inputs: object) -> None:
         super().__init__(communicator, outputs)
+        self._inputs = inputs  # kept from the allocator, which may know them on another stream
         self._stream = torch.cuda.current_stream(communicator.device)
         self._event = self._stream.record_event()
 
@@ -132,7 +133,7 @@ class QueuedWork(_Work):
         with self._queue.changing:
             self._futures.append(inner)
         if self._job:
-            self._queue.hurry()
+            self._queue.hurry(self)
         else:
             self.notify()
         return future
@@ -169,8 +170,12 @@ class Queue:
             self._wanted.set()
         return work
 
-    def hurry(self) -> None:
-        self._urgent.set()
+    def hurry(self, work: QueuedWork | None = None) -> None:
+        """A callback on our own thread has nobody else to run the call that it will wait for."""
+        if threading.current_thread() is self._thread:
+            self.finish(work)
+        else:
+            self._urgent.set()
 
     def finish(self, last: QueuedWork | None = None) -> None:
         """Runs the calls up to `last`, or all of them."""

@@ -43,8 +43,7 @@ pairs_openmpi() {
 
 pairs_mpich() {
     job mpich mpich default "${pair[mpich]}" "$sizes"
-    job mpich mpich release-gather \
-        "${pair[mpich]} -genv MPIR_CVAR_ALLREDUCE_POSIX_INTRA_ALGORITHM release_gather" "$sizes"
+    job mpich mpich eager "${pair[mpich]} -genv UCX_RNDV_THRESH inf" "$sizes"
 }
 
 crowded_openmpi() {

@@ -127,6 +127,26 @@ static void a_rank_that_has_left_is_named_to_all(void **state)
     check_blame(state, leave, ONEHOP_ERR_PEER_LOST);
 }
 
+/* Rank 0, the only hub, makes no call until the others have given up. */
+static void leave_while_the_hub_is_away(member *self)
+{
+    if (self->config.rank > 0) {
+        leave(self);
+        return;
+    }
+    for (int waited = 0; waited < LONG_TIMEOUT_MS / 2 && !onehop_comm_status(self->comm); waited++)
+        usleep(1000);
+    self->status = onehop_comm_status(self->comm);
+}
+
+static void a_late_hub_does_not_hide_a_departure(void **state)
+{
+    odd_rank = RANKS - 1;
+    crowd_onto(1);
+    on_every_rank(leave_while_the_hub_is_away, ONEHOP_ERR_PEER_LOST);
+    destroy(state);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -134,6 +154,7 @@ int main(void)
         TEST(a_rank_in_another_call_is_named_to_all),
         TEST(an_absent_rank_is_named_rather_than_the_hub_that_waits_for_it),
         TEST(a_rank_that_has_left_is_named_to_all),
+        TEST(a_late_hub_does_not_hide_a_departure),
     };
 
     setenv("ONEHOP_LOG", "off", 1);

@@ -15,6 +15,7 @@
 #define TIME_SLICE_NS 700000 /* a yield that takes this long has lost a time slice */
 #define LONGEST_YIELD_BAN 4096
 #define FIRST_NAP_NS 1000000
+#define HUB_GRACE_MS 500
 #define LONGEST_NAP_NS 16000000 /* bounds how late a failure is seen */
 
 onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer)
@@ -137,6 +138,25 @@ static bool has_passed(int64_t limit_ms, int64_t waited_ms)
     return limit_ms != ONEHOP_FOREVER && waited_ms >= limit_ms;
 }
 
+/* A rank that is no hub can finish a call, and leave, only once every hub has begun to answer. So
+ * a hub that stays silent after that is not in the call, and cannot tell us of the departure.
+ * *since_ms starts at -1. */
+static onehop_status check_beyond_hubs(oh_shm *shm, int hub, int hubs, int64_t waited_ms,
+                                       int64_t *since_ms)
+{
+    const oh_health *health = oh_bootstrap_health(shm->world->bootstrap);
+
+    for (int rank = hubs; rank < shm->world_size; rank++) {
+        if (!atomic_load(&health->left[rank]))
+            continue;
+        if (*since_ms < 0)
+            *since_ms = waited_ms;
+        if (waited_ms - *since_ms > HUB_GRACE_MS && !oh_shm_arrived(shm, hub))
+            return oh_bootstrap_fail_lost(shm->world->bootstrap, rank);
+    }
+    return ONEHOP_OK;
+}
+
 /* A sender has no fence between storing its header and reading our bell, so it can miss the bell
  * while its store is still on the way. The store then has until the kernel reads the header to
  * land. If it ever takes longer, the cost is one nap, since naps end by themselves. */
@@ -147,6 +167,7 @@ static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int senders, int
     /* What the header shows until the peer writes it. A hub's answer steps back. */
     const uint32_t stale = senders < shm->world_size ? shm->epoch + 1 : shm->epoch - 1;
     struct timespec nap = {.tv_nsec = FIRST_NAP_NS};
+    int64_t departure_ms = -1;
 
     while (!oh_shm_arrived(shm, peer)) {
         const int64_t waited_ms = (oh_now_ns() - start) / 1000000;
@@ -156,6 +177,7 @@ static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int senders, int
                                      "rank %d was interrupted while it waited for rank %d",
                                      shm->rank, peer);
         OH_TRY(check_peers(shm, senders));
+        OH_TRY(check_beyond_hubs(shm, peer, senders, waited_ms, &departure_ms));
         if (late && !oh_shm_arrived(shm, peer))
             return oh_bootstrap_fail_timeout(shm->world->bootstrap, culprit(shm, peer, senders));
         if (!shm->warned && has_passed(settings->warn_ms, waited_ms)) {

@@ -15,8 +15,7 @@ static void print_nccl(const bench_report *report)
         printf("NCCL is left out: %s.\n", nccl->absent[0]);
         return;
     }
-    printf("NCCL %d.%d.%d takes turns with onehop, %s%s.\n", nccl->version / 10000,
-           nccl->version / 100 % 100, nccl->version % 100,
+    printf("NCCL %s takes turns with onehop, %s%s.\n", oh_nccl_version_words(nccl->version).text,
            report->options->tuning_file ? "at its defaults" : "and each row shows its best setting",
            nccl->checked ? "" : "; its averages over these ranks are inexact, so not checked");
 }

@@ -65,8 +65,7 @@ static onehop_status choose_device(job *self)
     if (!status)
         self->device = &bench_device_cuda;
 #else
-    onehop_status status = oh_fail(
-        ONEHOP_ERR_UNSUPPORTED, "this onehop was built without nvcc, so it has no CUDA back end");
+    onehop_status status = oh_fail(ONEHOP_ERR_UNSUPPORTED, OH_WITHOUT_NVCC);
 #endif
     if (status)
         snprintf(self->why_cpu, sizeof self->why_cpu, "%s", onehop_last_error());

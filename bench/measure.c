@@ -240,7 +240,7 @@ static onehop_status start(run *self)
     oh_host_name(seat.host);
     memcpy(seat.uuid, report->machine.uuid, sizeof seat.uuid);
     OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &seat, report->seats, sizeof seat));
-    report->timed = !strcasestr(report->machine.name, "simulated");
+    report->timed = !oh_is_simulated(report->machine.name);
     if (world->rank == 0 && self->format->start) {
         self->format->start(report);
         fflush(stdout);

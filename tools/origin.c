@@ -14,14 +14,26 @@ void oh_host_name(char name[OH_HOST_BYTES])
     snprintf(name, OH_HOST_BYTES, "%s", system.nodename);
 }
 
-void oh_uuid_text(const void *sixteen_bytes, char text[OH_UUID_TEXT_BYTES])
+bool oh_is_simulated(const char *model)
 {
-    const unsigned char *bytes = sixteen_bytes;
+    return strcasestr(model, "simulated");
+}
 
-    text = stpcpy(text, "GPU");
-    for (int i = 0; i < 16; i++)
-        text +=
-            sprintf(text, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", bytes[i]);
+oh_words oh_cuda_version_words(int version)
+{
+    oh_words words;
+
+    snprintf(words.text, sizeof words.text, "%d.%d", version / 1000, version % 1000 / 10);
+    return words;
+}
+
+oh_words oh_nccl_version_words(int version)
+{
+    oh_words words;
+
+    snprintf(words.text, sizeof words.text, "%d.%d.%d", version / 10000, version / 100 % 100,
+             version % 100);
+    return words;
 }
 
 json_t *oh_versions_json(int cuda_driver, int nccl)
@@ -29,11 +41,10 @@ json_t *oh_versions_json(int cuda_driver, int nccl)
     struct utsname system = {0};
 
     uname(&system);
-    return json_pack(
-        "{ss so so? so?}", "onehop", OH_VERSION_TEXT, "linux", oh_text_json(system.release),
-        "cuda_driver",
-        cuda_driver ? json_sprintf("%d.%d", cuda_driver / 1000, cuda_driver % 1000 / 10) : NULL,
-        "nccl", nccl ? json_sprintf("%d.%d.%d", nccl / 10000, nccl / 100 % 100, nccl % 100) : NULL);
+    return json_pack("{ss so ss? ss?}", "onehop", OH_VERSION_TEXT, "linux",
+                     oh_text_json(system.release), "cuda_driver",
+                     cuda_driver ? oh_cuda_version_words(cuda_driver).text : NULL, "nccl",
+                     nccl ? oh_nccl_version_words(nccl).text : NULL);
 }
 
 json_t *oh_text_json(const char *text)

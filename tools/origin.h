@@ -1,19 +1,25 @@
-/* Where a program's JSON came from, spelled alike by all the programs. */
+/* Where a program's report came from, spelled alike by all the programs. */
 #ifndef OH_TOOLS_ORIGIN_H
 #define OH_TOOLS_ORIGIN_H
 
 #include <jansson.h>
 
+#include "base/text.h"
+#include "topo/machine.h"
+
 #define OH_HOST_BYTES 65
-#define OH_UUID_TEXT_BYTES 41
 
 void oh_host_name(char name[OH_HOST_BYTES]);
 
-/* As nvidia-smi prints it: "GPU-51d00003-...". */
-void oh_uuid_text(const void *sixteen_bytes, char text[OH_UUID_TEXT_BYTES]);
+/* Whether a GPU's name says that it is a simulator's, whose times mean nothing. */
+bool oh_is_simulated(const char *model);
 
-/* {"onehop": "0.1.0", "linux": "6.8.0", "cuda_driver": "13.0", "nccl": "2.28.9"}, from the numbers
- * that cuDriverGetVersion and ncclGetVersion give. A version of 0 becomes null. */
+/* "13.0" and "2.28.9", from the numbers that cuDriverGetVersion and ncclGetVersion give. */
+oh_words oh_cuda_version_words(int version);
+oh_words oh_nccl_version_words(int version);
+
+/* {"onehop": "0.1.0", "linux": "6.8.0", "cuda_driver": "13.0", "nccl": "2.28.9"}. A version of 0
+ * becomes null. */
 json_t *oh_versions_json(int cuda_driver, int nccl);
 
 /* A string from outside. If it is not UTF-8, which JSON requires, its high bytes become '?'. */

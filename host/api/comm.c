@@ -69,8 +69,7 @@ static onehop_status choose_backend(int device, const oh_backend **backend)
     *backend = &oh_backend_cuda;
     return ONEHOP_OK;
 #else
-    return oh_fail(ONEHOP_ERR_UNSUPPORTED,
-                   "this onehop was built without nvcc, so it has no CUDA back end");
+    return oh_fail(ONEHOP_ERR_UNSUPPORTED, OH_WITHOUT_NVCC);
 #endif
 }
 

@@ -1,7 +1,6 @@
 #include "topo/gpu.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 
 /* An attribute that the driver does not know reads as false. */
@@ -49,23 +48,12 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
     return OH_CU(DeviceGetUuid, &gpu->uuid, device);
 }
 
-void oh_gpu_name(const oh_gpu *gpu, char name[OH_GPU_NAME_BYTES])
-{
-    int length = snprintf(name, OH_GPU_NAME_BYTES, "GPU");
-
-    for (int i = 0; i < 16; i++) {
-        bool dash = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-        length += snprintf(name + length, OH_GPU_NAME_BYTES - length, "%s%02x", dash ? "-" : "",
-                           (unsigned char)gpu->uuid.bytes[i]);
-    }
-}
-
 static void ask(oh_gpu *gpu)
 {
-    char name[OH_GPU_NAME_BYTES];
+    char name[OH_UUID_TEXT_BYTES];
     oh_nvml_device device = NULL;
 
-    oh_gpu_name(gpu, name);
+    oh_uuid_text(&gpu->uuid, name);
     if (oh_nvml_open() || OH_NVML(DeviceGetHandleByUUID, name, &device))
         return;
     oh_nvlinks_ask(device, gpu->architecture, &gpu->nvlinks);

@@ -7,9 +7,6 @@
 #include "driver/cuda.h"
 #include "topo/links.h"
 
-/* "GPU-" and the UUID, as nvidia-smi prints it. */
-#define OH_GPU_NAME_BYTES 41
-
 typedef struct {
     CUuuid uuid; /* its identity; an ordinal means something else in each process */
     char model[OH_MODEL_BYTES];
@@ -28,8 +25,6 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu);
 /* Fills in the rest, which stays unknown without NVML. Any thread may call it. It is slow only the
  * first time that a process asks about a GPU. */
 void oh_gpu_ask_nvml(oh_gpu *gpu);
-
-void oh_gpu_name(const oh_gpu *gpu, char name[OH_GPU_NAME_BYTES]);
 
 /* For two GPUs of one host that have peer access: SAME_GPU, NVSWITCH, NVLINK, PCIE or UNKNOWN. */
 oh_link_kind oh_gpu_link(const oh_gpu *a, const oh_gpu *b);

@@ -4,8 +4,12 @@
 
 #include <stdbool.h>
 
+#include "onehop.h"
+
 #define OH_MODEL_BYTES 96
+#define OH_UUID_TEXT_BYTES 41
 #define OH_OLDEST_ARCHITECTURE 75
+#define OH_WITHOUT_NVCC "this onehop was built without nvcc, so it has no CUDA back end"
 
 /* What a store from one rank to another crosses. A world has the last of those between its ranks.
  */
@@ -35,5 +39,11 @@ static inline bool oh_is_too_old(int architecture)
 
 /* "same-gpu", "nvswitch", "fabric", "nvlink", "unknown", "pcie", "host" or "none". */
 const char *oh_link_name(oh_link_kind link);
+
+/* "cpu", "fabric", "vmm", "ipc", "host" or "none". */
+const char *oh_sharing_name(onehop_sharing mode);
+
+/* As nvidia-smi prints it: "GPU-51d00003-...". */
+void oh_uuid_text(const void *sixteen_bytes, char text[OH_UUID_TEXT_BYTES]);
 
 #endif

@@ -163,11 +163,10 @@ int probe_count_hosts(const probe_findings *findings)
 
 bool probe_is_simulated(const probe_findings *findings)
 {
-    return strcasestr(findings->members[0].gpu.model, "simulated");
+    return oh_is_simulated(findings->members[0].gpu.model);
 }
 
 const char *probe_mode_name(onehop_sharing mode)
 {
-    static const char *const names[] = {"cpu", "fabric", "vmm", "ipc", "host", "nccl"};
-    return names[mode];
+    return mode == ONEHOP_SHARING_NONE ? "nccl" : oh_sharing_name(mode);
 }

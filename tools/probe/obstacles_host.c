@@ -9,7 +9,7 @@ static void find_missing_driver(const probe_survey *survey, probe_verdict *verdi
     const char *cure =
         "Install NVIDIA's driver, release 550 or later, and see that `nvidia-smi` runs.";
 
-    if (strstr(survey->no_cuda, "without nvcc"))
+    if (strstr(survey->no_cuda, OH_WITHOUT_NVCC))
         cure = "Install the CUDA toolkit, and build onehop again with nvcc on the PATH.";
     else if (strstr(survey->no_cuda, "SYSTEM_NOT_READY"))
         cure = "Start the fabric manager of the driver's version: `systemctl start "

@@ -46,11 +46,10 @@ static void print_heading(const probe_options *options, const probe_survey *surv
     if (*survey->no_cuda)
         print_wrapped("CUDA: ", survey->no_cuda);
     else
-        printf("CUDA: %d.%d, driver %s\n", survey->cuda_driver / 1000,
-               survey->cuda_driver % 1000 / 10, or_unknown(survey->driver_release));
+        printf("CUDA: %s, driver %s\n", oh_cuda_version_words(survey->cuda_driver).text,
+               or_unknown(survey->driver_release));
     if (survey->nccl)
-        printf("NCCL: %d.%d.%d\n", survey->nccl / 10000, survey->nccl / 100 % 100,
-               survey->nccl % 100);
+        printf("NCCL: %s\n", oh_nccl_version_words(survey->nccl).text);
     else
         puts("NCCL: none");
 }

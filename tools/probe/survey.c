@@ -128,7 +128,7 @@ static onehop_status find_gpus(hwloc_topology_t topology, probe_survey *survey)
     if (probe_ask_cuda(survey))
         PUT(survey->no_cuda, "%s", onehop_last_error());
 #else
-    PUT(survey->no_cuda, "this onehop was built without nvcc, so it has no CUDA back end");
+    PUT(survey->no_cuda, OH_WITHOUT_NVCC);
 #endif
     if (!survey->count)
         OH_TRY(probe_add_gpus_on_the_bus(topology, survey));

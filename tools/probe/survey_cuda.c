@@ -15,13 +15,13 @@ static probe_gpu *find_in(probe_survey *survey, const char *uuid, oh_pci pci)
 
 static onehop_status add(probe_survey *survey, int ordinal)
 {
-    char uuid[OH_GPU_NAME_BYTES];
+    char uuid[OH_UUID_TEXT_BYTES];
     CUdevice device;
     oh_gpu facts;
 
     OH_TRY(OH_CU(DeviceGet, &device, ordinal));
     OH_TRY(oh_gpu_describe(device, &facts));
-    oh_gpu_name(&facts, uuid);
+    oh_uuid_text(&facts.uuid, uuid);
     probe_gpu *gpu = find_in(survey, uuid, facts.pci);
     if (!gpu) {
         if (!(gpu = probe_add_gpu(survey)))

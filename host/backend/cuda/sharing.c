@@ -3,22 +3,12 @@
 #include <string.h>
 #include <unistd.h>
 
-static const struct {
-    const char *name;
-    const oh_mode *steps;
-} modes[] = {
-    [ONEHOP_SHARING_CPU] = {"cpu", NULL},
-    [ONEHOP_SHARING_FABRIC] = {"fabric", &oh_mode_vmm},
-    [ONEHOP_SHARING_VMM] = {"vmm", &oh_mode_vmm},
-    [ONEHOP_SHARING_IPC] = {"ipc", &oh_mode_ipc},
-    [ONEHOP_SHARING_HOST] = {"host", &oh_mode_host},
-    [ONEHOP_SHARING_NONE] = {"none", NULL},
+static const oh_mode *const modes[] = {
+    [ONEHOP_SHARING_FABRIC] = &oh_mode_vmm,
+    [ONEHOP_SHARING_VMM] = &oh_mode_vmm,
+    [ONEHOP_SHARING_IPC] = &oh_mode_ipc,
+    [ONEHOP_SHARING_HOST] = &oh_mode_host,
 };
-
-const char *oh_sharing_name(onehop_sharing mode)
-{
-    return modes[mode].name;
-}
 
 onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_handle *mine,
                               oh_handle *all)
@@ -53,8 +43,7 @@ static onehop_status open_peers(const oh_world *world, oh_shared *shared, const 
         if (peer == world->rank)
             continue;
         bool same_process = oh_bootstrap_same_process(world->bootstrap, peer);
-        onehop_status status =
-            modes[shared->mode].steps->open(shared, peer, same_process, &all[peer]);
+        onehop_status status = modes[shared->mode]->open(shared, peer, same_process, &all[peer]);
         if (status)
             return oh_fail(status, "cannot map the buffer of rank %d: %s", peer,
                            onehop_last_error());
@@ -77,7 +66,7 @@ onehop_status oh_share(const oh_world *world, onehop_sharing mode, size_t bytes,
 
     onehop_status status = OH_CU(DeviceGet, &shared->device, world->device);
     if (!status)
-        status = modes[mode].steps->allocate(shared, &mine);
+        status = modes[mode]->allocate(shared, &mine);
     status = oh_swap_handles(world, status, &mine, all);
     if (status) {
         oh_shared_free(shared);
@@ -96,7 +85,7 @@ void oh_shared_close_imports(oh_shared *shared)
     oh_unmap_multicast(shared);
     for (int peer = 0; peer < shared->world_size; peer++)
         if (peer != shared->rank)
-            modes[shared->mode].steps->release(shared, peer);
+            modes[shared->mode]->release(shared, peer);
 }
 
 /* In the other modes an import holds a reference of its own. Whether a fabric import does from
@@ -110,7 +99,7 @@ bool oh_shared_must_outlive_peers(const oh_shared *shared)
 void oh_shared_free(oh_shared *shared)
 {
     oh_unshare_multicast(shared);
-    modes[shared->mode].steps->release(shared, shared->rank);
+    modes[shared->mode]->release(shared, shared->rank);
 }
 
 void oh_unshare(const oh_world *world, oh_shared *shared)

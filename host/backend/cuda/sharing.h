@@ -44,7 +44,4 @@ void oh_shared_free(oh_shared *shared);
 /* Collective: both steps, with a barrier between. */
 void oh_unshare(const oh_world *world, oh_shared *shared);
 
-/* "fabric", "vmm", "ipc", "host", "cpu" or "none". */
-const char *oh_sharing_name(onehop_sharing mode);
-
 #endif

@@ -14,9 +14,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/digest.h"
 #include "bootstrap/ancestry.h"
-#include "bootstrap/deadline.h"
 
 /* After a failure, the others get this long to say what they saw, and as long again after SIGTERM.
  */

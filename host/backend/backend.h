@@ -27,6 +27,11 @@ static inline onehop_status oh_agree(const oh_world *world, onehop_status mine)
     return status ? status : agreed ? agreed : mine;
 }
 
+static inline bool oh_has_failed(const oh_world *world)
+{
+    return atomic_load(&oh_bootstrap_health(world->bootstrap)->status);
+}
+
 /* The lowest rank that has left, or -1. */
 static inline int oh_first_departure(const oh_world *world)
 {

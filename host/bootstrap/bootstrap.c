@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/meeting.h"
 #include "bootstrap/state.h"
 

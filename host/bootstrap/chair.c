@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/meeting.h"
 
 /* Ranks that disagree cannot say how many are still to come, and all should hear why they failed.

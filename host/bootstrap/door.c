@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/endpoint.h"
 #include "bootstrap/protocol.h"
 

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 
 /* A host that answers nothing for this long has vanished. A paused process still answers. */
 #define SILENCE_SECONDS 15

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/state.h"
 
 /* A rank may finish an exchange and abort while a third rank's part is still on its way here. That

@@ -1,7 +1,7 @@
 /* A rank that has reached the chair. */
 #include <sys/socket.h>
 
-#include "bootstrap/deadline.h"
+#include "base/deadline.h"
 #include "bootstrap/meeting.h"
 
 /* A wait from before all ranks have come, which may be long. */

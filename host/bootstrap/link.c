@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 
 /* A descriptor that the kernel has no room for this long counts as refused. */
 #define CONGESTION_MS 5000

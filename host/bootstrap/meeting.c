@@ -1,8 +1,8 @@
 /* Finding the chair, or becoming it. */
 #include "bootstrap/meeting.h"
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 
 /* One of a host's addresses may swallow packets, and must not starve the others. */
 #define DIAL_MS 5000

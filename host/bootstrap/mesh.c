@@ -1,8 +1,8 @@
 /* A connection between every two ranks, so that none depends on a third. */
 #include <string.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/interface.h"
 #include "bootstrap/meeting.h"
 

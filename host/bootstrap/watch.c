@@ -2,9 +2,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
 #include "base/thread.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/state.h"
 
 #define CONGESTION_RETRY_MS 2

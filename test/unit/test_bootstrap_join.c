@@ -1,8 +1,8 @@
 /* Who gets into a communicator, and what everyone is told when the ranks do not add up. */
 #include "test/unit/bootstrap_ranks.h"
 
+#include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/deadline.h"
 #include "bootstrap/interface.h"
 #include "bootstrap/meeting.h"
 

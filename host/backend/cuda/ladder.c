@@ -93,8 +93,7 @@ static onehop_status reset(oh_cuda *cuda)
 /* Whether a step's failure is the communicator's, not the mode's. */
 static bool is_fatal(const oh_cuda *cuda, onehop_status status)
 {
-    return status >= ONEHOP_ERR_TIMEOUT ||
-           atomic_load(&oh_bootstrap_health(cuda->world->bootstrap)->status);
+    return status >= ONEHOP_ERR_TIMEOUT || oh_has_failed(cuda->world);
 }
 
 static void note(const oh_cuda *cuda, oh_log_level level, const char *mode)

@@ -33,8 +33,7 @@ static onehop_status launch(oh_cuda *cuda)
 
 static bool is_hopeless(const oh_world *world)
 {
-    return oh_first_departure(world) >= 0 ||
-           atomic_load(&oh_bootstrap_health(world->bootstrap)->status);
+    return oh_first_departure(world) >= 0 || oh_has_failed(world);
 }
 
 static onehop_status wait_patiently(const oh_cuda *cuda)

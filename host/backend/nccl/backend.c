@@ -116,14 +116,14 @@ static void destroy(void *state)
 {
     oh_nccl *self = state;
 
-    end(self, atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status));
+    end(self, oh_has_failed(self->world));
 }
 
 static void poll_health(void *state)
 {
     const oh_nccl *self = state;
 
-    if (atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status))
+    if (oh_has_failed(self->world))
         __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
 }
 

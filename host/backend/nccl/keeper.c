@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/thread.h"
-#include "bootstrap/deadline.h"
 
 #define PERIOD_MS 25
 /* A peer can finish a call, and leave, a moment before our side of it ends. */
@@ -91,7 +91,7 @@ static bool watch(oh_nccl *self)
     stall seen = {0};
 
     while (self->world) {
-        if (atomic_load(&oh_bootstrap_health(self->world->bootstrap)->status)) {
+        if (oh_has_failed(self->world)) {
             stop_marks(self);
             return true;
         }

@@ -1,6 +1,6 @@
 /* Moments on the monotonic clock, in nanoseconds, and waiting until one. */
-#ifndef OH_BOOTSTRAP_DEADLINE_H
-#define OH_BOOTSTRAP_DEADLINE_H
+#ifndef OH_BASE_DEADLINE_H
+#define OH_BASE_DEADLINE_H
 
 #include <errno.h>
 #include <poll.h>

@@ -8,6 +8,7 @@
 #include "bench/replay.h"
 
 #include "bench/patience.h"
+#include "tools/capture.h"
 
 #define THREADS 128
 #define BYTES_PER_BLOCK (THREADS * 16 * 16)
@@ -51,19 +52,11 @@ static onehop_status capture(bench_rank *rank, const bench_workload *work,
 {
     bench_gpu *self = rank->state;
     onehop_status status = ONEHOP_OK;
-    CUgraph graph = NULL;
 
-    OH_TRY(OH_CU(StreamBeginCapture, self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OH_TRY(oh_capture_start(self->stream));
     for (int call = 0; call < work->calls && !status; call++)
         status = enqueue_call(rank, work, contender, call);
-    CUresult ended = oh_cu.StreamEndCapture(self->stream, &graph);
-    if (!status)
-        status = oh_cuda_check("StreamEndCapture", ended);
-    if (!status)
-        status = OH_CU(GraphInstantiateWithFlags, &self->graphs[contender], graph, 0);
-    if (graph)
-        oh_cu.GraphDestroy(graph);
-    return status;
+    return oh_capture_end(self->stream, status, &self->graphs[contender]);
 }
 
 static onehop_status capture_own(bench_rank *rank, const bench_workload *work, unsigned *contenders)

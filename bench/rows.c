@@ -1,9 +1,6 @@
 #include "bench/options.h"
 
-static size_t round_up(size_t value, size_t multiple)
-{
-    return (value + multiple - 1) / multiple * multiple;
-}
+#include <sys/param.h>
 
 bench_row bench_make_row(const bench_options *options, oh_collective collective, int world_size,
                          size_t size)
@@ -11,16 +8,16 @@ bench_row bench_make_row(const bench_options *options, oh_collective collective,
     bench_row row = {.shape = {0, collective, options->dtype, ONEHOP_SUM, 0}, .elements = size};
 
     if (options->unit == BENCH_TOKENS) {
-        row.tokens = round_up(size, world_size);
+        row.tokens = roundup(size, world_size);
         row.elements = row.tokens * options->hidden_size;
     }
     if (collective == OH_RMSNORM) {
-        row.elements = round_up(row.elements, options->hidden_size);
+        row.elements = roundup(row.elements, options->hidden_size);
         row.shape.count = row.tokens = row.elements / options->hidden_size;
         row.shape.hidden_size = options->hidden_size;
     } else {
-        size_t shards = collective == OH_ALL_REDUCE ? 1 : world_size;
-        row.elements = round_up(row.elements, shards);
+        size_t shards = oh_is_sharded(collective) ? world_size : 1;
+        row.elements = roundup(row.elements, shards);
         row.shape.count = row.elements / shards;
         if (collective != OH_ALL_GATHER)
             row.shape.op = options->op;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/settings.h"
+#include "base/text.h"
 
 #define BLANKS " \t\r\n"
 
@@ -34,23 +35,13 @@ size_t bench_bytes(struct argp_state *state, const char *flag, const char *text)
     return bytes;
 }
 
-static bool same_name(const char *a, const char *b)
-{
-    for (;; a++, b++) {
-        a += strspn(a, BLANKS "-_");
-        b += strspn(b, BLANKS "-_");
-        if (!*a || tolower((unsigned char)*a) != tolower((unsigned char)*b))
-            return !*a && !*b;
-    }
-}
-
 static int choose(struct argp_state *state, const char *what, const char *text,
                   const char *const *names, int count)
 {
     char known[256] = "";
 
     for (int i = 0; i < count; i++) {
-        if (same_name(text, names[i]))
+        if (oh_is_one_of(oh_trim(text), names[i]))
             return i;
         size_t used = strlen(known);
         snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", names[i]);
@@ -62,7 +53,7 @@ static int choose(struct argp_state *state, const char *what, const char *text,
 bool bench_is_collective(const char *text)
 {
     for (int i = 0; i < BENCH_COLLECTIVES; i++)
-        if (same_name(text, oh_collective_name(i)))
+        if (oh_is_one_of(oh_trim(text), oh_collective_name(i)))
             return true;
     return false;
 }
@@ -90,7 +81,7 @@ onehop_dtype bench_dtype_named(struct argp_state *state, const char *text)
     const char *names[OH_DTYPE_COUNT];
 
     for (size_t i = 0; i < sizeof aliases / sizeof *aliases; i++)
-        if (same_name(text, aliases[i].name))
+        if (oh_is_one_of(oh_trim(text), aliases[i].name))
             return aliases[i].dtype;
     for (int i = 0; i < OH_DTYPE_COUNT; i++)
         names[i] = oh_dtype_name(i);

@@ -1,5 +1,7 @@
 #include "bench/workload.h"
 
+#include <sys/param.h>
+
 #define ALIGNMENT 256
 
 /* RMSNorm's output depends on the order of a sum of squares in fp32. */
@@ -8,7 +10,7 @@
 
 static size_t aligned(size_t bytes)
 {
-    return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    return roundup(bytes, ALIGNMENT);
 }
 
 static int tensor_count(const bench_row *row)
@@ -19,10 +21,7 @@ static int tensor_count(const bench_row *row)
 /* The smaller of the input and the output. */
 static size_t part_bytes(const bench_row *row, int world_size)
 {
-    oh_collective collective = row->shape.collective;
-    bool sharded = collective == OH_ALL_GATHER || collective == OH_REDUCE_SCATTER;
-
-    return sharded ? row->bytes / world_size : row->bytes;
+    return oh_is_sharded(row->shape.collective) ? row->bytes / world_size : row->bytes;
 }
 
 size_t bench_call_bytes(const bench_row *row, int world_size, bool in_place)

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/settings.h"
+#include "tools/spawn.h"
 
-#define CANNOT_START 125
 #define SEPARATORS ": " /* of LD_PRELOAD, which has no way to escape them */
 
 /* The build tree and an installation both have bin and lib side by side. */

@@ -21,7 +21,6 @@
 /* After a failure, the others get this long to say what they saw, and as long again after SIGTERM.
  */
 #define GRACE_MS 1500
-#define CANNOT_START 125
 
 #define COMPLAIN(format, ...)                                                                      \
     fprintf(stderr, "%s: " format "\n", program_invocation_short_name, __VA_ARGS__)

@@ -4,6 +4,9 @@
 
 #include "tools/binding.h"
 
+/* The exit status after a fault of our own, as env and timeout have it. */
+#define CANNOT_START 125
+
 /* Runs `count` copies of argv (searched for in PATH) with ONEHOP_RANK, ONEHOP_WORLD_SIZE and
  * ONEHOP_JOB set, and waits. With `report`, it first says where each is bound. Signals are passed
  * on. When a rank fails the rest are ended, and nothing that the job started outlives it, or the

@@ -54,7 +54,7 @@ static json_t *link_json(const probe_survey *survey, int a, int b)
 {
     const probe_gpu *one = &survey->gpus[a];
     const probe_gpu *other = &survey->gpus[b];
-    oh_link_kind link = oh_nvlinks_between(&one->nvlinks, one->pci, &other->nvlinks, other->pci);
+    oh_link_kind link = probe_nvlink_between(one, other);
     int count = probe_count_nvlinks(one, other);
 
     return json_pack("{si si ss so so so}", "a", one->index, "b", other->index, "link",

@@ -23,7 +23,7 @@ const char *probe_pcie_name(probe_pcie path)
 
 int probe_count_nvlinks(const probe_gpu *a, const probe_gpu *b)
 {
-    oh_link_kind link = oh_nvlinks_between(&a->nvlinks, a->pci, &b->nvlinks, b->pci);
+    oh_link_kind link = probe_nvlink_between(a, b);
 
     if (link == OH_LINK_PCIE)
         return 0;
@@ -38,7 +38,7 @@ probe_word probe_matrix_cell(const probe_survey *survey, int a, int b)
 {
     const probe_gpu *one = &survey->gpus[a];
     const probe_gpu *other = &survey->gpus[b];
-    oh_link_kind link = oh_nvlinks_between(&one->nvlinks, one->pci, &other->nvlinks, other->pci);
+    oh_link_kind link = probe_nvlink_between(one, other);
     int count = probe_count_nvlinks(one, other);
     probe_pcie path = survey->pcie[a][b];
     probe_word cell;

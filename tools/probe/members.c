@@ -127,7 +127,7 @@ oh_link_kind probe_link(const probe_findings *findings, int a, int b)
         return OH_LINK_SAME_GPU;
     if (one->access[b] == OH_NO || other->access[a] == OH_NO)
         return OH_LINK_HOST;
-    return oh_nvlinks_between(&one->gpu.nvlinks, one->gpu.pci, &other->gpu.nvlinks, other->gpu.pci);
+    return probe_nvlink_between(&one->gpu, &other->gpu);
 }
 
 unsigned probe_allowed_modes(const probe_findings *findings)

@@ -62,6 +62,12 @@ onehop_status probe_survey_host(const oh_settings *settings, probe_survey *surve
 /* description.c. From hwloc's XML; "-" is the standard input. */
 onehop_status probe_survey_file(const char *path, probe_survey *survey);
 
+/* By NVLinks alone, given peer access. */
+static inline oh_link_kind probe_nvlink_between(const probe_gpu *a, const probe_gpu *b)
+{
+    return oh_nvlinks_between(&a->nvlinks, a->pci, &b->nvlinks, b->pci);
+}
+
 /* For the parts of a survey */
 
 /* survey.c. A new GPU, hidden and at no address; or NULL, past the limit. */

@@ -4,6 +4,7 @@
 
 #include "api/comm.h"
 #include "driver/cuda.h"
+#include "tools/capture.h"
 #include "tools/probe/transfer.h"
 
 struct probe_gpu_batch {
@@ -38,19 +39,11 @@ static onehop_status gather(const probe_gpu_batch *self)
 static onehop_status capture(probe_gpu_batch *self, int calls)
 {
     onehop_status status = ONEHOP_OK;
-    CUgraph graph = NULL;
 
-    OH_TRY(OH_CU(StreamBeginCapture, self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OH_TRY(oh_capture_start(self->stream));
     for (int call = 0; call < calls && !status; call++)
         status = gather(self);
-    CUresult ended = oh_cu.StreamEndCapture(self->stream, &graph);
-    if (!status)
-        status = oh_cuda_check("StreamEndCapture", ended);
-    if (!status)
-        status = OH_CU(GraphInstantiateWithFlags, &self->graph, graph, 0);
-    if (graph)
-        oh_cu.GraphDestroy(graph);
-    return status;
+    return oh_capture_end(self->stream, status, &self->graph);
 }
 
 onehop_status probe_gpu_open(onehop_comm *comm, probe_load load, probe_gpu_batch **batch)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "backend/backend.h"
 #include "backend/cuda/sharing.h"
@@ -10,7 +11,6 @@
 #include "bench/gpu.h"
 
 #define KERNELS 2
-#define GRANULARITY ((size_t)2 << 20)
 
 extern const unsigned char oh_fatbin_baseline_kernels[];
 
@@ -90,15 +90,14 @@ static onehop_status set_up(bench_baselines *self, onehop_comm *comm, size_t max
 {
     const oh_world *world = &comm->world;
     onehop_info info = ONEHOP_INFO_INIT;
-    size_t capacity = (max_bytes + 255) / 256 * 256;
+    size_t capacity = roundup(max_bytes, 256);
     size_t bytes = sizeof(baseline_control) + capacity * (1 + 4 * world->world_size);
 
     self->world = world;
     OH_TRY(onehop_comm_info(comm, &info));
     OH_TRY(oh_agree(world, load(self)));
     OH_TRY(agree_on_grid(self));
-    OH_TRY(oh_share(world, info.sharing, (bytes + GRANULARITY - 1) / GRANULARITY * GRANULARITY,
-                    &self->shared));
+    OH_TRY(oh_share(world, info.sharing, roundup(bytes, OH_DEVICE_PAGE_BYTES), &self->shared));
     self->is_shared = true;
     self->arguments.capacity = capacity;
     self->arguments.rank = world->rank;

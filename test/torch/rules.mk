@@ -6,7 +6,7 @@ TORCH_TESTS = python=$$(test/torch/find-python $(abspath $(BUILD))/torch-env) &&
 .PHONY: test-torch test-torch-long
 test-torch: | $(filter $(VENV)/%,$(PYTHON)) ## the Python package's tests; TORCH_PYTHON names a Python with PyTorch
 	@mk/install-packages $(BUILD_PACKAGES) python3-dev
-	@$(MAKE) $(PARALLEL) -s python $(if $(NVCC),sim)
+	@$(MAKE) $(PARALLEL) -s python $(BUILD)/test/unit/programs/rank $(if $(NVCC),sim)
 	$(TORCH_TESTS) test/torch
 
 test-torch-long: python

@@ -156,9 +156,9 @@ BUGS = [
         "shared->mode == ONEHOP_SHARING_IPC || ", "",
         scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS"),
 
-    Bug("CPU: a slot is handed over before it is filled", f"{SHM}/collectives.c",
-        "        if (!filled)\n",
-        "        oh_shm_hand_over(shm);\n        shm->epoch--;\n        if (!filled)\n",
+    Bug("CPU: a slot is read before it is handed over", f"{SHM}/collectives.c",
+        "OH_TRY(oh_shm_trade(shm));\n        if (round",
+        "oh_shm_hand_over(shm);\n        if (round",
         on_cpu("reuse/a_random_run_of_calls_is_right"), BROKEN),
     Bug("CPU: epochs are compared by size", f"{SHM}/shm.h",
         "memory_order_acquire) == epoch", "memory_order_acquire) >= epoch",

@@ -1,5 +1,5 @@
 # The commands for a fresh machine. Each installs what it needs and then starts make anew, so that
-# the new packages are seen and the build can use every core while the tests run one by one.
+# the new packages are seen and the build can use every core while the tests run two at a time.
 
 BUILD_PACKAGES := build-essential libjansson-dev libhwloc-dev
 MPI_PACKAGES   := openmpi-bin libopenmpi-dev mpich libmpich-dev
@@ -26,7 +26,7 @@ test-long: ## the wide sweeps, large searches and counts past 2^31
 test test-long:
 	@mk/install-packages $(TEST_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s test-builds
-	@$(MAKE) $(AGAIN) -j1 -k $(if $(filter test,$@),$(TESTS),$(LONG_TESTS))
+	@$(MAKE) -k $(if $(filter test,$@),$(AGAIN) -j2 -O $(TESTS),$(AGAIN) -j1 $(LONG_TESTS))
 
 lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
 	@mk/install-packages $(LINT_PACKAGES)

@@ -13,6 +13,10 @@ enum { LEAK_STATUS = 97 };
 
 /* Not a canonical address, so that dereferencing a handle faults. */
 #define FIRST_HANDLE ((uintptr_t)0x51d0 << 48)
+/* A handle is a place in the table, which is reused, under a serial number, which tells a stale
+ * one. */
+#define PLACE_BITS 20
+#define SERIALS ((uintptr_t)1 << (48 - PLACE_BITS))
 
 static const char *const kind_names[] = {
     [ALLOCATION] = "allocations",
@@ -34,17 +38,28 @@ static const char *const kind_names[] = {
 static LIST_HEAD(, object) by_kind[KIND_COUNT];
 static _Atomic long live[KIND_COUNT];
 static void **by_handle;
-static size_t handle_count;
+static size_t places, first_free;
+
+static size_t place_of(uintptr_t handle)
+{
+    return handle % ((uintptr_t)1 << PLACE_BITS);
+}
 
 void *object_add(struct object *object, enum kind kind, struct context *context,
                  void (*destroy)(void *))
 {
-    *object = (struct object){.kind = kind,
-                              .handle = FIRST_HANDLE + handle_count,
-                              .context = context,
-                              .destroy = destroy};
-    by_handle = grow(by_handle, handle_count, sizeof *by_handle);
-    by_handle[handle_count++] = object;
+    static uintptr_t serial;
+
+    while (first_free < places && by_handle[first_free])
+        first_free++;
+    if (first_free == places)
+        by_handle = grow(by_handle, places++, sizeof *by_handle);
+    *object =
+        (struct object){.kind = kind,
+                        .handle = FIRST_HANDLE + (serial++ % SERIALS << PLACE_BITS) + first_free,
+                        .context = context,
+                        .destroy = destroy};
+    by_handle[first_free] = object;
     LIST_INSERT_HEAD(&by_kind[kind], object, link);
     live[kind]++;
     return (void *)object->handle;
@@ -52,16 +67,19 @@ void *object_add(struct object *object, enum kind kind, struct context *context,
 
 void object_remove(struct object *object)
 {
-    by_handle[object->handle - FIRST_HANDLE] = NULL;
+    size_t place = place_of(object->handle);
+
+    by_handle[place] = NULL;
+    first_free = place < first_free ? place : first_free;
     LIST_REMOVE(object, link);
     live[object->kind]--;
 }
 
 void *object_find(const void *handle, enum kind kind)
 {
-    uintptr_t index = (uintptr_t)handle - FIRST_HANDLE;
-    struct object *object = index < handle_count ? by_handle[index] : NULL;
-    return object && object->kind == kind ? object : NULL;
+    size_t place = place_of((uintptr_t)handle);
+    struct object *object = place < places ? by_handle[place] : NULL;
+    return object && object->handle == (uintptr_t)handle && object->kind == kind ? object : NULL;
 }
 
 void *object_first(enum kind kind)

@@ -129,7 +129,7 @@ static ncclResult_t prepare(ncclComm_t *result, int size, const ncclUniqueId *id
     comm->world.rank = rank;
     comm->world.size = size;
     memcpy(&comm->world.id, id, sizeof comm->world.id);
-    *result = comm;
+    __atomic_store_n(result, comm, __ATOMIC_RELEASE);
     return ncclSuccess;
 }
 

@@ -107,7 +107,7 @@ TEST(an_async_copy_reads_pinned_memory_late_and_pageable_memory_at_once)
 static void *open_gate_later(void *gate)
 {
     usleep(10000);
-    *(volatile uint32_t *)gate = 1;
+    __atomic_store_n((uint32_t *)gate, 1, __ATOMIC_RELEASE);
     return NULL;
 }
 
@@ -117,7 +117,7 @@ static void *open_gate_later(void *gate)
         volatile uint32_t *gate = block_stream(stream);                                            \
         pthread_create(&thread, NULL, open_gate_later, (void *)gate);                              \
         OK(call);                                                                                  \
-        assert_int_equal(*gate, 1);                                                                \
+        assert_int_equal(__atomic_load_n(gate, __ATOMIC_ACQUIRE), 1);                              \
         pthread_join(thread, NULL);                                                                \
     } while (0)
 

@@ -30,7 +30,14 @@ def spare_group():
 
 
 def interrupt_soon():
-    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def wait_once_the_thread_has_it(tensor, group):
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    time.sleep(0.02)
+    interrupt_soon()
+    work.wait()
 
 
 def check_a_mismatch_names_the_rank(me):
@@ -60,15 +67,16 @@ def check_the_groups_timeout_names_the_late_rank(me):
 
 def check_ctrl_c_ends_a_wait_and_peers_hear_of_it(me):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for call in CALLS + BARRIER:
+    for call in [*CALLS, *BARRIER, wait_once_the_thread_has_it]:
         with spare_group() as group:
             if me.rank == 0:
                 with raises(KeyboardInterrupt):
-                    interrupt_soon()
+                    if call is not wait_once_the_thread_has_it:
+                        interrupt_soon()
                     call(torch.ones(2, 3), group)
                     raise AssertionError("the call returned")
             dist.barrier()
-            with raises(RuntimeError, "rank 0 was interrupted"):
+            with raises(RuntimeError, "rank 0 (was interrupted|aborted)"):
                 for _ in range(6000):
                     group.check()
                     time.sleep(0.01)

@@ -186,6 +186,10 @@ class Queue:
                     work = self._waiting[0] if self._waiting else None
                     if work and not (last and last.is_completed()):
                         self._run_first(work)
+            except BaseException:
+                # Ctrl-C ends the call, whichever thread was running it.
+                self.communicator.abort()
+                raise
             finally:
                 # Outside the lock, since a callback may wait for another call.
                 if work and work.is_completed():

@@ -84,10 +84,11 @@ def check_ctrl_c_ends_a_wait_and_peers_hear_of_it(me):
 
 def check_a_handler_that_returns_leaves_the_call_alone(me):
     store, inputs = dist.group.WORLD.get_group_store(), me.draw([5])
-    signal.signal(signal.SIGINT, lambda *_: store.set("handled", ""))
+    key = f"handled {me.draws}"
+    signal.signal(signal.SIGINT, lambda *_: store.set(key, ""))
     if me.rank == 0:
         interrupt_soon()
-    while me.rank != 0 and not store.check(["handled"]):
+    while me.rank != 0 and not store.check([key]):
         time.sleep(0.01)
     tensor = me.mine(inputs)
     dist.all_reduce(tensor)

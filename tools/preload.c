@@ -29,14 +29,30 @@ static char *find_library(const char *name)
     return path;
 }
 
+/* A path with a space goes into LD_PRELOAD as a bare name, which the loader then searches for. */
+static const char *preloadable(const char *path)
+{
+    const char *name = strrchr(path, '/') + 1;
+    const char *old = oh_environment("LD_LIBRARY_PATH");
+    char *list;
+
+    if (!strpbrk(path, SEPARATORS))
+        return path;
+    if (strpbrk(path, ":;"))
+        errx(CANNOT_START, "the loader cannot take a path with a colon or a semicolon: %s", path);
+    if (asprintf(&list, "%s%s%.*s", old ?: "", old ? ":" : "", (int)(name - 1 - path), path) < 0 ||
+        setenv("LD_LIBRARY_PATH", list, 1))
+        err(CANNOT_START, "cannot set LD_LIBRARY_PATH");
+    free(list);
+    return name;
+}
+
 /* A preloaded NCCL must come after us. Anything else keeps its place: a sanitizer must be first. */
 static void add_to_preload(const char *path)
 {
     const char *old = oh_environment("LD_PRELOAD");
     char *list;
 
-    if (strpbrk(path, SEPARATORS))
-        errx(CANNOT_START, "LD_PRELOAD cannot hold a path with a space or a colon: %s", path);
     old = old ? old : "";
     const char *rest = strstr(old, "nccl");
     while (rest && rest > old && !strchr(SEPARATORS, rest[-1]))
@@ -65,7 +81,7 @@ void oh_preload_drop_in(void)
     char *preloaded = find_library("libonehop-nccl.so");
     char *opened = find_library("libonehop-nccl-path.so");
 
-    add_to_preload(preloaded);
+    add_to_preload(preloadable(preloaded));
     set_unless_chosen("VLLM_NCCL_SO_PATH", opened);
     set_unless_chosen("SGLANG_NCCL_SO_PATH", opened);
     free(preloaded);

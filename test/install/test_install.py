@@ -70,7 +70,9 @@ def test_the_interface_is_the_recorded_one(staged):
         pytest.skip("abidiff needs a build with -g")
     options = ["--harmless", "--no-architecture", "--exported-interfaces-only"]
     private = ["--headers-dir2", prefix / "include", "--drop-private-types"]
-    output("abidiff", *options, *private, ROOT / "test/install/onehop.abi", prefix / "lib/libonehop.so")
+    output(
+        "abidiff", *options, *private, ROOT / "test/install/onehop.abi", prefix / "lib/libonehop.so"
+    )
 
 
 def test_the_installed_launcher_finds_the_installed_drop_in(build, staged, clean_env):

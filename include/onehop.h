@@ -221,8 +221,8 @@ onehop_status onehop_comm_abort(onehop_comm *comm);
 /* The communicator's first error, a kernel's included. Sets onehop_last_error. */
 onehop_status onehop_comm_status(onehop_comm *comm);
 
-/* On a GPU this copies the counts from the device, which takes microseconds and waits for no call.
- */
+/* On a GPU this copies the counts from the device, which takes microseconds. If the device does not
+ * answer within 3 s, they are those last read. */
 onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info);
 
 /* Unless a call goes to NCCL, reductions give the same bits on every rank, size, algorithm and back

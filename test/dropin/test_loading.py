@@ -118,7 +118,7 @@ def test_an_nccl_that_the_user_chose_for_an_engine_is_kept_with_a_warning(launch
     assert done.out == "/my/libnccl.so.2\n" and "VLLM_NCCL_SO_PATH is set" in done.log
 
 
-@pytest.mark.parametrize(("folder", "cause"), [("bare", "needs .*/bare/lib/"), ("a b", "a space")])
+@pytest.mark.parametrize(("folder", "cause"), [("bare", "needs .*/bare/lib/"), ("a:b", "a colon")])
 def test_a_drop_in_that_cannot_be_preloaded_is_refused(build, clean_env, tmp_path, folder, cause):
     (tmp_path / folder / "bin").mkdir(parents=True)
     launcher = shutil.copy(build / "bin/onehop-run", tmp_path / folder / "bin")

@@ -7,8 +7,9 @@
 
 #include "base/clock.h"
 
-/* Streams share hardware queues, so a copy can be stuck behind a kernel that waits for a peer. */
-#define PATIENCE_NS 200000000
+/* Streams share hardware queues, so a copy can be stuck behind a kernel that waits for a peer.
+ * The limit is long enough that a busy host is not taken for that. */
+#define PATIENCE_NS INT64_C(3000000000)
 #define POLL_PERIOD_US 20
 
 static CUdeviceptr counts_on_device(const oh_cuda *cuda)

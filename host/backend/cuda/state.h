@@ -42,6 +42,16 @@ typedef struct {
     struct oh_parked *parking_place;
 } oh_cuda;
 
+static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
+{
+    return cuda->shared.buffers[cuda->world->rank];
+}
+
+/* set_up.c. Collective. A failure leaves only the context and, perhaps, our own buffer. */
+onehop_status oh_cuda_set_up(oh_world *world, oh_cuda *cuda);
+/* In the context: lets go of all but those two. */
+void oh_cuda_release(oh_cuda *cuda);
+
 /* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
  * *capacity is how many blocks of any of them the device holds at once. */
 onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity);

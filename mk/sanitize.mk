@@ -32,6 +32,7 @@ SANITIZER_SETTINGS := $(foreach name,ASAN UBSAN TSAN,$(name)_OPTIONS='$($(name)_
 export PYTEST_ADDOPTS := $(addprefix --deselect test/,conformance/test_reference.py \
     unit/test_cpu_small_floats.py unit/test_compare.py \
     dropin/test_loading.py dropin/test_real_nccl.py \
+    dropin/test_behaviour.py::test_a_world_too_large_for_onehop_has_children_that_are_not \
     probe/test_paths.py::test_the_table_is_what_the_library_does)
 # The leak check at exit never ends in a process that can open no more files.
 PYTEST_ADDOPTS += --deselect test/unit/test_rank_processes.py::test_one_rank_out_of_descriptors

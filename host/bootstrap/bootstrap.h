@@ -63,10 +63,13 @@ onehop_status oh_bootstrap_wait(oh_bootstrap *bootstrap);
 
 /* Health */
 
+/* A link that ends with no goodbye is most likely a death, but the rank may live on, cut off. */
+enum { OH_PRESENT, OH_SAID_GOODBYE, OH_CUT_OFF };
+
 /* A departure is not yet a failure: it fails only a wait that still needs that rank. */
 typedef struct {
     _Atomic uint32_t status;                /* the first error, or ONEHOP_OK */
-    _Atomic uint8_t left[ONEHOP_MAX_RANKS]; /* the rank has said goodbye or died */
+    _Atomic uint8_t left[ONEHOP_MAX_RANKS]; /* one of those three */
 } oh_health;
 
 /* Valid until oh_bootstrap_close. */

@@ -84,9 +84,7 @@ onehop_status oh_bootstrap_fail(oh_bootstrap *self, onehop_status status, int cu
 
 onehop_status oh_bootstrap_fail_lost(oh_bootstrap *self, int peer)
 {
-    pthread_mutex_lock(&self->lock);
-    bool orderly = self->peers[peer].said_goodbye;
-    pthread_mutex_unlock(&self->lock);
+    bool orderly = atomic_load(&self->health.left[peer]) == OH_SAID_GOODBYE;
 
     return oh_bootstrap_fail(self, ONEHOP_ERR_PEER_LOST, peer,
                              "rank %d %s before a call that needs it", peer,

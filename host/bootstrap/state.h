@@ -12,7 +12,6 @@ typedef struct {
     oh_queue records;
     uint64_t arrivals;
     bool same_host, same_process;
-    bool said_goodbye;
     bool has_failed; /* it has relayed an error, after which it sends nothing */
 } oh_peer;
 

@@ -21,8 +21,7 @@ static void note_departure(oh_bootstrap *self, int rank, bool orderly)
         return;
     oh_run_hook(self);
     pthread_mutex_lock(&self->lock);
-    self->peers[rank].said_goodbye = orderly;
-    atomic_store(&self->health.left[rank], 1);
+    atomic_store(&self->health.left[rank], orderly ? OH_SAID_GOODBYE : OH_CUT_OFF);
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
     oh_run_hook(self);

@@ -7,29 +7,41 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+
 /* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes.
  * More ranks are further apart. */
 #define GRACE_MS(world_size) (100 + 25 * (world_size))
+/* A rank that is cut off may be alive, and needs a moment to hear of that and end its kernels. */
+#define CUT_OFF_MS 300
 
 typedef struct oh_parked {
     struct oh_parked *next;
     oh_shared shared;
     oh_bootstrap *bootstrap;
     CUcontext context;
+    int64_t since_ns;
 } parked;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static parked *lot;
 static int alive; /* ranks in this process that are not yet parked */
 
-static bool is_needed(const parked *entry)
+static bool has_peer(const parked *entry, int departure)
 {
     const oh_health *health = oh_bootstrap_health(entry->bootstrap);
 
     for (int peer = 0; peer < entry->shared.world_size; peer++)
-        if (peer != entry->shared.rank && !atomic_load(&health->left[peer]))
+        if (peer != entry->shared.rank && atomic_load(&health->left[peer]) == departure)
             return true;
     return false;
+}
+
+static bool is_needed(const parked *entry)
+{
+    return has_peer(entry, OH_PRESENT) ||
+           (has_peer(entry, OH_CUT_OFF) &&
+            oh_now_ns() - entry->since_ns < CUT_OFF_MS * INT64_C(1000000));
 }
 
 static void let_go(parked *entry)
@@ -76,7 +88,7 @@ onehop_status oh_cuda_reserve_parking(oh_cuda *cuda)
 
 void oh_cuda_park(const oh_cuda *cuda)
 {
-    parked entry = {NULL, cuda->shared, cuda->world->bootstrap, cuda->context};
+    parked entry = {NULL, cuda->shared, cuda->world->bootstrap, cuda->context, oh_now_ns()};
     parked *kept = NULL;
 
     if (oh_shared_must_outlive_peers(&entry.shared)) {
@@ -86,16 +98,18 @@ void oh_cuda_park(const oh_cuda *cuda)
         free(cuda->parking_place);
     }
 
+    int grace_ms = GRACE_MS(entry.shared.world_size);
+
     pthread_mutex_lock(&lock);
     if (kept) {
+        grace_ms += has_peer(&entry, OH_CUT_OFF) ? CUT_OFF_MS : 0;
         *kept = entry;
         kept->next = lot;
         lot = kept;
     }
     alive--;
     sweep();
-    for (int waited = 0; kept && lot && !alive && waited < GRACE_MS(entry.shared.world_size);
-         waited++) {
+    for (int waited = 0; kept && lot && !alive && waited < grace_ms; waited++) {
         usleep(1000);
         sweep();
     }

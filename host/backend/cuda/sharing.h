@@ -31,7 +31,8 @@ typedef struct {
  * on all, and is rounded up to whole pages. The memory holds garbage. */
 onehop_status oh_share(const oh_world *world, onehop_sharing mode, size_t bytes, oh_shared *shared);
 
-/* Collective, for fabric and VMM memory. A failure leaves the buffers as they were. */
+/* Collective, for fabric and VMM memory. After a failure the buffer may still be bound: if the last
+ * message was lost to this rank alone, its peers go on to store to it. */
 onehop_status oh_share_multicast(const oh_world *world, oh_shared *shared);
 void oh_unshare_multicast(oh_shared *shared);
 

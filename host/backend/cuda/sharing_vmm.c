@@ -142,7 +142,7 @@ static onehop_status bind_group(oh_shared *shared)
 
 /* Binding and mapping block, with no timeout, until every device has been added. So no rank starts
  * on either before all have agreed that they were. */
-static onehop_status share_group(const oh_world *world, oh_shared *shared)
+onehop_status oh_share_multicast(const oh_world *world, oh_shared *shared)
 {
     oh_handle mine;
     oh_handle all[ONEHOP_MAX_RANKS];
@@ -156,14 +156,6 @@ static onehop_status share_group(const oh_world *world, oh_shared *shared)
     OH_TRY(oh_agree(world, status));
     OH_TRY(oh_agree(world, bind_group(shared)));
     return oh_agree(world, map(shared, shared->vmm.group, &shared->multicast));
-}
-
-onehop_status oh_share_multicast(const oh_world *world, oh_shared *shared)
-{
-    onehop_status status = share_group(world, shared);
-    if (status)
-        oh_unshare_multicast(shared);
-    return status;
 }
 
 void oh_unmap_multicast(oh_shared *shared)

@@ -123,6 +123,29 @@ holdings settled_holdings(const rank *self)
     return now;
 }
 
+/* Whether a rank has asked NCCL to join with an id that another never came to, since the last look.
+ */
+bool has_abandoned_nccl(const rank *self)
+{
+    static long known;
+    long (*calls)(const char *) =
+        self->cuda ? dlsym(dlopen("libnccl.so.2", RTLD_NOW), "cudasim_nccl_calls") : NULL;
+    bool any = false;
+
+    if (!calls)
+        return false;
+    long missed = (long)rank_share(self, 0, calls("ncclGetUniqueId")) - calls("ncclCommInitRank");
+    for (int number = 0; number < self->world_size; number++)
+        any |= rank_share(self, number, missed != known);
+    known = missed;
+    return any;
+}
+
+holdings holdings_after_a_while(const rank *self)
+{
+    return look_again(self, 1000);
+}
+
 void check_holdings(const rank *self, const holdings *before, const char *after)
 {
     holdings now = holdings_now(self);

@@ -56,4 +56,8 @@ long count_mappings(const rank *self, const char *word);
 void fail_each_system_call(rank *self, const void *argument);
 void create_and_destroy_many_times(rank *self, const void *argument);
 
+/* Collective. NCCL's creation cannot be called off, so what it holds then stays for good. */
+bool has_abandoned_nccl(const rank *self);
+holdings holdings_after_a_while(const rank *self);
+
 #endif

@@ -117,7 +117,7 @@ typedef struct {
 
 /* The quick sweep takes every call only on the CPU within a host; elsewhere calls 1, 6, 36 and so
  * on, as far as a life without a failure goes. */
-static void sweep(life *one, hook which, long usual_calls, const holdings *before, tally *counts)
+static void sweep(life *one, hook which, long usual_calls, holdings *before, tally *counts)
 {
     const trial *given = one->given;
     bool takes_all = given->is_long || (!given->on.cuda && given->on.meeting != AT_A_PORT);
@@ -129,6 +129,8 @@ static void sweep(life *one, hook which, long usual_calls, const holdings *befor
         counts->harmless += failures == 0;
         counts->seen_by_all += failures == given->on.ranks;
         counts->seen_by_some += failures > 0 && failures < given->on.ranks;
+        if (has_abandoned_nccl(one->self))
+            *before = holdings_after_a_while(one->self);
         check_holdings(one->self, before, one->point);
     }
 }
@@ -144,7 +146,7 @@ void fail_each_system_call(rank *self, const void *argument)
     live_with_failure(&one, 0, 0);
     for (hook which = 0; which < HOOK_COUNT; which++)
         usual_calls[which] = hooks_calls(which);
-    const holdings before = settled_holdings(self);
+    holdings before = settled_holdings(self);
 
     /* Rank 0 listens at the address. Rank 1 dials it and, in a world of three, is dialled too. */
     for (one.victim = self->cuda && !given->is_long; one.victim < MIN(self->world_size, 2);

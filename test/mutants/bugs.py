@@ -38,8 +38,8 @@ def on_gpus(test, algorithm="one-shot"):
     return Check("conformance", test, options, f"CUDASIM_SEED={seed} ONEHOP_ALGORITHM={algorithm}")
 
 
-def on_cpu(test):
-    return Check("conformance", test, "-n 4")
+def on_cpu(test, settings=""):
+    return Check("conformance", test, "-n 4", settings)
 
 
 LANE = "kernels/gpu/lane.cuh"
@@ -168,6 +168,8 @@ BUGS = [
         on_cpu("mismatch/different_types_or_operations_are_an_error"), NO_ERROR),
     Bug("CPU: a wait overlooks a departure", f"{SHM}/wait.c",
         "left && !arrived", "false",
-        on_cpu("failures/a_rank_that_leaves_fails_only_the_calls_that_it_missed"), HUNG),
+        # With hubs, their own look at departures would make up for it.
+        on_cpu("failures/a_rank_that_leaves_fails_only_the_calls_that_it_missed",
+               "ONEHOP_ALGORITHM=one-shot"), HUNG),
 ]
 # fmt: on

@@ -14,7 +14,7 @@ SIM_FILES := $(SIM_CUDA) $(SIM_NVML) \
 SIM_TEST  := $(BUILD)/test/sim-driver
 TEST_BUILDS += $(SIM_FILES) $(SIM_TEST)
 
-include test/sim/nccl/rules.mk test/sim/cudart/rules.mk
+include test/sim/nccl/rules.mk test/sim/cudart/rules.mk test/sim/torch/rules.mk
 
 $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
 $(SIM_NVML): $(call objects,test/sim/nvml/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)

@@ -30,6 +30,51 @@ cudaError_t cudaFreeHost(void *ptr)
     FORWARD(cuMemFreeHost(ptr));
 }
 
+cudaError_t cudaMallocAsync(void **devPtr, size_t size, cudaStream_t hStream)
+{
+    FORWARD(cuMemAllocAsync((CUdeviceptr *)devPtr, size, hStream));
+}
+
+cudaError_t cudaFreeAsync(void *devPtr, cudaStream_t hStream)
+{
+    FORWARD(cuMemFreeAsync(ADDRESS(devPtr), hStream));
+}
+
+cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned int flags)
+{
+    FORWARD(cuMemHostRegister(ptr, size, flags));
+}
+
+cudaError_t cudaHostUnregister(void *ptr)
+{
+    FORWARD(cuMemHostUnregister(ptr));
+}
+
+/* Memory that CUDA does not know is no error. */
+static CUresult describe_pointer(struct cudaPointerAttributes *attributes, const void *pointer)
+{
+    unsigned type;
+    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered,
+                                                 .device = cudaInvalidDeviceId};
+    if (cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, ADDRESS(pointer)))
+        return CUDA_SUCCESS;
+    if (type == CU_MEMORYTYPE_DEVICE) {
+        attributes->type = cudaMemoryTypeDevice;
+        attributes->devicePointer = (void *)pointer;
+    } else {
+        attributes->type = cudaMemoryTypeHost;
+        attributes->hostPointer = (void *)pointer;
+        cuMemHostGetDevicePointer((CUdeviceptr *)&attributes->devicePointer, (void *)pointer, 0);
+    }
+    return cuPointerGetAttribute(&attributes->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                 ADDRESS(pointer));
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr)
+{
+    FORWARD(attributes ? describe_pointer(attributes, ptr) : CUDA_ERROR_INVALID_VALUE);
+}
+
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
     FORWARD(cuMemGetInfo(free, total));
@@ -47,6 +92,14 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
 {
     (void)kind;
     FORWARD(cuMemcpyAsync(ADDRESS(dst), ADDRESS(src), count, stream));
+}
+
+cudaError_t cudaMemcpyPeerAsync(void *dst, int dstDevice, const void *src, int srcDevice,
+                                size_t count, cudaStream_t stream)
+{
+    (void)dstDevice;
+    (void)srcDevice;
+    FORWARD(cuMemcpyDtoDAsync(ADDRESS(dst), ADDRESS(src), count, stream));
 }
 
 cudaError_t cudaMemset(void *devPtr, int value, size_t count)
@@ -67,6 +120,11 @@ cudaError_t cudaStreamCreate(cudaStream_t *pStream)
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned int flags)
 {
     FORWARD(cuStreamCreate(pStream, flags));
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned int flags, int priority)
+{
+    FORWARD(cuStreamCreateWithPriority(pStream, flags, priority));
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
@@ -99,6 +157,28 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
     FORWARD(cuStreamEndCapture(stream, pGraph));
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *pCaptureStatus)
+{
+    FORWARD(cuStreamIsCapturing(stream, (CUstreamCaptureStatus *)pCaptureStatus));
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                     enum cudaStreamCaptureStatus *captureStatus_out,
+                                     unsigned long long *id_out, cudaGraph_t *graph_out,
+                                     const cudaGraphNode_t **dependencies_out,
+                                     const cudaGraphEdgeData **edgeData_out,
+                                     size_t *numDependencies_out)
+{
+    FORWARD(cuStreamGetCaptureInfo(stream, (CUstreamCaptureStatus *)captureStatus_out,
+                                   (cuuint64_t *)id_out, graph_out, dependencies_out,
+                                   (const CUgraphEdgeData **)edgeData_out, numDependencies_out));
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+{
+    ASK(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode));
+}
+
 cudaError_t cudaEventCreate(cudaEvent_t *event)
 {
     FORWARD(cuEventCreate(event, 0));
@@ -112,6 +192,11 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned int flags)
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     FORWARD(cuEventRecord(event, stream));
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned int flags)
+{
+    FORWARD(cuEventRecordWithFlags(event, stream, flags));
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event)
@@ -138,6 +223,17 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
                                  unsigned long long flags)
 {
     FORWARD(cuGraphInstantiate(pGraphExec, graph, flags));
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                          unsigned long long flags)
+{
+    FORWARD(cuGraphInstantiate(pGraphExec, graph, flags));
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *numNodes)
+{
+    FORWARD(cuGraphGetNodes(graph, nodes, numNodes));
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)

@@ -30,8 +30,14 @@ const char *cudaGetErrorString(cudaError_t error)
     return cuGetErrorString((CUresult)error, &text) ? "unrecognized error code" : text;
 }
 
+const char *cudaGetErrorName(cudaError_t error)
+{
+    const char *name;
+    return cuGetErrorName((CUresult)error, &name) ? "unrecognized error code" : name;
+}
+
 /* The runtime keeps its reference to a context until the process ends. */
-static CUresult select_device(int device)
+static CUresult find_context(int device, CUcontext *context)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static CUcontext contexts[MAX_DEVICES];
@@ -41,8 +47,15 @@ static CUresult select_device(int device)
     CUresult result =
         contexts[device] ? CUDA_SUCCESS : cuDevicePrimaryCtxRetain(&contexts[device], device);
     pthread_mutex_unlock(&lock);
-    TRY(result);
-    return cuCtxSetCurrent(contexts[device]);
+    *context = contexts[device];
+    return result;
+}
+
+static CUresult select_device(int device)
+{
+    CUcontext context;
+    TRY(find_context(device, &context));
+    return cuCtxSetCurrent(context);
 }
 
 static CUresult find_current(int *device)
@@ -70,11 +83,6 @@ cudaError_t cudaGetDevice(int *device)
     return report(device ? find_current(device) : CUDA_ERROR_INVALID_VALUE);
 }
 
-/* For questions, which need no context. */
-#define ASK(call)                                                                                  \
-    CUresult initialised = cuInit(0);                                                              \
-    return report(initialised == CUDA_SUCCESS ? (call) : initialised)
-
 cudaError_t cudaGetDeviceCount(int *count)
 {
     ASK(cuDeviceGetCount(count));
@@ -90,6 +98,40 @@ cudaError_t cudaDeviceCanAccessPeer(int *canAccessPeer, int device, int peerDevi
     ASK(cuDeviceCanAccessPeer(canAccessPeer, device, peerDevice));
 }
 
+static CUresult enable_peer(int device, unsigned flags)
+{
+    CUcontext context;
+    TRY(find_context(device, &context));
+    return cuCtxEnablePeerAccess(context, flags);
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned int flags)
+{
+    FORWARD(enable_peer(peerDevice, flags));
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *pciBusId, int len, int device)
+{
+    ASK(cuDeviceGetPCIBusId(pciBusId, len, device));
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
+{
+    if (leastPriority)
+        *leastPriority = 0;
+    if (greatestPriority)
+        *greatestPriority = -5;
+    FORWARD(CUDA_SUCCESS);
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr,
+                                             unsigned int cudaVersion, unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *driverStatus)
+{
+    ASK(cuGetProcAddress(symbol, funcPtr, (int)cudaVersion, flags,
+                         (CUdriverProcAddressQueryResult *)driverStatus));
+}
+
 /* The other fields are 0. */
 static CUresult describe(struct cudaDeviceProp *properties, int device)
 {
@@ -103,6 +145,9 @@ static CUresult describe(struct cudaDeviceProp *properties, int device)
         {&properties->multiProcessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
         {&properties->warpSize, CU_DEVICE_ATTRIBUTE_WARP_SIZE},
         {&properties->maxThreadsPerBlock, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK},
+        {&properties->maxThreadsPerMultiProcessor,
+         CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR},
+        {&properties->regsPerMultiprocessor, CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR},
         {&properties->unifiedAddressing, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING},
         {&properties->pciDomainID, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID},
         {&properties->pciBusID, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID},

@@ -32,6 +32,7 @@ void **__cudaRegisterFatBinary(void *fatbin);
 void __cudaRegisterFatBinaryEnd(void **handle);
 void __cudaUnregisterFatBinary(void **handle);
 void __cudaRegisterFunction(void **handle, const char *stub, char *unused, const char *name, ...);
+void __cudaRegisterVar(void **handle, ...);
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
                                      cudaStream_t stream);
 cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes,
@@ -58,6 +59,12 @@ void __cudaRegisterFunction(void **handle, const char *stub, char *unused, const
     struct image *image = (struct image *)handle;
     image->kernels = grow(image->kernels, image->kernel_count, sizeof *image->kernels);
     image->kernels[image->kernel_count++] = (struct kernel){.stub = stub, .name = name};
+}
+
+/* The interpreter refuses a kernel that uses a variable, so the others can still run. */
+void __cudaRegisterVar(void **handle, ...)
+{
+    (void)handle;
 }
 
 void __cudaRegisterFatBinaryEnd(void **handle)

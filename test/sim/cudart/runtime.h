@@ -19,6 +19,11 @@ cudaError_t report(CUresult result);
     CUresult active = activate(&(int){0});                                                         \
     return report(active == CUDA_SUCCESS ? (call) : active)
 
+/* For questions, which need no context. */
+#define ASK(call)                                                                                  \
+    CUresult initialised = cuInit(0);                                                              \
+    return report(initialised == CUDA_SUCCESS ? (call) : initialised)
+
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         CUresult tried = (call);                                                                   \

@@ -143,6 +143,19 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode *phGraphNode, CUgraph hGraph,
     return result;
 }
 
+CUresult cuGraphGetNodes(CUgraph hGraph, CUgraphNode *nodes, size_t *numNodes)
+{
+    ENTER(NEEDS_INIT);
+    const struct graph *graph = object_find(hGraph, GRAPH);
+    REQUIRE(graph && numNodes, INVALID_VALUE, "a null pointer, or not a live graph");
+    size_t count = graph->node_count;
+    for (size_t i = 0; nodes && i < *numNodes; i++)
+        nodes[i] = i < count ? node_handle(graph, (int)i) : NULL;
+    if (!nodes || *numNodes > count)
+        *numNodes = count;
+    return CUDA_SUCCESS;
+}
+
 static CUresult destroy(const void *handle, enum kind kind)
 {
     struct graph *graph = object_find(handle, kind);

@@ -89,6 +89,7 @@ static const struct entry_point entry_points[] = {
     CALL(GraphAddEventRecordNode, 11010),
     CALL(GraphDestroy, 10000),
     CALL(GraphExecDestroy, 10000),
+    CALL(GraphGetNodes, 10000),
     CALL(GraphInstantiateWithFlags, 11040),
     CALL(GraphLaunch, 10000),
     LEGACY(GraphRemoveDependencies, 10000),

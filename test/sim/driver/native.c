@@ -28,7 +28,7 @@ CUresult cudasim_native_launch(const struct native_kernel *kernel, const void *p
 static char *fault(struct context *context, CUresult code, CUdeviceptr address)
 {
     char reason[80];
-    snprintf(reason, sizeof reason, "a kernel of NCCL cannot access 0x%llx", address);
+    snprintf(reason, sizeof reason, "a stand-in kernel cannot access 0x%llx", address);
     context_fault(context, code, reason);
     return NULL;
 }
@@ -76,6 +76,11 @@ bool cudasim_native_store(struct context *context, CUdeviceptr to, const void *f
         memcpy(target, (const char *)from + done, part);
     }
     return true;
+}
+
+void cudasim_native_fault(struct context *context, const char *reason)
+{
+    context_fault(context, CUDA_ERROR_ASSERT, reason);
 }
 
 struct locator cudasim_native_bell(void)

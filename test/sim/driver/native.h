@@ -1,5 +1,5 @@
-/* Kernels written in C, for the stand-in NCCL. To streams, graphs and implicit waits such a kernel
- * is like any other; it takes no room on the GPU, and the meter does not see it. */
+/* Kernels written in C, in place of NCCL's and PyTorch's. To streams, graphs and implicit waits such
+ * a kernel is like any other; it takes no room on the GPU, and the meter does not see it. */
 #ifndef SIM_NATIVE_H
 #define SIM_NATIVE_H
 
@@ -30,6 +30,9 @@ bool cudasim_native_load(struct context *context, void *to, CUdeviceptr from, si
                          size_t alignment);
 bool cudasim_native_store(struct context *context, CUdeviceptr to, const void *from, size_t bytes,
                           size_t alignment);
+
+/* For `advance`: as a failed assertion in a kernel. */
+void cudasim_native_fault(struct context *context, const char *reason);
 
 struct locator cudasim_native_bell(void); /* this process's, after cuInit */
 

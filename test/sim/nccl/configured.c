@@ -37,3 +37,53 @@ ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t se
     return pncclAllGather(sendbuff, recvbuff, sendcount, datatype, comm, stream);
 }
 ALIAS(ncclAllGatherConfig);
+
+ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                 ncclDataType_t datatype, int root, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    ENTER();
+    TRY(group_note(check(config)));
+    return pncclBroadcast(sendbuff, recvbuff, count, datatype, root, comm, stream);
+}
+ALIAS(ncclBroadcastConfig);
+
+ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count,
+                              ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    ENTER();
+    TRY(group_note(check(config)));
+    return pncclReduce(sendbuff, recvbuff, count, datatype, op, root, comm, stream);
+}
+ALIAS(ncclReduceConfig);
+
+ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t *config)
+{
+    ENTER();
+    TRY(group_note(check(config)));
+    return pncclAlltoAll(sendbuff, recvbuff, count, datatype, comm, stream);
+}
+ALIAS(ncclAlltoAllConfig);
+
+ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t count,
+                              ncclDataType_t datatype, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    ENTER();
+    TRY(group_note(check(config)));
+    return pncclGather(sendbuff, recvbuff, count, datatype, root, comm, stream);
+}
+ALIAS(ncclGatherConfig);
+
+ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t count,
+                               ncclDataType_t datatype, int root, ncclComm_t comm,
+                               cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    ENTER();
+    TRY(group_note(check(config)));
+    return pncclScatter(sendbuff, recvbuff, count, datatype, root, comm, stream);
+}
+ALIAS(ncclScatterConfig);

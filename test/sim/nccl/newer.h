@@ -32,5 +32,21 @@ NEWER ncclResult_t ncclReduceScatterConfig(const void *sendbuff, void *recvbuff,
 NEWER ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t sendcount,
                                        ncclDataType_t datatype, ncclComm_t comm,
                                        cudaStream_t stream, const ncclCollConfig_t *config);
+NEWER ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                       ncclDataType_t datatype, int root, ncclComm_t comm,
+                                       cudaStream_t stream, const ncclCollConfig_t *config);
+NEWER ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                    ncclDataType_t datatype, ncclRedOp_t op, int root,
+                                    ncclComm_t comm, cudaStream_t stream,
+                                    const ncclCollConfig_t *config);
+NEWER ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                      ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream,
+                                      const ncclCollConfig_t *config);
+NEWER ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                    ncclDataType_t datatype, int root, ncclComm_t comm,
+                                    cudaStream_t stream, const ncclCollConfig_t *config);
+NEWER ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                     ncclDataType_t datatype, int root, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t *config);
 
 #endif

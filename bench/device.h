@@ -2,9 +2,9 @@
 #ifndef BENCH_DEVICE_H
 #define BENCH_DEVICE_H
 
-#include "api/comm.h"
 #include "base/error.h"
 #include "bench/workload.h"
+#include "core/comm.h"
 #include "tools/origin.h"
 
 /* What is timed, in the order in which they take turns. */
@@ -88,8 +88,8 @@ int bench_count_cores(void);
  * that reaches them. */
 static inline onehop_status bench_fail_all(const oh_world *world, onehop_status status)
 {
-    return status ? oh_bootstrap_fail(world->bootstrap, status, world->rank, "rank %d: %s",
-                                      world->rank, onehop_last_error())
+    return status ? oh_team_fail(world->team, status, world->rank, "rank %d: %s", world->rank,
+                                 onehop_last_error())
                   : ONEHOP_OK;
 }
 

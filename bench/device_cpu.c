@@ -59,7 +59,7 @@ static onehop_status cpu_open(bench_rank *self, bench_machine *machine)
     read_name(machine->name);
     snprintf(machine->nccl.absent[0], OH_MESSAGE_BYTES, "the ranks are on the CPU");
     sched_getaffinity(0, sizeof mine, &mine);
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
+    OH_TRY(oh_team_all_gather(world->team, &mine, all, sizeof mine));
     for (int rank = 0; rank < world->world_size; rank++) {
         CPU_OR(&used, &used, &all[rank]);
         claims += CPU_COUNT(&all[rank]);

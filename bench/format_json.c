@@ -77,10 +77,10 @@ static json_t *row_json(const bench_report *report, const bench_outcome *outcome
         1U << BENCH_PULL | 1U << BENCH_FLAGS | 1U << BENCH_EMPTY | 1U << BENCH_EMPTY_DEPENDENT;
     const bench_row *row = &outcome->row;
     json_t *object =
-        json_pack("{ss so sI sI ss ss?}", "collective", oh_collective_name(row->shape.collective),
-                  "tokens", row->tokens ? json_integer((json_int_t)row->tokens) : json_null(),
-                  "elements", (json_int_t)row->elements, "bytes", (json_int_t)row->bytes, "path",
-                  outcome->path, "planner", bench_planned_path(report, row));
+        json_pack("{ss so sI sI ss ss?}", "collective", oh_shape_name(&row->shape), "tokens",
+                  row->tokens ? json_integer((json_int_t)row->tokens) : json_null(), "elements",
+                  (json_int_t)row->elements, "bytes", (json_int_t)row->bytes, "path", outcome->path,
+                  "planner", bench_planned_path(report, row));
 
     json_object_update_new(object, result_json(report, outcome, BENCH_ONEHOP));
     set(object, "nccl", nccl_result_json(report, outcome));
@@ -96,7 +96,7 @@ static const bench_outcome *find(const bench_report *report, oh_collective colle
     bench_row row = bench_make_row(report->options, collective, report->world_size, size);
 
     for (const bench_outcome *at = report->outcomes; at < report->outcomes + report->count; at++)
-        if (at->row.shape.collective == collective && at->row.elements == row.elements)
+        if (bench_kind(&at->row) == collective && at->row.elements == row.elements)
             return at;
     return NULL;
 }
@@ -147,7 +147,7 @@ static json_t *tuning_json(const bench_report *report)
 {
     json_t *fallback = json_object();
 
-    for (oh_collective plain = 0; plain < OH_PLAIN_COLLECTIVES; plain++)
+    for (oh_collective plain = 0; plain <= OH_REDUCE_SCATTER; plain++)
         set(fallback, oh_collective_name(plain), limit_json(report->tuned.fallback_bytes[plain]));
     return json_pack("{so so so}", "file", oh_text_json(report->options->tuning_file),
                      "one_shot_bytes", limit_json(report->tuned.one_shot_bytes), "nccl_from_bytes",

@@ -43,10 +43,10 @@ static void start(const bench_report *report)
 static void print_row(const bench_report *report, const bench_outcome *outcome)
 {
     const bench_summary *us = &outcome->results[BENCH_ONEHOP].us;
-    oh_collective collective = outcome->row.shape.collective;
+    oh_collective collective = bench_kind(&outcome->row);
     bool timed = report->timed;
 
-    if (outcome == report->outcomes || outcome[-1].row.shape.collective != collective)
+    if (outcome == report->outcomes || bench_kind(&outcome[-1].row) != collective)
         printf("\n# Benchmarking: %s\n# #processes: %d\n%14s %13s %13s %13s %13s %11s\n",
                collective_names[collective], report->world_size, "#bytes", "#repetitions",
                "t_min[usec]", "t_max[usec]", "t_avg[usec]", "stddev[%]");
@@ -64,7 +64,7 @@ static onehop_status finish(const bench_report *report)
     printf("\n# %-17s %12s %13s %13s  %s\n", "collective", "bytes", "median[usec]", "p99[usec]",
            "path");
     for (const bench_outcome *at = report->outcomes; at < end; at++)
-        printf("# %-17s %12zu %13s %13s  %s\n", collective_names[at->row.shape.collective],
+        printf("# %-17s %12zu %13s %13s  %s\n", collective_names[bench_kind(&at->row)],
                at->row.bytes,
                bench_figure(report->timed, 2, at->results[BENCH_ONEHOP].us.median).text,
                bench_figure(report->timed, 2, at->results[BENCH_ONEHOP].us.p99).text, at->path);
@@ -82,8 +82,8 @@ static void print_csv_row(FILE *file, const bench_report *report, const bench_ou
     const bench_summary *us = &outcome->results[BENCH_ONEHOP].us;
 
     fprintf(file, "%d,%s,%s,%s,%zu,%zu,%zu,1,%d,", report->world_size,
-            collective_names[row->shape.collective],
-            row->shape.collective == OH_ALL_GATHER ? "" : oh_op_name(row->shape.op),
+            collective_names[bench_kind(row)],
+            bench_kind(row) == OH_ALL_GATHER ? "" : oh_op_name(row->shape.op),
             dtype_name(row->shape.dtype), oh_dtype_bytes(row->shape.dtype), row->elements,
             row->bytes, report->options->samples);
     if (report->timed)

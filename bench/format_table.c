@@ -84,7 +84,7 @@ static void print_line(const bench_report *report, const bench_outcome *outcome,
     char name[32];
 
     snprintf(name, sizeof name, "%s%s", ours ? "" : "  ",
-             ours                       ? oh_collective_name(row->shape.collective)
+             ours                       ? oh_shape_name(&row->shape)
              : bench_is_nccl(contender) ? "nccl"
                                         : bench_contender_name(contender));
     printf(COLUMNS, name, bench_figure(moves_data && row->tokens, 0, (double)row->tokens).text,
@@ -110,7 +110,7 @@ static void print_row(const bench_report *report, const bench_outcome *outcome)
     for (bench_contender contender = 0; contender < BENCH_CONTENDERS; contender++)
         if (outcome->results[contender].ran && (!bench_is_nccl(contender) || contender == best))
             print_line(report, outcome, contender);
-    if (report->options->baselines && outcome->row.shape.collective == OH_ALL_REDUCE &&
+    if (report->options->baselines && bench_kind(&outcome->row) == OH_ALL_REDUCE &&
         !outcome->results[BENCH_PULL].ran)
         puts("  (the two baselines take multiples of 16 bytes, up to 16 MiB)");
 }
@@ -125,7 +125,7 @@ static void print_tuned(const bench_report *report)
         puts("  all-reduce takes one shot at every size");
     else
         printf("  all-reduce takes one shot up to %zu bytes\n", limits->one_shot_bytes);
-    for (oh_collective plain = 0; plain < OH_PLAIN_COLLECTIVES; plain++)
+    for (oh_collective plain = 0; plain <= OH_REDUCE_SCATTER; plain++)
         if (limits->fallback_bytes[plain])
             printf("  %s goes to NCCL above %zu bytes%s\n", oh_collective_name(plain),
                    limits->fallback_bytes[plain] - 1, plain == OH_ALL_REDUCE ? "" : " per rank");

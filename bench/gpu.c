@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/backend.h"
+#include "transport/transport.h"
 
 onehop_status bench_load_kernels(const unsigned char *fatbin, int count, const char *const *names,
                                  CUmodule *module, CUfunction *kernels)
@@ -63,7 +63,7 @@ onehop_status bench_take_census(const oh_world *world, bench_census *census)
     identity all[ONEHOP_MAX_RANKS];
 
     OH_TRY(oh_agree(world, identify(world->device, &mine)));
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &mine, all, sizeof mine));
+    OH_TRY(oh_team_all_gather(world->team, &mine, all, sizeof mine));
     *census = (bench_census){.most_sharing = 1, .one_process = true, .uuid = mine.gpu};
     for (int rank = 0; rank < world->world_size; rank++) {
         int sharing = 1;
@@ -76,7 +76,7 @@ onehop_status bench_take_census(const oh_world *world, bench_census *census)
         census->gpus += sharing == 1;
         if (sharing > census->most_sharing)
             census->most_sharing = sharing;
-        census->one_process &= oh_bootstrap_same_process(world->bootstrap, rank);
+        census->one_process &= oh_team_same_process(world->team, rank);
     }
     return ONEHOP_OK;
 }

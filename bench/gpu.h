@@ -2,8 +2,8 @@
 #ifndef BENCH_GPU_H
 #define BENCH_GPU_H
 
-#include "backend/backend.h"
 #include "driver/cuda.h"
+#include "transport/transport.h"
 
 /* Loads the kernels at once: loading one later could wait for another that spins. */
 onehop_status bench_load_kernels(const unsigned char *fatbin, int count, const char *const *names,

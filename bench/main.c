@@ -10,7 +10,7 @@
 #include "bench/failure.h"
 #include "bench/measure.h"
 #include "bench/tune.h"
-#include "bootstrap/launcher.h"
+#include "team/launcher.h"
 #include "tools/spawn.h"
 
 #ifdef OH_WITH_CUDA
@@ -111,8 +111,8 @@ static onehop_status check_host_memory(const bench_options *options)
                 return oh_fail(ONEHOP_ERR_ARGUMENT,
                                "%s of %zu bytes on %d ranks needs %zu MiB of memory, more than "
                                "three quarters of this machine's %zu MiB",
-                               oh_collective_name(row->shape.collective), row->bytes,
-                               options->ranks, needed >> 20, present >> 20);
+                               oh_shape_name(&row->shape), row->bytes, options->ranks, needed >> 20,
+                               present >> 20);
         }
     }
     return ONEHOP_OK;

@@ -57,7 +57,7 @@ static onehop_status start(bench_run *self)
         OH_TRY(bench_tune_start(&self->rank, &report->machine));
     oh_host_name(seat.host);
     memcpy(seat.uuid, report->machine.uuid, sizeof seat.uuid);
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &seat, report->seats, sizeof seat));
+    OH_TRY(oh_team_all_gather(world->team, &seat, report->seats, sizeof seat));
     report->timed = !oh_is_simulated(report->machine.name);
     if (world->rank == 0 && self->format->start) {
         self->format->start(report);

@@ -88,7 +88,7 @@ void bench_settle_modes(struct argp_state *state)
         for (oh_collective plain = OH_ALL_REDUCE; plain <= OH_REDUCE_SCATTER; plain++)
             options->collectives[options->collective_count++] = plain;
     for (int i = 0; i < options->collective_count; i++)
-        if (options->collectives[i] == OH_RMSNORM)
+        if (options->collectives[i] == BENCH_RMSNORM)
             check_rmsnorm(state, options);
     if (options->baselines && (options->dtype != ONEHOP_BF16 || options->op != ONEHOP_SUM))
         argp_error(state, "--baselines needs --dtype bf16 and --op sum");

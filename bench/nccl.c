@@ -59,7 +59,7 @@ static onehop_status require(bench_nccl *self, bench_contender setting, onehop_s
 
     if (mine)
         snprintf(why, OH_MESSAGE_BYTES, "%s", onehop_last_error());
-    OH_TRY(oh_bootstrap_agree(self->world->bootstrap, mine, &agreed));
+    OH_TRY(oh_team_agree(self->world->team, mine, &agreed));
     if (agreed && !mine)
         snprintf(why, OH_MESSAGE_BYTES, "%s", onehop_last_error());
     return ONEHOP_OK;
@@ -104,7 +104,7 @@ static onehop_status check_nowin(const bench_nccl *self)
     int ranks_here = 0;
 
     for (int rank = 0; rank < self->world->world_size; rank++)
-        ranks_here += oh_bootstrap_same_process(self->world->bootstrap, rank);
+        ranks_here += oh_team_same_process(self->world->team, rank);
     if (self->rank->options->tuning_file)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "a call that is handed over gets the defaults");
     if (self->table.version < FIRST_WITH_NOWIN)
@@ -130,7 +130,7 @@ static onehop_status join(bench_nccl *self, const bench_census *census)
     OH_TRY(require(self, BENCH_NCCL, loaded));
     if (loaded || !bench_nccl_runs(self, BENCH_NCCL))
         return ONEHOP_OK;
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &id, ids, sizeof id));
+    OH_TRY(oh_team_all_gather(world->team, &id, ids, sizeof id));
     onehop_status status =
         OH_NCCL(&self->table, CommInitRank, &comm, world->world_size, ids[0], world->rank);
     self->comm = status ? NULL : comm;
@@ -240,7 +240,7 @@ static onehop_status check_health(const bench_nccl *self)
     OH_TRY(onehop_comm_status(self->rank->comm));
     for (int peer = 0; peer < self->world->world_size; peer++)
         if (self->rank->comm->health->left[peer])
-            return oh_bootstrap_fail_lost(self->world->bootstrap, peer);
+            return oh_team_fail_lost(self->world->team, peer);
     OH_TRY(OH_NCCL(&self->table, CommGetAsyncError, self->comm, &result));
     return result == OH_NCCL_IN_PROGRESS ? ONEHOP_OK
                                          : oh_nccl_check(&self->table, "CommGetAsyncError", result);

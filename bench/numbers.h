@@ -2,7 +2,7 @@
 #ifndef BENCH_NUMBERS_H
 #define BENCH_NUMBERS_H
 
-#include "base/call.h"
+#include "core/call.h"
 
 /* An element is held in the low bytes of a uint64_t. */
 

@@ -2,11 +2,12 @@
 #ifndef BENCH_OPTIONS_H
 #define BENCH_OPTIONS_H
 
-#include "base/call.h"
+#include "core/call.h"
 
 #define BENCH_MAX_SIZES 64
 #define BENCH_MAX_BYTES (UINT64_C(64) << 30) /* of one message */
-#define BENCH_COLLECTIVES (OH_RMSNORM + 1)
+#define BENCH_RMSNORM ((oh_collective)(OH_REDUCE_SCATTER + 1))
+#define BENCH_COLLECTIVES ((int)BENCH_RMSNORM + 1)
 
 typedef enum { BENCH_BEST_DEVICE, BENCH_CPU, BENCH_CUDA } bench_device_kind;
 typedef enum { BENCH_TOKENS, BENCH_ELEMENTS } bench_unit;
@@ -38,6 +39,16 @@ typedef struct {
     size_t tokens;          /* after padding; 0 where the size is not in tokens */
     size_t elements, bytes; /* of the larger of the input and the output */
 } bench_row;
+
+static inline oh_collective bench_kind(const bench_row *row)
+{
+    return row->shape.hidden_size ? BENCH_RMSNORM : row->shape.collective;
+}
+
+static inline const char *bench_kind_name(oh_collective kind)
+{
+    return kind == BENCH_RMSNORM ? "all-reduce-rmsnorm" : oh_collective_name(kind);
+}
 
 /* The row for one of the options' sizes, padded for the world size. */
 bench_row bench_make_row(const bench_options *options, oh_collective collective, int world_size,

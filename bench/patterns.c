@@ -106,7 +106,7 @@ onehop_status bench_make_patterns(const oh_shape *shape, int rank, int world_siz
                                   bench_patterns *patterns)
 {
     const maker self = {shape, rank, world_size, patterns};
-    bool rmsnorm = shape->collective == OH_RMSNORM;
+    bool rmsnorm = shape->hidden_size;
 
     patterns->step = rmsnorm ? shape->hidden_size * oh_dtype_bytes(shape->dtype) : VECTOR_BYTES;
     patterns->period = patterns->step * (rmsnorm ? PERIOD_ROWS : PERIOD_VECTORS);

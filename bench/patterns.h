@@ -2,7 +2,7 @@
 #ifndef BENCH_PATTERNS_H
 #define BENCH_PATTERNS_H
 
-#include "base/call.h"
+#include "core/call.h"
 
 #define BENCH_EPSILON 1e-6f
 

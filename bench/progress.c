@@ -25,7 +25,7 @@ void bench_progress_show(bench_progress *self, const bench_row *row, int done, i
     self->showing = self->terminal;
     dprintf(STDERR_FILENO, "%sonehop-bench: %d s: row %d of %d, %s of %zu bytes, %d%%%s",
             self->terminal ? ERASE_LINE : "", (int)((now - self->start_ns) / SECOND),
-            self->rows_done + 1, self->rows, oh_collective_name(row->shape.collective), row->bytes,
+            self->rows_done + 1, self->rows, oh_shape_name(&row->shape), row->bytes,
             (int)(INT64_C(100) * done / total), self->terminal ? "" : "\n");
 }
 

@@ -64,7 +64,7 @@ static onehop_status capture_own(bench_rank *rank, const bench_workload *work, u
     bench_gpu *self = rank->state;
 
     *contenders = 1U << BENCH_ONEHOP;
-    if (rank->two_shot && work->row->shape.collective == OH_ALL_REDUCE)
+    if (rank->two_shot && bench_kind(work->row) == OH_ALL_REDUCE)
         *contenders |= 1U << BENCH_TWO_SHOT;
     if (self->baselines) {
         *contenders |= 1U << BENCH_EMPTY | self->has_dependent_launch << BENCH_EMPTY_DEPENDENT;
@@ -96,7 +96,7 @@ onehop_status bench_prepare_graphs(bench_rank *rank, const bench_workload *work,
     bench_gpu *self = rank->state;
 
     OH_TRY(oh_agree(world, capture_own(rank, work, contenders)));
-    if (!self->nccl || work->row->shape.collective == OH_RMSNORM)
+    if (!self->nccl || work->row->shape.hidden_size)
         return ONEHOP_OK;
     OH_TRY(bench_nccl_start_row(self->nccl, work->calls * work->inputs[0].stride, &self->window));
     for (bench_contender setting = BENCH_NCCL; bench_is_nccl(setting); setting++) {

@@ -31,7 +31,7 @@ typedef struct {
 
 static inline bool bench_has_baselines(const bench_row *row)
 {
-    return row->shape.collective == OH_ALL_REDUCE && bench_baselines_take(row->bytes);
+    return bench_kind(row) == OH_ALL_REDUCE && bench_baselines_take(row->bytes);
 }
 
 /* bench_device's `prepare`, `sample` and `cross_check`. */

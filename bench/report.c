@@ -39,7 +39,7 @@ bool bench_nccl_was_right(const bench_outcome *outcome)
 
 const char *bench_planned_path(const bench_report *report, const bench_row *row)
 {
-    if (!report->has_limits || row->shape.collective == OH_RMSNORM)
+    if (!report->has_limits || row->shape.hidden_size)
         return NULL;
     return oh_path_name(oh_route(&report->routes, &row->shape));
 }
@@ -51,8 +51,8 @@ double bench_algorithm_bandwidth(const bench_row *row, const bench_result *resul
 
 double bench_bus_bandwidth(const bench_row *row, const bench_result *result, int world_size)
 {
-    oh_collective collective = row->shape.collective;
-    double passes = collective == OH_ALL_REDUCE || collective == OH_RMSNORM ? 2 : 1;
+    oh_collective collective = bench_kind(row);
+    double passes = collective == OH_ALL_REDUCE || collective == BENCH_RMSNORM ? 2 : 1;
 
     return bench_algorithm_bandwidth(row, result) * passes * (world_size - 1) / world_size;
 }

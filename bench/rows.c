@@ -5,15 +5,16 @@
 bench_row bench_make_row(const bench_options *options, oh_collective collective, int world_size,
                          size_t size)
 {
-    bench_row row = {.shape = {0, collective, options->dtype, ONEHOP_SUM, 0}, .elements = size};
+    bench_row row = {.shape = {0, collective, .dtype = options->dtype}, .elements = size};
 
     if (options->unit == BENCH_TOKENS) {
         row.tokens = roundup(size, world_size);
         row.elements = row.tokens * options->hidden_size;
     }
-    if (collective == OH_RMSNORM) {
+    if (collective == BENCH_RMSNORM) {
         row.elements = roundup(row.elements, options->hidden_size);
         row.shape.count = row.tokens = row.elements / options->hidden_size;
+        row.shape.collective = OH_ALL_REDUCE;
         row.shape.hidden_size = options->hidden_size;
     } else {
         size_t shards = oh_is_sharded(collective) ? world_size : 1;

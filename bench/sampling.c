@@ -41,8 +41,7 @@ static onehop_status take_slowest(bench_run *self, float *times)
 {
     for (int left = self->rank.options->samples; left > 0; left -= BENCH_TIMES_AT_ONCE) {
         int count = MIN(left, BENCH_TIMES_AT_ONCE);
-        OH_TRY(oh_bootstrap_all_gather(self->world->bootstrap, times, self->gathered,
-                                       count * sizeof *times));
+        OH_TRY(oh_team_all_gather(self->world->team, times, self->gathered, count * sizeof *times));
         for (int i = 0; i < count * self->world->world_size; i++)
             times[i % count] = fmaxf(times[i % count], self->gathered[i]);
         times += count;
@@ -55,7 +54,7 @@ static void complain(const bench_row *row, const char *culprit, int rank, const 
     fprintf(stderr,
             "onehop-bench: wrong result: %s of %zu elements by %s, on rank %d, at element %llu of "
             "call %d in replay %d\n",
-            oh_collective_name(row->shape.collective), row->elements, culprit, rank,
+            oh_shape_name(&row->shape), row->elements, culprit, rank,
             (unsigned long long)(found->place % (UINT64_C(1) << BENCH_PLACE_SHIFT)),
             (int)(found->place >> BENCH_PLACE_SHIFT) - 1, (int)found->replay);
 }
@@ -65,7 +64,7 @@ static onehop_status count_wrong_ranks(bench_run *self, const bench_row *row, co
 {
     bench_fault all[ONEHOP_MAX_RANKS];
 
-    OH_TRY(oh_bootstrap_all_gather(self->world->bootstrap, mine, all, sizeof *mine));
+    OH_TRY(oh_team_all_gather(self->world->team, mine, all, sizeof *mine));
     for (int rank = 0; rank < self->world->world_size; rank++) {
         if (!all[rank].place)
             continue;
@@ -121,7 +120,7 @@ static onehop_status measure_workload(bench_run *self, bench_workload *work)
             OH_TRY(collect(self, contender, outcome));
     if (outcome->results[BENCH_NCCL].ran && self->report.machine.nccl.checked)
         OH_TRY(cross_check(self, work, outcome));
-    comm->backend->path(comm->state, &work->row->shape, outcome->path);
+    comm->transport->path(comm->state, &work->row->shape, outcome->path);
     if (self->world->rank == 0 && self->format->row) {
         self->format->row(&self->report, outcome);
         fflush(stdout);

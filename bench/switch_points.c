@@ -55,14 +55,14 @@ static size_t choose_fallback_bytes(const bench_curve *curve, size_t one_shot_by
     return run ? curve->points[run - 1].bytes + 1 : 0;
 }
 
-oh_limits bench_choose_limits(bench_curve curves[OH_PLAIN_COLLECTIVES], size_t fit_one_shot_bytes)
+oh_limits bench_choose_limits(bench_curve curves[OH_LIMITS], size_t fit_one_shot_bytes)
 {
     oh_limits limits;
 
-    for (int i = 0; i < OH_PLAIN_COLLECTIVES; i++)
+    for (int i = 0; i < OH_LIMITS; i++)
         qsort(curves[i].points, curves[i].count, sizeof(bench_point), by_size);
     limits.one_shot_bytes = choose_one_shot_bytes(&curves[OH_ALL_REDUCE], fit_one_shot_bytes);
-    for (int i = 0; i < OH_PLAIN_COLLECTIVES; i++)
+    for (int i = 0; i < OH_LIMITS; i++)
         limits.fallback_bytes[i] = choose_fallback_bytes(
             &curves[i], i == OH_ALL_REDUCE ? limits.one_shot_bytes : SIZE_MAX);
     return limits;

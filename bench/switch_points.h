@@ -19,6 +19,6 @@ typedef struct {
 
 /* Takes a curve for each plain collective, and sorts their points. Beyond the sizes measured, NCCL
  * gets the call, and `fit_one_shot_bytes` chooses between one shot and two. */
-oh_limits bench_choose_limits(bench_curve curves[OH_PLAIN_COLLECTIVES], size_t fit_one_shot_bytes);
+oh_limits bench_choose_limits(bench_curve curves[OH_LIMITS], size_t fit_one_shot_bytes);
 
 #endif

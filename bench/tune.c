@@ -16,9 +16,9 @@ void bench_tune_set_environment(void)
 static onehop_status make_address(const oh_world *world, char address[ONEHOP_ADDRESS_BYTES])
 {
     for (int peer = 0; peer < world->world_size; peer++)
-        if (!oh_bootstrap_same_host(world->bootstrap, peer))
+        if (!oh_team_same_host(world->team, peer))
             return onehop_make_address(address);
-    return oh_bootstrap_local_address(address);
+    return oh_team_local_address(address);
 }
 
 /* Rank 0's part. */
@@ -46,7 +46,7 @@ onehop_status bench_tune_start(bench_rank *rank, const bench_machine *machine)
     OH_TRY(oh_agree(world, world->rank == 0 ? make_address(world, address) : ONEHOP_OK));
     /* Only a setting chooses the algorithm. Ranks that are threads meet before any reads it. */
     setenv("ONEHOP_ALGORITHM", "two-shot", 1);
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, address, addresses, sizeof address));
+    OH_TRY(oh_team_all_gather(world->team, address, addresses, sizeof address));
     config.rank = world->rank;
     config.world_size = world->world_size;
     config.address = addresses[0];
@@ -57,11 +57,11 @@ onehop_status bench_tune_start(bench_rank *rank, const bench_machine *machine)
 
 onehop_status bench_tune_finish(bench_report *report, const oh_machine *machine)
 {
-    bench_curve curves[OH_PLAIN_COLLECTIVES] = {0};
+    bench_curve curves[OH_LIMITS] = {0};
 
     for (const bench_outcome *at = report->outcomes; at < report->outcomes + report->count; at++) {
         const oh_shape *shape = &at->row.shape;
-        bench_curve *curve = &curves[shape->collective];
+        bench_curve *curve = &curves[oh_traits_of(shape->collective)->limit];
         curve->points[curve->count++] =
             (bench_point){oh_shape_bytes(shape), at->results[BENCH_ONEHOP].us,
                           at->results[BENCH_TWO_SHOT].us, at->results[BENCH_NCCL].us};

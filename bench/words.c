@@ -53,7 +53,7 @@ static int choose(struct argp_state *state, const char *what, const char *text,
 bool bench_is_collective(const char *text)
 {
     for (int i = 0; i < BENCH_COLLECTIVES; i++)
-        if (oh_is_one_of(oh_trim(text), oh_collective_name(i)))
+        if (oh_is_one_of(oh_trim(text), bench_kind_name(i)))
             return true;
     return false;
 }
@@ -63,7 +63,7 @@ oh_collective bench_collective_named(struct argp_state *state, const char *text)
     const char *names[BENCH_COLLECTIVES];
 
     for (int i = 0; i < BENCH_COLLECTIVES; i++)
-        names[i] = oh_collective_name(i);
+        names[i] = bench_kind_name(i);
     return choose(state, "collective", text, names, BENCH_COLLECTIVES);
 }
 

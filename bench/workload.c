@@ -15,13 +15,13 @@ static size_t aligned(size_t bytes)
 
 static int tensor_count(const bench_row *row)
 {
-    return row->shape.collective == OH_RMSNORM ? 2 : 1;
+    return row->shape.hidden_size ? 2 : 1;
 }
 
 /* The smaller of the input and the output. */
 static size_t part_bytes(const bench_row *row, int world_size)
 {
-    return oh_is_sharded(row->shape.collective) ? row->bytes / world_size : row->bytes;
+    return oh_is_sharded(bench_kind(row)) ? row->bytes / world_size : row->bytes;
 }
 
 size_t bench_call_bytes(const bench_row *row, int world_size, bool in_place)
@@ -40,7 +40,7 @@ void bench_lay_out(bench_workload *work, const bench_patterns *patterns, int ran
                    unsigned char *memory)
 {
     const bench_row *row = work->row;
-    bool gathers = row->shape.collective == OH_ALL_GATHER;
+    bool gathers = bench_kind(row) == OH_ALL_GATHER;
     size_t part = part_bytes(row, world_size);
     size_t part_offset = part < row->bytes ? rank * part : 0;
     bench_tensor whole = {
@@ -65,7 +65,7 @@ void bench_lay_out(bench_workload *work, const bench_patterns *patterns, int ran
         work->outputs[i].pattern = memory + (i ? BENCH_RESIDUAL_OUT : BENCH_OUTPUT) * whole.period;
         whole.data += whole.stride / work->tensors;
     }
-    if (row->shape.collective == OH_RMSNORM) {
+    if (row->shape.hidden_size) {
         work->weight = memory + BENCH_WEIGHT * whole.period;
         work->outputs[0].tolerance =
             whole.element_bytes == 2 ? RMSNORM_TOLERANCE_16 : RMSNORM_TOLERANCE_32;
@@ -122,7 +122,7 @@ onehop_status bench_call(const bench_workload *work, int call, onehop_comm *comm
     const void *send = bench_buffer(&work->inputs[0], call);
     void *recv = bench_buffer(&work->outputs[0], call);
 
-    switch (shape->collective) {
+    switch (shape->hidden_size ? BENCH_RMSNORM : shape->collective) {
     case OH_ALL_REDUCE:
         return onehop_all_reduce(send, recv, shape->count, shape->dtype, shape->op, comm, stream);
     case OH_ALL_GATHER:

@@ -1,4 +1,5 @@
-CUDA_SOURCES := $(wildcard host/backend/cuda/*.c host/backend/nccl/*.c) host/driver/cuda.c host/topo/gpu.c
+CUDA_SOURCES := $(wildcard host/transport/cuda/*.c host/transport/nccl/*.c) host/driver/cuda.c \
+                host/topo/gpu.c host/core/order.c
 LIB_SOURCES  := $(filter-out host/adapter/% $(if $(NVCC),,$(CUDA_SOURCES)), \
                     $(wildcard host/*/*.c host/*/*/*.c)) $(wildcard kernels/cpu/*.c)
 LIB_OBJECTS  := $(call objects,$(LIB_SOURCES)) $(GPU_KERNEL_OBJECTS)

@@ -4,10 +4,12 @@
  *           `stream` (a cudaStream_t or CUstream) and may be captured into a CUDA graph. A CPU call
  *           returns when it is done, and its stream is NULL. Buffers may come from any allocator,
  *           at any alignment.
- * Threads.  One thread at a time uses a communicator, and the caller keeps its GPU calls in order
- *           (one stream, or events). onehop_comm_abort, _status and _info may be called from any
- *           thread, up to the start of onehop_comm_destroy. Communicators are independent,
- *           but for the calls that go to NCCL, whose own rules then apply (docs/planner.md).
+ * Order.    A communicator's GPU calls run in the order in which they were made, whatever their
+ *           streams, and so do the graphs that hold them.
+ * Threads.  One thread at a time makes a communicator's calls. onehop_comm_abort, _status, _info,
+ *           _set_timeout and _is_busy may be called from any thread, up to the start of
+ *           onehop_comm_destroy. Communicators are independent, but for the calls that go to NCCL,
+ *           whose own rules then apply (docs/planner.md).
  * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
  *           uses. No call changes the calling thread's current context.
  * Graphs.   A graph that holds a communicator's calls must not be launched after
@@ -15,11 +17,14 @@
  *           while a stream of its device is being captured: CUDA fails that capture.
  * fork.     A child must not use or destroy its parent's communicators. It does not keep its
  *           parent's rank alive, and may create CPU communicators of its own.
- * Errors.   ONEHOP_ERR_ARGUMENT and ONEHOP_ERR_UNSUPPORTED leave the output untouched and the
- *           communicator usable; the call counts as not made. After any other error, here or on a
+ * Errors.   A call that is refused (ONEHOP_ERR_ARGUMENT, ONEHOP_ERR_UNSUPPORTED) leaves its output
+ *           untouched. It does no harm if it is refused on all ranks; otherwise the ranks have made
+ *           different calls, which is ONEHOP_ERR_MISMATCH. After any other error, here or on a
  *           peer, every call returns that first error, and the communicator can only be destroyed.
  *           A GPU call that fails after it was enqueued fills a floating-point output with NaN;
  *           onehop_comm_status tells why.
+ * Structs.  Each starts with its size: start from its _INIT. Fields past that size take their
+ *           defaults, so a program runs on any later library.
  */
 #ifndef ONEHOP_H
 #define ONEHOP_H
@@ -41,6 +46,8 @@ extern "C" {
 #define ONEHOP_MAX_HIDDEN_SIZE 16384
 #define ONEHOP_ADDRESS_BYTES 256
 #define ONEHOP_MAX_PATHS 8
+#define ONEHOP_MAX_TENSORS 8 /* in one onehop_all_gather_many */
+#define ONEHOP_MAX_PARTS 64  /* partial sums on one rank */
 
 #define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
 #define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
@@ -92,7 +99,6 @@ typedef enum {
     ONEHOP_FALLBACK_NEVER    /* onehop's kernels at every size, or an error at creation */
 } onehop_fallback;
 
-/* Every struct starts with its own size, so that it can grow. Start from its _INIT. */
 typedef struct {
     size_t size;
     int rank, world_size; /* default: the launcher's; with no launcher, rank 0 of 1 */
@@ -108,12 +114,21 @@ typedef struct {
      * more rounds. A GPU takes at least one 2 MiB page. 0: 4 MiB per rank of the world, and at
      * least 32 MiB. */
     size_t max_buffer_bytes;
+    int64_t join_timeout_ms; /* for joining alone, or ONEHOP_FOREVER. 0: as timeout_ms */
+    const char *name;        /* optional: what the log calls the communicator. It is copied */
+    /* Optional: asked now and then, on the calling thread, while that waits for a peer. An answer
+     * other than 0 ends the wait and fails the communicator, with ONEHOP_ERR_ABORTED. */
+    int (*wait_hook)(void *context);
+    void *wait_context;
+    /* If not 0, a GPU call that fails does not end until onehop_comm_abort or _destroy, so that
+     * nothing later on its stream can take its output for a result. */
+    int hold_on_failure;
 } onehop_config;
 
 #define ONEHOP_CONFIG_INIT                                                                         \
     {                                                                                              \
         sizeof(onehop_config), ONEHOP_FROM_LAUNCHER, ONEHOP_FROM_LAUNCHER, NULL,                   \
-            ONEHOP_DEVICE_UNSET, 0, ONEHOP_FALLBACK_DEFAULT, 0                                     \
+            ONEHOP_DEVICE_UNSET, 0, ONEHOP_FALLBACK_DEFAULT, 0, 0, NULL, NULL, NULL, 0             \
     }
 
 typedef enum {
@@ -125,7 +140,15 @@ typedef enum {
     ONEHOP_SHARING_NONE    /* no way works, so every call falls back */
 } onehop_sharing;
 
-typedef enum { ONEHOP_ALL_REDUCE, ONEHOP_ALL_GATHER, ONEHOP_REDUCE_SCATTER } onehop_collective;
+typedef enum {
+    ONEHOP_ALL_REDUCE,
+    ONEHOP_ALL_GATHER,
+    ONEHOP_REDUCE_SCATTER,
+    ONEHOP_BROADCAST,
+    ONEHOP_ALL_TO_ALL,
+    ONEHOP_ALL_GATHER_V,
+    ONEHOP_REDUCE_SCATTER_V
+} onehop_collective;
 
 typedef enum {
     ONEHOP_PATH_ONE_SHOT,
@@ -143,8 +166,8 @@ typedef struct {
     int failed_rank;     /* the rank that the first error names, or -1 */
     size_t buffer_bytes; /* the memory that this rank holds for the communicator */
     uint64_t calls;      /* collectives run or enqueued; a graph's replays are not counted */
-    /* By onehop_path: the calls that have run so far, a graph's at each replay, and those declined.
-     */
+    /* By onehop_path: the calls that have run so far, a graph's at each replay; and those that
+     * were declined or external, once each. */
     uint64_t path_calls[ONEHOP_MAX_PATHS];
 } onehop_info;
 
@@ -190,12 +213,16 @@ typedef struct {
     void *output;           /* at least one of the two outputs */
     void *output_fp8;       /* one byte per element */
     const float *fp8_scale; /* with output_fp8; in device memory on a GPU */
+    /* If `parts` is not 0, `input` holds partial sums, as for onehop_all_reduce_partials: `parts`
+     * times `rows` rows of parts_dtype. No output may then overlap it. */
+    int parts;
+    onehop_dtype parts_dtype;
 } onehop_rmsnorm;
 
 #define ONEHOP_RMSNORM_INIT                                                                        \
     {                                                                                              \
         sizeof(onehop_rmsnorm), 0, 0, ONEHOP_BF16, ONEHOP_F8E4M3, NULL, NULL, NULL, NULL, 0.0f,    \
-            1e-6f, NULL, NULL, NULL                                                                \
+            1e-6f, NULL, NULL, NULL, 0, ONEHOP_F32                                                 \
     }
 
 /* Like ncclGetUniqueId: rank 0's process calls it, and sends the printable string, which holds a
@@ -211,8 +238,9 @@ onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm
 onehop_status onehop_comm_create_all(const onehop_config *config, int count, const int *devices,
                                      onehop_comm **comms);
 
-/* Waits only for the work enqueued on this rank's device; abort first to skip the calls in it.
- * Needs no peer. NULL is allowed. */
+/* Waits only for this rank's enqueued calls; abort first to skip them. Needs no peer. If one of
+ * them has failed and no other call has said so, it returns that error, and destroys the
+ * communicator all the same. NULL is allowed. */
 onehop_status onehop_comm_destroy(onehop_comm *comm);
 
 /* Fails the communicator, which releases waits here and on the peers. */
@@ -221,13 +249,21 @@ onehop_status onehop_comm_abort(onehop_comm *comm);
 /* The communicator's first error, a kernel's included. Sets onehop_last_error. */
 onehop_status onehop_comm_status(onehop_comm *comm);
 
+/* This rank's limit on each wait from now on, in graphs that were captured earlier too. Positive,
+ * or ONEHOP_FOREVER. */
+onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms);
+
+/* 1 if a GPU call that has been enqueued or replayed has yet to end, else 0. It does not wait. */
+int onehop_comm_is_busy(onehop_comm *comm);
+
 /* On a GPU this copies the counts from the device, which takes microseconds. If the device does not
  * answer within 3 s, they are those last read. */
 onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info);
 
 /* Unless a call goes to NCCL, reductions give the same bits on every rank, size, algorithm and back
- * end: values are widened (fp8, fp16 and bf16 to fp32), folded in rank order, and rounded once, to
- * nearest even.
+ * end: values are widened (fp8, fp16 and bf16 to fp32), combined pairwise in rank order, and
+ * rounded once, to nearest even. Pairwise: of n values, the first k are combined, then the rest,
+ * then the two results, where k is the largest power of two below n.
  *
  * In place, as in NCCL: send == recv for all-reduce; send == recv + rank * count_per_rank for
  * all-gather; recv == send + rank * count_per_rank for reduce-scatter. No other overlap is allowed.
@@ -242,8 +278,49 @@ onehop_status onehop_reduce_scatter(const void *send, void *recv, size_t count_p
 onehop_status onehop_all_reduce_rmsnorm(const onehop_rmsnorm *rmsnorm, onehop_comm *comm,
                                         void *stream);
 
+/* `send` holds this rank's `parts` partial sums, each of `count` elements, end to end. All ranks'
+ * parts are added pairwise in fp32, and the sum is rounded once, to `dtype`. So the same parts give
+ * the same bits however many ranks hold them. `parts` is a power of two up to ONEHOP_MAX_PARTS, and
+ * both types are ONEHOP_F32, _BF16 or _F16. The buffers may not overlap. It never falls back. */
+onehop_status onehop_all_reduce_partials(const void *send, void *recv, size_t count, int parts,
+                                         onehop_dtype parts_dtype, onehop_dtype dtype,
+                                         onehop_comm *comm, void *stream);
+
+/* Only the root's `send` is read. In place: send == recv. */
+onehop_status onehop_broadcast(const void *send, void *recv, size_t count, onehop_dtype dtype,
+                               int root, onehop_comm *comm, void *stream);
+/* Part r of `send` goes to rank r, and part r of `recv` comes from it. They may not overlap. */
+onehop_status onehop_all_to_all(const void *send, void *recv, size_t count_per_rank,
+                                onehop_dtype dtype, onehop_comm *comm, void *stream);
+
+/* `counts` has one count for each rank, is the same on all, and is read from host memory during the
+ * call. Any may be 0. The parts lie end to end; in place, a rank's own part is where it lies among
+ * them. */
+onehop_status onehop_all_gather_v(const void *send, void *recv, const size_t *counts,
+                                  onehop_dtype dtype, onehop_comm *comm, void *stream);
+onehop_status onehop_reduce_scatter_v(const void *send, void *recv, const size_t *counts,
+                                      onehop_dtype dtype, onehop_op op, onehop_comm *comm,
+                                      void *stream);
+/* onehop_all_gather_v of 1 to ONEHOP_MAX_TENSORS tensors in one call. Rank r gives rows[r] rows of
+ * each, and a row of tensor t has row_bytes[t] bytes. */
+onehop_status onehop_all_gather_many(const void *const *send, void *const *recv,
+                                     const size_t *row_bytes, int tensors, const size_t *rows,
+                                     onehop_comm *comm, void *stream);
+
+/* Put these around a call that you make yourself, to NCCL say, on `stream`. It then has its place
+ * in the communicator's order, and is counted with the declined calls. In a group, start at once
+ * and end after the group: its calls and yours then run side by side, and neither waits for the
+ * other. One end answers all the starts before it, and may come from another thread. In a group,
+ * a NULL `comm` stands for a call that belongs to no communicator of onehop's; the first end on the
+ * group's thread, with any `comm` or NULL, then makes the streams wait for the group's own calls.
+ */
+onehop_status onehop_external_start(onehop_comm *comm, void *stream);
+onehop_status onehop_external_end(onehop_comm *comm);
+
 /* The path that a call would take, and why. The answer is the same on every rank, and is as cheap
- * as a call. `count` is as for the collective. All-gather takes any `op`. From any thread. */
+ * as a call. `count` is as for the collective, or the largest of its counts; for several tensors,
+ * ask about the most bytes that a rank gives. A collective that has no `op` takes any. From any
+ * thread. */
 onehop_status onehop_explain(onehop_comm *comm, onehop_collective collective, size_t count,
                              onehop_dtype dtype, onehop_op op, onehop_plan *plan);
 
@@ -254,9 +331,11 @@ onehop_status onehop_barrier(onehop_comm *comm);
 /* Put these around one thread's calls for many ranks: without them, a call that goes to NCCL can
  * block the host until the other ranks have made it. GPU calls are checked at once and enqueued at
  * the outermost end, taking the ranks in turn, which may reorder calls on different communicators.
- * CPU calls run at once. */
+ * If one is refused, none moves any data, and the end returns that error. CPU calls run at once. */
 onehop_status onehop_group_start(void);
 onehop_status onehop_group_end(void);
+/* Ends the group, at any depth, as if its calls had not been made. */
+onehop_status onehop_group_cancel(void);
 
 /* This thread's last failure, as a sentence; "" if it has had none. */
 const char *onehop_last_error(void);

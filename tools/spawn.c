@@ -16,7 +16,7 @@
 
 #include "base/deadline.h"
 #include "base/digest.h"
-#include "bootstrap/ancestry.h"
+#include "team/ancestry.h"
 
 /* After a failure, the others get this long to say what they saw, and as long again after SIGTERM.
  */

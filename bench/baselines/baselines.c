@@ -5,10 +5,10 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "backend/backend.h"
-#include "backend/cuda/sharing.h"
 #include "bench/baselines/arguments.h"
 #include "bench/gpu.h"
+#include "transport/cuda/sharing.h"
+#include "transport/transport.h"
 
 #define KERNELS 2
 
@@ -66,7 +66,7 @@ static onehop_status agree_on_grid(bench_baselines *self)
 
     OH_TRY(bench_take_census(world, &census));
     OH_TRY(oh_agree(world, count_room(self, &room)));
-    OH_TRY(oh_bootstrap_all_gather(world->bootstrap, &room, rooms, sizeof room));
+    OH_TRY(oh_team_all_gather(world->team, &room, rooms, sizeof room));
     for (int rank = 0; rank < world->world_size; rank++)
         room = rooms[rank] < room ? rooms[rank] : room;
     if (room < census.most_sharing)

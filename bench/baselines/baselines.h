@@ -6,7 +6,7 @@
 #ifndef BENCH_BASELINES_H
 #define BENCH_BASELINES_H
 
-#include "api/comm.h"
+#include "core/comm.h"
 
 #define BENCH_BASELINE_MAX_BYTES ((size_t)16 << 20)
 

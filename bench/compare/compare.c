@@ -17,7 +17,7 @@
 
 typedef struct {
     const char *peer, *setting;
-    bool collectives[OH_RMSNORM];
+    bool collectives[OH_LIMITS];
     uint64_t sizes[MOST_SIZES];
     int size_count;
 } request;
@@ -136,7 +136,7 @@ static void read_word(request *wanted, const char *word)
         {"b", 1}, {"k kb kib", 1 << 10}, {"m mb mib", 1 << 20}, {"g gb gib", 1 << 30}, {0}};
     uint64_t bytes;
 
-    for (oh_collective collective = 0; collective < OH_RMSNORM; collective++) {
+    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++) {
         if (oh_is_one_of(oh_trim(word), oh_collective_name(collective))) {
             wanted->collectives[collective] = true;
             return;
@@ -170,7 +170,7 @@ int main(int argc, char **argv)
     join_onehop();
     if (world_size == 2)
         prepare_limit();
-    for (int i = 0; i < OH_RMSNORM; i++)
+    for (int i = 0; i <= OH_REDUCE_SCATTER; i++)
         if (wanted.collectives[order[i]])
             compare(&wanted, order[i]);
     leave_onehop();

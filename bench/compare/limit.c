@@ -8,9 +8,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backend/shm/trade.h"
 #include "base/clock.h"
 #include "bench/compare/work.h"
+#include "transport/shm/exchange.h"
 
 #define EXCHANGES 500
 #define READ_BYTES (2 << 20) /* in a batch, within these bounds: */

@@ -2,7 +2,7 @@
 #ifndef COMPARE_WORK_H
 #define COMPARE_WORK_H
 
-#include "base/call.h"
+#include "core/call.h"
 
 /* A sum or a gather. Only fp32 goes to MPI, which has no 16-bit floats. */
 typedef struct {

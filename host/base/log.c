@@ -7,8 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-_Thread_local bool oh_log_has_counts;
-
 static _Atomic oh_log_level threshold = OH_LOG_WARN;
 
 void oh_log_set_level(oh_log_level level)

@@ -11,9 +11,6 @@ void oh_log_set_level(oh_log_level level);
 
 bool oh_logs(oh_log_level level);
 
-/* Set around creation and destruction by an adapter that logs the counts, with its own added. */
-extern _Thread_local bool oh_log_has_counts;
-
 /* Prints "onehop rank 3: ..."; a negative rank is left out. */
 void oh_log(oh_log_level level, int rank, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

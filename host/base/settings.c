@@ -74,8 +74,6 @@ static const oh_settings defaults = {
 /* Numbers move to and from fields of any width by their first bytes. */
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "onehop needs a little-endian host");
 
-_Thread_local int64_t oh_join_limit_ms;
-
 const char *oh_environment(const char *name)
 {
     const char *value = getenv(name);

@@ -37,10 +37,6 @@ typedef struct {
  * naming the variable; the others are still read. */
 onehop_status oh_settings_read(oh_settings *settings);
 
-/* Set around onehop_comm_create by an adapter whose calls wait for ever, but whose ranks are known
- * to be on their way: the limit on joining alone, or 0. */
-extern _Thread_local int64_t oh_join_limit_ms;
-
 /* The variable's value, or NULL if it is unset or blank. */
 const char *oh_environment(const char *name);
 

@@ -42,17 +42,13 @@ static inline onehop_status oh_cuda_launch_in(CUcontext context, const CUlaunchC
     return result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? ONEHOP_ERR_ARGUMENT : status;
 }
 
-/* Set around onehop_comm_destroy by an adapter that has waited for every call itself. Draining then
- * does nothing, and so cannot spoil a capture. */
-extern _Thread_local bool oh_cuda_has_drained;
-
 /* Waits for the module's kernels. CUDA refuses to synchronise a context in which a stream is being
  * captured. Unloading is allowed then, and waits for them too; it sets *module to NULL. */
 static inline void oh_cuda_drain(CUcontext context, CUmodule *module)
 {
     CUstreamCaptureMode mode;
 
-    if (oh_cuda_has_drained || oh_cuda_enter(context, &mode))
+    if (oh_cuda_enter(context, &mode))
         return;
     if (oh_cu.CtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
         oh_cu.ModuleUnload(*module) == CUDA_SUCCESS)

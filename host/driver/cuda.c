@@ -5,7 +5,6 @@
 #include <stdio.h>
 
 oh_cuda_table oh_cu;
-_Thread_local bool oh_cuda_has_drained;
 
 static onehop_status open_status;
 static char open_error[OH_MESSAGE_BYTES];

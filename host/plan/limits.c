@@ -85,10 +85,10 @@ oh_limits oh_fit_limits(const oh_machine *machine)
                (machine->link != OH_LINK_NONE && machine->world_size <= MOST_PCIE_RANKS)) {
         size_t one_shot = break_even(&cost, cost.first_us, peers, ring);
         size_t two_shot = break_even(&cost, cost.first_us + cost.second_us, ring, ring);
-        limits.fallback_bytes[OH_ALL_REDUCE] =
+        limits.fallback_bytes[OH_LIMIT_ALL_REDUCE] =
             one_shot > limits.one_shot_bytes ? MAX(two_shot, limits.one_shot_bytes) : one_shot;
-        limits.fallback_bytes[OH_ALL_GATHER] = break_even(&cost, cost.first_us, peers, peers);
-        limits.fallback_bytes[OH_REDUCE_SCATTER] = limits.fallback_bytes[OH_ALL_GATHER];
+        limits.fallback_bytes[OH_LIMIT_GATHER] = break_even(&cost, cost.first_us, peers, peers);
+        limits.fallback_bytes[OH_LIMIT_SCATTER] = limits.fallback_bytes[OH_LIMIT_GATHER];
     }
     return limits;
 }
@@ -101,14 +101,14 @@ void oh_force_algorithm(oh_limits *limits, oh_algorithm algorithm)
 
 void oh_keep_every_call(oh_limits *limits)
 {
-    for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
-        limits->fallback_bytes[collective] = SIZE_MAX;
+    for (int limit = 0; limit < OH_LIMITS; limit++)
+        limits->fallback_bytes[limit] = SIZE_MAX;
 }
 
 bool oh_keeps_every_call(const oh_limits *limits)
 {
-    for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
-        if (limits->fallback_bytes[collective] != SIZE_MAX)
+    for (int limit = 0; limit < OH_LIMITS; limit++)
+        if (limits->fallback_bytes[limit] != SIZE_MAX)
             return false;
     return true;
 }

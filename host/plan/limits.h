@@ -2,17 +2,15 @@
 #ifndef OH_PLAN_LIMITS_H
 #define OH_PLAN_LIMITS_H
 
-#include "base/call.h"
 #include "base/settings.h"
+#include "core/call.h"
 #include "topo/machine.h"
 
-#define OH_PLAIN_COLLECTIVES (OH_REDUCE_SCATTER + 1)
-
-/* In bytes of a call's count: per rank for all-gather and reduce-scatter. SIZE_MAX is no limit. */
+/* In bytes of a call's count: per rank if it is sharded. SIZE_MAX is no limit. */
 typedef struct {
     size_t one_shot_bytes; /* an all-reduce of more than this takes two shots */
-    /* By oh_collective: a call is ours if it has fewer bytes than this, so none is with 0. */
-    size_t fallback_bytes[OH_PLAIN_COLLECTIVES];
+    /* By oh_limit: a call is ours if it has fewer bytes than this, so none is with 0. */
+    size_t fallback_bytes[OH_LIMITS];
 } oh_limits;
 
 /* From the cost model, which is a fit to published figures. */
@@ -29,9 +27,8 @@ bool oh_keeps_every_call(const oh_limits *limits);
 #define OH_GENERAL_DIVISOR 4
 static inline bool oh_is_general(const oh_shape *shape)
 {
-    const unsigned fast_types = 1U << ONEHOP_BF16 | 1U << ONEHOP_F16 | 1U << ONEHOP_F32;
-    return oh_traits_of(shape->collective)->reduces &&
-           (shape->op != ONEHOP_SUM || !(fast_types >> shape->dtype & 1));
+    return oh_reduces(shape->collective) &&
+           (shape->op != ONEHOP_SUM || !oh_dtype_is(shape->dtype, OH_MODEL_FLOAT));
 }
 
 static inline size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *shape)
@@ -45,7 +42,7 @@ static inline bool oh_takes_two_shots(size_t one_shot_bytes, const oh_shape *sha
     return oh_traits_of(shape->collective)->has_two_shots && oh_shape_bytes(shape) > one_shot_bytes;
 }
 
-/* For a collective that falls back. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
+/* For a call that is not fused. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
 static inline onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
 {
     if (oh_shape_bytes(shape) >= oh_fallback_bytes(limits, shape))

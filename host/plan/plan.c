@@ -105,7 +105,7 @@ void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *pl
         plan->shard_factor = howmany(UINT32_C(1) << 31, geometry->world_size);
         plan->round_vectors = geometry->slot_vectors / 2 * geometry->world_size;
     }
-    if (shape->collective == OH_RMSNORM)
+    if (shape->hidden_size)
         plan_rmsnorm(geometry, shape, plan);
     else
         plan_plain(geometry, oh_shape_bytes(shape), plan);

@@ -18,11 +18,11 @@ static const char *unit(const oh_shape *shape)
 static void explain_ours(const oh_routes *routes, const oh_shape *shape, bool two_shots, FILE *text)
 {
     size_t one_shot_bytes = routes->limits.one_shot_bytes;
-    bool falls_back = oh_traits_of(shape->collective)->falls_back && !*routes->obstacle &&
+    bool falls_back = !oh_is_fused(shape) && !*routes->obstacle &&
                       oh_fallback_bytes(&routes->limits, shape) != SIZE_MAX;
 
-    fprintf(text, "%s%s takes %s", oh_collective_name(shape->collective),
-            falls_back ? subject(shape) : "", two_shots ? "two shots" : "one shot");
+    fprintf(text, "%s%s takes %s", oh_shape_name(shape), falls_back ? subject(shape) : "",
+            two_shots ? "two shots" : "one shot");
     if (oh_traits_of(shape->collective)->has_two_shots && one_shot_bytes != SIZE_MAX)
         fprintf(text, " %s %s", two_shots ? "above" : "up to", oh_size_words(one_shot_bytes).text);
     if (falls_back)
@@ -38,9 +38,9 @@ static void explain_ours(const oh_routes *routes, const oh_shape *shape, bool tw
 static void explain_fallback(const oh_routes *routes, const oh_shape *shape, onehop_path path,
                              FILE *text)
 {
-    const char *name = oh_collective_name(shape->collective);
+    const char *name = oh_shape_name(shape);
 
-    if (!oh_traits_of(shape->collective)->falls_back)
+    if (oh_is_fused(shape))
         fprintf(text, "%s never goes to NCCL, and %s", name, routes->obstacle);
     else if (!routes->has_kernels)
         fprintf(text, "%s%s", path == routes->fallback ? "" : "this NCCL cannot reduce fp8, and ",
@@ -53,21 +53,27 @@ static void explain_fallback(const oh_routes *routes, const oh_shape *shape, one
                 unit(shape), routes->basis);
 }
 
+static void explain_class(oh_routes *routes, oh_shape shape)
+{
+    for (onehop_path path = 0; path < OH_PATHS; path++) {
+        char *reason = routes->reasons[oh_class_of(&shape)][path];
+        FILE *text = fmemopen(reason, sizeof **routes->reasons - 1, "w");
+        if (!text)
+            continue;
+        if (oh_is_ours(path))
+            explain_ours(routes, &shape, path == ONEHOP_PATH_TWO_SHOT, text);
+        else
+            explain_fallback(routes, &shape, path, text);
+        fclose(text);
+    }
+}
+
 void oh_routes_explain(oh_routes *routes)
 {
-    for (int kind = 0; kind < 2 * OH_COLLECTIVES; kind++) {
-        const oh_shape shape = {.collective = kind / 2, .dtype = kind % 2 ? ONEHOP_I8 : ONEHOP_F32};
-
-        for (onehop_path path = 0; path < OH_PATHS; path++) {
-            char *reason = routes->reasons[shape.collective][oh_is_general(&shape)][path];
-            FILE *text = fmemopen(reason, sizeof ***routes->reasons - 1, "w");
-            if (!text)
-                continue;
-            if (path <= ONEHOP_PATH_TWO_SHOT)
-                explain_ours(routes, &shape, path == ONEHOP_PATH_TWO_SHOT, text);
-            else
-                explain_fallback(routes, &shape, path, text);
-            fclose(text);
-        }
+    for (oh_collective collective = 0; collective < OH_COLLECTIVES; collective++) {
+        explain_class(routes, (oh_shape){.collective = collective, .dtype = ONEHOP_F32});
+        explain_class(routes, (oh_shape){.collective = collective, .dtype = ONEHOP_I8});
     }
+    explain_class(routes, (oh_shape){.dtype = ONEHOP_F32, .hidden_size = 1});
+    explain_class(routes, (oh_shape){.dtype = ONEHOP_F32, .parts = 1});
 }

@@ -9,6 +9,22 @@
 #define OH_PATHS (ONEHOP_PATH_DECLINED + 1)
 #define OH_BASIS_BYTES 256
 
+/* Calls of one class have the same limits, and so the same reasons: two for each collective, by
+ * oh_is_general, and then the fusions. */
+enum { OH_CLASS_RMSNORM = 2 * OH_COLLECTIVES, OH_CLASS_PARTIALS, OH_CALL_CLASSES };
+
+static inline int oh_class_of(const oh_shape *shape)
+{
+    if (oh_is_fused(shape))
+        return shape->hidden_size ? OH_CLASS_RMSNORM : OH_CLASS_PARTIALS;
+    return 2 * (int)shape->collective + oh_is_general(shape);
+}
+
+static inline bool oh_is_ours(onehop_path path)
+{
+    return path == ONEHOP_PATH_ONE_SHOT || path == ONEHOP_PATH_TWO_SHOT;
+}
+
 /* After a refusal the fit decides. */
 typedef enum { OH_FITTED, OH_MEASURED, OH_TUNING_REFUSED } oh_source;
 
@@ -23,8 +39,7 @@ typedef struct {
     bool has_kernels;
     /* Why every call falls back or, with kernels, why none does; or "". */
     char obstacle[OH_MESSAGE_BYTES];
-    /* By collective, oh_is_general and path. */
-    char reasons[OH_COLLECTIVES][2][OH_PATHS][OH_MESSAGE_BYTES + OH_BASIS_BYTES];
+    char reasons[OH_CALL_CLASSES][OH_PATHS][OH_MESSAGE_BYTES + OH_BASIS_BYTES];
 } oh_routes;
 
 /* Sets the limits, their source and their basis, from the tuning file's entry for `machine` or else
@@ -43,13 +58,13 @@ void oh_routes_explain(oh_routes *routes);
 
 static inline bool oh_reduces_fp8(const oh_shape *shape)
 {
-    return shape->dtype >= ONEHOP_F8E4M3 && oh_traits_of(shape->collective)->reduces;
+    return oh_dtype_is(shape->dtype, OH_FP8) && oh_reduces(shape->collective);
 }
 
 /* ONEHOP_PATH_DECLINED also stands for what neither the kernels nor the fallback can run. */
 static inline onehop_path oh_route(const oh_routes *routes, const oh_shape *shape)
 {
-    if (oh_traits_of(shape->collective)->falls_back) {
+    if (!oh_is_fused(shape)) {
         onehop_path path = oh_choose_path(&routes->limits, shape);
         if (__builtin_expect(path != ONEHOP_PATH_NCCL, 1))
             return path;
@@ -65,7 +80,7 @@ static inline onehop_path oh_route(const oh_routes *routes, const oh_shape *shap
 static inline const char *oh_reason(const oh_routes *routes, const oh_shape *shape,
                                     onehop_path path)
 {
-    return routes->reasons[shape->collective][oh_is_general(shape)][path];
+    return routes->reasons[oh_class_of(shape)][path];
 }
 
 #endif

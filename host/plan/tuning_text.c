@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-enum { GPU, LINKS, MULTICAST, RANKS, ONE_SHOT, FALLBACK, KEYS = FALLBACK + OH_PLAIN_COLLECTIVES };
+enum { GPU, LINKS, MULTICAST, RANKS, ONE_SHOT, FALLBACK, KEYS = FALLBACK + OH_LIMITS };
 
 static const char *const keys[KEYS] = {"gpu",
                                        "links",

@@ -1,4 +1,4 @@
-/* Reductions: widen, fold in order, round once. `dtype` and `op` are constants wherever these
+/* Reductions: widen, combine pairwise, round once. `dtype` and `op` are constants wherever these
  * functions are inlined, so their branches cost nothing. */
 #ifndef OH_CPU_FOLD_H
 #define OH_CPU_FOLD_H
@@ -67,11 +67,23 @@ static __attribute__((noinline)) vector divide_integers(onehop_dtype dtype, vect
 
 INLINE vector divide(onehop_dtype dtype, vector sum, int count)
 {
-    if (dtype <= ONEHOP_U64)
+    if (oh_dtype_is(dtype, OH_INTEGER))
         return divide_integers(dtype, sum, count);
     if (dtype == ONEHOP_F64)
         return (vector)((doubles)sum / (double)count);
     return (vector)((floats)sum / (float)count);
+}
+
+/* The pairwise order takes its terms two at a time, and keeps the sums of unfinished subtrees on a
+ * stack. This is the deepest that it gets. */
+#define TREE_DEPTH 6
+_Static_assert(ONEHOP_MAX_RANKS <= 2 << TREE_DEPTH && ONEHOP_MAX_PARTS <= 2 << TREE_DEPTH,
+               "the stack is too short");
+
+/* How many sums on the stack the pair that starts with term `first` completes. */
+INLINE int subtrees_ended(int first, int count, int depth)
+{
+    return first + 2 >= count ? depth : __builtin_ctz(~(first / 2));
 }
 
 /* Folds `vectors` pieces at `offset` into `results`. */
@@ -80,18 +92,32 @@ INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, s
 {
     const int parts = parts_of(dtype);
     vector totals[STEP_VECTORS];
-    const char *from = fold->sources[0] + offset;
+    vector stack[TREE_DEPTH][STEP_VECTORS];
 
-    UNROLLED
-    for (int i = 0; i < vectors * parts; i++)
-        totals[i] = load_part(dtype, from + i / parts * piece, piece, i % parts);
-    for (int source = 1; source < fold->count; source++) {
-        from = fold->sources[source] + offset;
+    for (int source = 0, depth = 0;; source += 2, depth++) {
+        const char *from = fold->sources[source] + offset;
         UNROLLED
-        for (int i = 0; i < vectors * parts; i++) {
-            vector next = load_part(dtype, from + i / parts * piece, piece, i % parts);
-            totals[i] = combine(dtype, op, totals[i], next);
+        for (int i = 0; i < vectors * parts; i++)
+            totals[i] = load_part(dtype, from + i / parts * piece, piece, i % parts);
+        if (__builtin_expect(source + 1 < fold->count, 1)) {
+            from = fold->sources[source + 1] + offset;
+            UNROLLED
+            for (int i = 0; i < vectors * parts; i++) {
+                vector next = load_part(dtype, from + i / parts * piece, piece, i % parts);
+                totals[i] = combine(dtype, op, totals[i], next);
+            }
         }
+        for (int ended = subtrees_ended(source, fold->count, depth); ended; ended--) {
+            depth--;
+            UNROLLED
+            for (int i = 0; i < vectors * parts; i++)
+                totals[i] = combine(dtype, op, stack[depth][i], totals[i]);
+        }
+        if (source + 2 >= fold->count)
+            break;
+        UNROLLED
+        for (int i = 0; i < vectors * parts; i++)
+            stack[depth][i] = totals[i];
     }
     if (op == ONEHOP_SUM && __builtin_expect(fold->average, 0)) {
         UNROLLED
@@ -208,8 +234,6 @@ INLINE void fold_short(onehop_dtype dtype, onehop_op op, const oh_fold *fold)
     }
 }
 
-#define EACH_DTYPE(X)                                                                              \
-    X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) X(F16) X(F32) X(F64) X(BF16) X(F8E4M3) X(F8E5M2)
 #define DEFINE_FOLD(dtype, op)                                                                     \
     static void fold_##dtype##_##op(const oh_fold *fold)                                           \
     {                                                                                              \
@@ -219,15 +243,15 @@ INLINE void fold_short(onehop_dtype dtype, onehop_op op, const oh_fold *fold)
     {                                                                                              \
         fold_short(ONEHOP_##dtype, ONEHOP_##op, fold);                                             \
     }
-#define DEFINE_FOLDS(dtype)                                                                        \
+#define DEFINE_FOLDS(dtype, ...)                                                                   \
     DEFINE_FOLD(dtype, SUM) DEFINE_FOLD(dtype, PROD) DEFINE_FOLD(dtype, MAX) DEFINE_FOLD(dtype, MIN)
 #define LIST_OPS(name)                                                                             \
     {                                                                                              \
         name##_SUM, name##_PROD, name##_MAX, name##_MIN                                            \
     }
-#define LIST_FOLDS(dtype) [ONEHOP_##dtype] = LIST_OPS(fold_##dtype),
-#define LIST_SHORT_FOLDS(dtype) [ONEHOP_##dtype] = LIST_OPS(fold_short_##dtype),
+#define LIST_FOLDS(dtype, ...) [ONEHOP_##dtype] = LIST_OPS(fold_##dtype),
+#define LIST_SHORT_FOLDS(dtype, ...) [ONEHOP_##dtype] = LIST_OPS(fold_short_##dtype),
 
-EACH_DTYPE(DEFINE_FOLDS)
+OH_EACH_DTYPE(DEFINE_FOLDS)
 
 #endif

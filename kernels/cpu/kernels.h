@@ -4,8 +4,8 @@
 #ifndef OH_CPU_KERNELS_H
 #define OH_CPU_KERNELS_H
 
-#include "base/call.h"
 #include "base/settings.h"
+#include "core/call.h"
 
 /* A fold of two sources of small floats asks for the peer's lines this far ahead of its place. */
 #define OH_PEER_AHEAD_BYTES 1024
@@ -18,7 +18,7 @@ typedef enum {
 } oh_leave;
 
 typedef struct {
-    char *const *sources; /* folded in this order */
+    char *const *sources; /* combined pairwise, in this order */
     int count, own;
     char *output; /* may be exactly one of the sources */
     size_t bytes;
@@ -39,6 +39,11 @@ typedef struct {
     void (*copy)(char *to, const char *from, size_t bytes, bool stream);
     /* Two copies in one pass: `slot` to `output`, and `input` to `slot`. */
     void (*relay)(char *output, char *slot, const char *input, size_t bytes, bool stream);
+    /* Adds `parts` runs of `count` elements, `stride` bytes apart, pairwise into fp32. */
+    void (*sum_parts)(onehop_dtype dtype, char *sums, const char *first, int parts, size_t stride,
+                      size_t count);
+    /* Rounds fp32 to bf16 or fp16. `to` may be `from`. */
+    void (*narrow)(onehop_dtype dtype, char *to, const char *from, size_t count);
     /* All that follows the all-reduce, for one row. `sum` holds the row's sum, and is overwritten.
      */
     void (*normalize)(const onehop_rmsnorm *norm, size_t row, char *sum);

@@ -5,12 +5,13 @@
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/fold.h"
 #include "kernels/cpu/normalize.h"
+#include "kernels/cpu/partials.h"
 
 #define KERNELS(set_name)                                                                          \
     {                                                                                              \
-        .name = (set_name), .fold = {EACH_DTYPE(LIST_FOLDS)},                                      \
-        .fold_short = {EACH_DTYPE(LIST_SHORT_FOLDS)}, .copy = copy, .relay = relay,                \
-        .normalize = normalize                                                                     \
+        .name = (set_name), .fold = {OH_EACH_DTYPE(LIST_FOLDS)},                                   \
+        .fold_short = {OH_EACH_DTYPE(LIST_SHORT_FOLDS)}, .copy = copy, .relay = relay,             \
+        .sum_parts = sum_parts, .narrow = narrow, .normalize = normalize                           \
     }
 
 #endif

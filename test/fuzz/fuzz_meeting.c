@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "bootstrap/meeting.h"
+#include "team/meeting.h"
 #include "test/fuzz/fuzz.h"
 #include "test/fuzz/network.h"
 
@@ -177,7 +177,7 @@ static onehop_status meet(const uint8_t *data, size_t bytes)
     script input = {data, data + bytes, false};
     const int role = take(&input);
     const int world_size = 2 + (role >> 3 & 1) + (role >> 6 & 1);
-    const oh_join join = {(role >> 1 & 3) % world_size, world_size, "fuzz", &settings, "a test"};
+    const oh_join join = {(role >> 1 & 3) % world_size, world_size, "fuzz", &settings, "a test", 0};
     const int free_descriptors = count_free_descriptors();
 
     meeting = (oh_meeting){.settings = &settings};

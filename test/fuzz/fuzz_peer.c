@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "bootstrap/endpoint.h"
-#include "bootstrap/state.h"
+#include "team/endpoint.h"
+#include "team/state.h"
 #include "test/fuzz/fuzz.h"
 #include "test/fuzz/network.h"
 
@@ -40,15 +40,15 @@ static void follow(connection *peer, const uint8_t *at, const uint8_t *end)
     }
 }
 
-/* Rank 0 of 2, as oh_bootstrap_join leaves it. */
-static oh_bootstrap *join(void)
+/* Rank 0 of 2, as oh_team_join leaves it. */
+static oh_team *join(void)
 {
-    oh_bootstrap *self = calloc(1, sizeof *self + 2 * sizeof(oh_peer));
+    oh_team *self = calloc(1, sizeof *self + 2 * sizeof(oh_peer));
     int fd = oh_dial(&(oh_endpoint){.local = {AF_UNIX}}, 0);
 
     REQUIRE(self && fd >= 0);
     self->world_size = 2;
-    self->timeout_ms = ONEHOP_FOREVER;
+    self->health.timeout_ms = ONEHOP_FOREVER;
     self->peers[0].link = oh_link_on(-1);
     self->peers[1] = (oh_peer){.link = oh_link_on(fd), .same_host = true};
     pthread_mutex_init(&self->lock, NULL);
@@ -74,14 +74,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     peer->hangs_up = true;
     follow(peer, data, data + bytes);
 
-    oh_bootstrap *self = join();
-    REQUIRE(is_status(oh_bootstrap_agree(self, ONEHOP_OK, &agreed)) && is_status(agreed));
-    REQUIRE(is_status(oh_bootstrap_all_gather_fds(self, -1, fds)) && fds[1] < 0);
-    while (!oh_bootstrap_arrive(self) && !oh_bootstrap_wait(self))
+    oh_team *self = join();
+    REQUIRE(is_status(oh_team_agree(self, ONEHOP_OK, &agreed)) && is_status(agreed));
+    REQUIRE(is_status(oh_team_all_gather_fds(self, -1, fds)) && fds[1] < 0);
+    while (!oh_team_arrive(self) && !oh_team_wait(self))
         continue;
-    onehop_status status = oh_bootstrap_status(self, &culprit);
+    onehop_status status = oh_team_status(self, &culprit);
     REQUIRE(status && is_status(status) && culprit >= -1 && culprit < ONEHOP_MAX_RANKS);
-    oh_bootstrap_close(self);
+    oh_team_close(self);
     network_reset();
     return 0;
 }

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "bootstrap/address.h"
-#include "bootstrap/launcher.h"
+#include "team/address.h"
+#include "team/launcher.h"
 #include "test/fuzz/fuzz.h"
 #include "test/fuzz/network.h"
 
@@ -66,7 +66,7 @@ static void read_environment(void)
     if (is_accepted(oh_launcher_detect(&launcher)))
         REQUIRE(launcher.rank >= 0 && launcher.rank < launcher.world_size);
 
-    if (is_accepted(oh_place_find(&(oh_join){0, 2, NULL, &settings, ""}, &place))) {
+    if (is_accepted(oh_place_find(&(oh_join){0, 2, NULL, &settings, "", 0}, &place))) {
         REQUIRE(place.count > 0 && !shows_secret(place.label));
         REQUIRE(!place.tcp || *settings.token || strcasestr(settings.address, "onehop://"));
     }

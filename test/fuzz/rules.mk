@@ -7,7 +7,7 @@ FUZZ_TARGETS := $(patsubst test/fuzz/fuzz_%.c,%,$(wildcard test/fuzz/fuzz_*.c))
 FUZZERS      := $(FUZZ_TARGETS:%=$(FUZZ_DIR)/%)
 FUZZ_FLAGS   := -O1 -gline-tables-only -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZED       := $(patsubst %.c,$(FUZZ_DIR)/obj/%.o, \
-                    $(wildcard host/base/*.c host/bootstrap/*.c) host/topo/machine.c host/plan/tuning_text.c)
+                    $(wildcard host/base/*.c host/team/*.c) host/topo/machine.c host/plan/tuning_text.c)
 
 # The library gets network.c's stand-ins for these, so that no input can reach a real socket or name.
 FAKED := socket bind listen accept4 connect getaddrinfo getrandom ppoll clock_gettime
@@ -26,7 +26,7 @@ $(FUZZERS): $(FUZZ_DIR)/%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/obj/te
 	$(FUZZ_CC) $(FUZZ_FLAGS) -fsanitize=fuzzer -o $@ $^
 
 # Every word that the parsers know.
-$(FUZZ_DIR)/words: host/base/settings.c host/base/text.c host/bootstrap/launcher.c host/plan/tuning_text.c
+$(FUZZ_DIR)/words: host/base/settings.c host/base/text.c host/team/launcher.c host/plan/tuning_text.c
 	mkdir -p $(@D) && grep -ho '"[[:alnum:]_ -]*"' $^ | tr -d '"' | tr ' ' '\n' | sort -u | sed -n 's/..*/"&"/p' >$@
 
 TEST_BUILDS += $(FUZZERS) $(FUZZ_DIR)/words

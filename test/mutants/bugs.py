@@ -45,8 +45,8 @@ def on_cpu(test, settings=""):
 LANE = "kernels/gpu/lane.cuh"
 STEPS = "kernels/gpu/steps.cuh"
 RMSNORM = "kernels/gpu/rmsnorm.cu"
-CUDA = "host/backend/cuda"
-SHM = "host/backend/shm"
+CUDA = "host/transport/cuda"
+SHM = "host/transport/shm"
 
 ROUNDS = scenario("many rounds are right in any order of stores")
 MULTICAST_ROUNDS = scenario("many rounds are right in any order of multicast stores")
@@ -157,8 +157,8 @@ BUGS = [
         scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS"),
 
     Bug("CPU: a slot is read before it is handed over", f"{SHM}/collectives.c",
-        "OH_TRY(oh_shm_trade(shm));\n        if (round",
-        "oh_shm_hand_over(shm);\n        if (round",
+        "OH_TRY(oh_shm_exchange(shm));\n        if (round",
+        "oh_shm_send_all(shm);\n        if (round",
         on_cpu("reuse/a_random_run_of_calls_is_right"), BROKEN),
     Bug("CPU: epochs are compared by size", f"{SHM}/shm.h",
         "memory_order_acquire) == epoch", "memory_order_acquire) >= epoch",

@@ -16,7 +16,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/comm.h"
+#include "core/comm.h"
 
 #ifdef OH_WITH_CUDA
 #include "bench/baselines/baselines.h"

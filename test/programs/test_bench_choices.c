@@ -26,7 +26,7 @@ static bench_summary steady(double us)
  * but not in a quarter of its samples. */
 static oh_limits choose(const char *story, size_t fit)
 {
-    bench_curve curves[OH_PLAIN_COLLECTIVES] = {0};
+    bench_curve curves[OH_LIMITS] = {0};
     int count = (int)strlen(story);
 
     curves[0].count = count;
@@ -54,11 +54,11 @@ static void calls_are_ours_up_to_the_last_sure_win(void **state)
 
     (void)state;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
-        for (int plain = 0; plain < OH_PLAIN_COLLECTIVES; plain++)
+        for (int plain = 0; plain < OH_LIMITS; plain++)
             assert_int_equal(choose(cases[i].story, FIT).fallback_bytes[plain],
                              cases[i].largest + 1);
-    assert_int_equal(choose("llll", FIT).fallback_bytes[OH_ALL_GATHER], 0);
-    assert_int_equal(choose("lllwl", FIT).fallback_bytes[OH_ALL_GATHER], 0);
+    assert_int_equal(choose("llll", FIT).fallback_bytes[OH_LIMIT_GATHER], 0);
+    assert_int_equal(choose("lllwl", FIT).fallback_bytes[OH_LIMIT_GATHER], 0);
 }
 
 static void the_fit_decides_on_two_shots_only_beyond_the_sizes_measured(void **state)
@@ -76,7 +76,7 @@ static void the_fit_decides_on_two_shots_only_beyond_the_sizes_measured(void **s
  * and 2 more when handed a call: level with one shot at 82, and with two at 384. */
 static void straight_lines_switch_where_they_cross(void **state)
 {
-    bench_curve curves[OH_PLAIN_COLLECTIVES] = {{.count = 12}};
+    bench_curve curves[OH_LIMITS] = {{.count = 12}};
 
     (void)state;
     for (int i = 0; i < curves[0].count; i++) {
@@ -88,9 +88,9 @@ static void straight_lines_switch_where_they_cross(void **state)
     curves[OH_REDUCE_SCATTER].count = 3;
     oh_limits limits = bench_choose_limits(curves, FIT);
     assert_int_equal(limits.one_shot_bytes, 32 * KIB);
-    assert_int_equal(limits.fallback_bytes[OH_ALL_REDUCE], 256 * KIB + 1);
-    assert_int_equal(limits.fallback_bytes[OH_ALL_GATHER], 64 * KIB + 1);
-    assert_int_equal(limits.fallback_bytes[OH_REDUCE_SCATTER], 4 * KIB + 1);
+    assert_int_equal(limits.fallback_bytes[OH_LIMIT_ALL_REDUCE], 256 * KIB + 1);
+    assert_int_equal(limits.fallback_bytes[OH_LIMIT_GATHER], 64 * KIB + 1);
+    assert_int_equal(limits.fallback_bytes[OH_LIMIT_SCATTER], 4 * KIB + 1);
 }
 
 static void statistics_are_those_of_the_textbook(void **state)

@@ -1,10 +1,10 @@
 /* Random calls, most of them next to a size at which the library changes its ways. */
 #include <sys/param.h>
 
-#include "api/comm.h"
+#include "core/comm.h"
 #include "test/soak/soak.h"
 #ifdef OH_WITH_CUDA
-#include "backend/cuda/state.h"
+#include "transport/cuda/state.h"
 #endif
 
 static const onehop_dtype fast_types[] = {ONEHOP_BF16, ONEHOP_F16, ONEHOP_F32};
@@ -19,9 +19,9 @@ size_t call_bytes(const call *one)
 onehop_path call_route(const rank *self, const call *one)
 {
     static const oh_collective kinds[] = {OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER,
-                                          OH_RMSNORM};
+                                          OH_ALL_REDUCE};
     const oh_shape shape = {one->count, kinds[one->kind], one->dtype, one->op,
-                            one->norm.hidden_size};
+                            .hidden_size = one->kind == RMSNORM ? one->norm.hidden_size : 0};
 
     return oh_route(&self->comm->world.routes, &shape);
 }

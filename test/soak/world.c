@@ -6,7 +6,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "api/comm.h"
+#include "core/comm.h"
 #include "plan/plan.h"
 #include "plan/tuning.h"
 #include "test/soak/soak.h"
@@ -161,7 +161,7 @@ static void connect_with_small_limits(rank *self, const program *given, dice *ro
     oh_tuning_entry entry = {self->comm->world.machine, {(size_t)16 << below(roll, 10)}};
     char path[64];
 
-    for (int kind = 0; kind < OH_PLAIN_COLLECTIVES; kind++)
+    for (int kind = 0; kind < OH_LIMITS; kind++)
         entry.limits.fallback_bytes[kind] = KIB << below(roll, 6);
     snprintf(path, sizeof path, P_tmpdir "/onehop-soak-%d", (int)rank_share(self, 0, getpid()));
     if (self->number == 0)

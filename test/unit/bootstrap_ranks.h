@@ -16,15 +16,16 @@
 #include <cmocka.h>
 
 #include "base/error.h"
-#include "bootstrap/bootstrap.h"
+#include "team/team.h"
 
 typedef struct test_rank {
     int rank, world_size;
     char address[ONEHOP_ADDRESS_BYTES];
     oh_settings settings;
+    int64_t join_timeout_ms;
     const char *terms;
 
-    oh_bootstrap *bootstrap;
+    oh_team *team;
     onehop_status status; /* of joining */
     char error[OH_MESSAGE_BYTES];
 
@@ -49,7 +50,7 @@ static inline void plan_ranks(int count, int hosts)
 {
     char address[ONEHOP_ADDRESS_BYTES];
 
-    assert_int_equal(hosts > 1 ? onehop_make_address(address) : oh_bootstrap_local_address(address),
+    assert_int_equal(hosts > 1 ? onehop_make_address(address) : oh_team_local_address(address),
                      ONEHOP_OK);
     for (int rank = 0; rank < count; rank++) {
         test_rank *one = &ranks[rank];
@@ -64,17 +65,17 @@ static inline void plan_ranks(int count, int hosts)
 
 static inline void join_rank(test_rank *self)
 {
-    const oh_join join = {self->rank, self->world_size, self->address, &self->settings,
-                          self->terms};
+    const oh_join join = {self->rank,      self->world_size, self->address,
+                          &self->settings, self->terms,      self->join_timeout_ms};
 
-    self->status = oh_bootstrap_join(&join, &self->bootstrap);
+    self->status = oh_team_join(&join, &self->team);
     snprintf(self->error, sizeof self->error, "%s", onehop_last_error());
 }
 
 static inline void leave_rank(test_rank *self)
 {
-    oh_bootstrap_close(self->bootstrap);
-    self->bootstrap = NULL;
+    oh_team_close(self->team);
+    self->team = NULL;
 }
 
 static inline void *rank_thread(void *argument)

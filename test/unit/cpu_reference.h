@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/call.h"
+#include "core/call.h"
 
 typedef struct {
     int mantissa_bits, bias;
@@ -75,23 +75,30 @@ static inline uint64_t nearest(onehop_dtype dtype, double value)
 }
 
 /* Rounding a double's +, * or / of floats to a float gives the float operation's own result. */
+static inline double pairwise(onehop_dtype dtype, onehop_op op, char *const *sources, int ranks,
+                              size_t index)
+{
+    if (ranks == 1)
+        return value_of(dtype, element(dtype, sources[0], index));
+    const int first = 1 << ilogb(ranks - 1);
+    double total = pairwise(dtype, op, sources, first, index);
+    double next = pairwise(dtype, op, sources + first, ranks - first, index);
+    bool below = next < total || (next == total && signbit(next));
+
+    if (op == ONEHOP_PROD)
+        total *= next;
+    else if (op == ONEHOP_SUM || op == ONEHOP_AVG || isnan(next) || isnan(total))
+        total += next;
+    else if (below == (op == ONEHOP_MIN))
+        total = next;
+    return dtype == ONEHOP_F64 ? total : (float)total;
+}
+
 static inline uint64_t reduce_floats(onehop_dtype dtype, onehop_op op, char *const *sources,
                                      int ranks, size_t index)
 {
-    double total = value_of(dtype, element(dtype, sources[0], index));
+    double total = pairwise(dtype, op, sources, ranks, index);
 
-    for (int rank = 1; rank < ranks; rank++) {
-        double next = value_of(dtype, element(dtype, sources[rank], index));
-        bool below = next < total || (next == total && signbit(next));
-        if (op == ONEHOP_PROD)
-            total *= next;
-        else if (op == ONEHOP_SUM || op == ONEHOP_AVG || isnan(next) || isnan(total))
-            total += next;
-        else if (below == (op == ONEHOP_MIN))
-            total = next;
-        if (dtype != ONEHOP_F64)
-            total = (float)total;
-    }
     if (op == ONEHOP_AVG)
         total = dtype == ONEHOP_F64 ? total / ranks : (float)(total / ranks);
     return nearest(dtype, total);

@@ -13,10 +13,10 @@
 
 #include <cmocka.h>
 
-#include "api/comm.h"
-#include "backend/shm/shm.h"
 #include "base/error.h"
+#include "core/comm.h"
 #include "test/unit/cpu_reference.h"
+#include "transport/shm/shm.h"
 
 #define LONG_TIMEOUT_MS 60000
 
@@ -69,11 +69,15 @@ static inline void create(int ranks, size_t max_buffer_bytes, onehop_status expe
     static char address[ONEHOP_ADDRESS_BYTES];
 
     world_size = ranks;
-    assert_int_equal(oh_bootstrap_local_address(address), ONEHOP_OK);
+    assert_int_equal(oh_team_local_address(address), ONEHOP_OK);
     for (int rank = 0; rank < world_size; rank++)
-        world[rank].config = (onehop_config){
-            sizeof(onehop_config), rank, world_size,      address, ONEHOP_DEVICE_CPU,
-            LONG_TIMEOUT_MS,       0,    max_buffer_bytes};
+        world[rank].config = (onehop_config){sizeof(onehop_config),
+                                             rank,
+                                             world_size,
+                                             address,
+                                             ONEHOP_DEVICE_CPU,
+                                             LONG_TIMEOUT_MS,
+                                             .max_buffer_bytes = max_buffer_bytes};
     on_every_rank(join, expected);
 }
 
@@ -148,9 +152,9 @@ static inline void check_call(oh_shape shape, void (*task)(member *))
 static inline void check_many_calls(void)
 {
     for (size_t count = 0; count < 30000; count += 1 + count / 2)
-        for (oh_collective collective = 0; collective < OH_RMSNORM; collective++)
+        for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++)
             check_call((oh_shape){count, collective, random_bits() % OH_DTYPE_COUNT,
-                                  random_bits() % OH_OP_COUNT, 0},
+                                  .op = random_bits() % OH_OP_COUNT},
                        call);
 }
 

@@ -32,7 +32,7 @@ static void gather_records(test_rank *self)
         size_t bytes = sizes[round];
         for (size_t at = 0; at < bytes; at++)
             mine[at] = pattern(self->rank, round, at);
-        EXPECT(self, !oh_bootstrap_all_gather(self->bootstrap, mine, all, bytes));
+        EXPECT(self, !oh_team_all_gather(self->team, mine, all, bytes));
         for (size_t at = 0; at < self->world_size * bytes; at++)
             EXPECT(self, all[at] == pattern(at / bytes, round, at % bytes));
     }
@@ -46,12 +46,12 @@ static void gather_descriptors(test_rank *self)
     int all[ONEHOP_MAX_RANKS];
 
     EXPECT(self, mine < 0 || !ftruncate(mine, 100 + self->rank));
-    EXPECT(self, !oh_bootstrap_all_gather_fds(self->bootstrap, mine, all));
+    EXPECT(self, !oh_team_all_gather_fds(self->team, mine, all));
     for (int peer = 0; peer < self->world_size; peer++) {
         bool near = peer % hosts == self->rank % hosts;
 
-        EXPECT(self, oh_bootstrap_same_host(self->bootstrap, peer) == near);
-        EXPECT(self, oh_bootstrap_same_process(self->bootstrap, peer) == near);
+        EXPECT(self, oh_team_same_host(self->team, peer) == near);
+        EXPECT(self, oh_team_same_process(self->team, peer) == near);
         EXPECT(self, (all[peer] >= 0) == (near && peer != 2));
         if (all[peer] < 0)
             continue;
@@ -102,9 +102,9 @@ static void agree_twice(test_rank *self)
 
     if (self->rank == 1 || self->rank == 3)
         mine = oh_fail(self->rank == 1 ? ONEHOP_ERR_CUDA : ONEHOP_ERR_SYSTEM, "no %d", self->rank);
-    EXPECT(self, !oh_bootstrap_agree(self->bootstrap, mine, &agreed));
+    EXPECT(self, !oh_team_agree(self->team, mine, &agreed));
     EXPECT(self, agreed == ONEHOP_ERR_CUDA && !strcmp(onehop_last_error(), "rank 1: no 1"));
-    EXPECT(self, !oh_bootstrap_agree(self->bootstrap, ONEHOP_OK, &agreed) && agreed == ONEHOP_OK);
+    EXPECT(self, !oh_team_agree(self->team, ONEHOP_OK, &agreed) && agreed == ONEHOP_OK);
 }
 
 static void all_agree_on_the_lowest_failure_and_carry_on(void **state)
@@ -121,20 +121,20 @@ static void one_thread_can_arrive_for_all_ranks_many_times_before_it_waits(void 
     (void)state;
     join_on_hosts(COUNT, 2);
     for (int i = 0; i < COUNT * TIMES; i++)
-        assert_int_equal(oh_bootstrap_arrive(ranks[i / TIMES].bootstrap), ONEHOP_OK);
+        assert_int_equal(oh_team_arrive(ranks[i / TIMES].team), ONEHOP_OK);
     for (int i = 0; i < COUNT * TIMES; i++)
-        assert_int_equal(oh_bootstrap_wait(ranks[i / TIMES].bootstrap), ONEHOP_OK);
+        assert_int_equal(oh_team_wait(ranks[i / TIMES].team), ONEHOP_OK);
 }
 
 static onehop_status barrier(test_rank *self)
 {
-    OH_TRY(oh_bootstrap_arrive(self->bootstrap));
-    return oh_bootstrap_wait(self->bootstrap);
+    OH_TRY(oh_team_arrive(self->team));
+    return oh_team_wait(self->team);
 }
 
 static void await_change(test_rank *self, int departed)
 {
-    const oh_health *health = oh_bootstrap_health(self->bootstrap);
+    const oh_health *health = oh_team_health(self->team);
 
     for (int i = 0; i < 30000 && !(departed < 0 ? health->status : health->left[departed]); i++)
         usleep(1000);
@@ -145,7 +145,7 @@ static void assert_failed(test_rank *self, onehop_status status, int culprit, co
     int named;
 
     await_change(self, -1);
-    assert_int_equal(oh_bootstrap_status(self->bootstrap, &named), status);
+    assert_int_equal(oh_team_status(self->team, &named), status);
     assert_int_equal(named, culprit);
     assert_contains(onehop_last_error(), text);
 }
@@ -156,7 +156,7 @@ static void a_wait_that_times_out_names_the_absent_rank_everywhere(void **state)
     plan_ranks(3, 1);
     ranks[0].settings.timeout_ms = 700;
     join_ranks(3);
-    assert_int_equal(oh_bootstrap_arrive(ranks[1].bootstrap), ONEHOP_OK);
+    assert_int_equal(oh_team_arrive(ranks[1].team), ONEHOP_OK);
     assert_int_equal(barrier(&ranks[0]), ONEHOP_ERR_TIMEOUT);
     for (int rank = 0; rank < 3; rank++)
         assert_failed(&ranks[rank], ONEHOP_ERR_TIMEOUT, 2, "rank 2 did not enter a barrier");
@@ -172,8 +172,8 @@ static void after_any_rank_has_left_the_rest_still_relay_errors(void **state)
         join_on_hosts(3, 2);
         leave_rank(&ranks[first]);
         await_change(third, first);
-        assert_true(oh_bootstrap_health(third->bootstrap)->left[first]);
-        assert_int_equal(oh_bootstrap_status(third->bootstrap, NULL), ONEHOP_OK);
+        assert_true(oh_team_health(third->team)->left[first]);
+        assert_int_equal(oh_team_status(third->team, NULL), ONEHOP_OK);
 
         assert_int_equal(barrier(second), ONEHOP_ERR_PEER_LOST);
         assert_failed(third, ONEHOP_ERR_PEER_LOST, first, "destroyed its communicator");
@@ -186,7 +186,7 @@ static void finish_then_abort_and_leave(test_rank *self)
 {
     EXPECT(self, barrier(self) == ONEHOP_OK);
     if (self->rank == 1)
-        oh_bootstrap_fail(self->bootstrap, ONEHOP_ERR_ABORTED, 1, "enough");
+        oh_team_fail(self->team, ONEHOP_ERR_ABORTED, 1, "enough");
     EXPECT(self, barrier(self) == ONEHOP_ERR_ABORTED && !strcmp(onehop_last_error(), "enough"));
     leave_rank(self);
 }
@@ -204,9 +204,8 @@ static void only_the_first_error_counts(void **state)
 {
     (void)state;
     join_on_hosts(1, 1);
-    oh_bootstrap_fail(ranks[0].bootstrap, ONEHOP_ERR_CUDA, -1, "first");
-    assert_int_equal(oh_bootstrap_fail(ranks[0].bootstrap, ONEHOP_ERR_ABORTED, 0, "second"),
-                     ONEHOP_ERR_CUDA);
+    oh_team_fail(ranks[0].team, ONEHOP_ERR_CUDA, -1, "first");
+    assert_int_equal(oh_team_fail(ranks[0].team, ONEHOP_ERR_ABORTED, 0, "second"), ONEHOP_ERR_CUDA);
     assert_string_equal(onehop_last_error(), "first");
 }
 
@@ -223,18 +222,18 @@ static void hook(void *context)
         hook_saw_open_signal = true;
     hook_runs++;
     if (kernel_failed)
-        oh_bootstrap_fail(context, ONEHOP_ERR_MISMATCH, 1, "the kernel's error");
+        oh_team_fail(context, ONEHOP_ERR_MISMATCH, 1, "the kernel's error");
 }
 
 static void the_hook_runs_on_a_thread_that_takes_no_signal_until_it_is_removed(void **state)
 {
     (void)state;
     join_on_hosts(1, 1);
-    oh_bootstrap_watch(ranks[0].bootstrap, hook, ranks[0].bootstrap, 1);
+    oh_team_watch(ranks[0].team, hook, ranks[0].team, 1);
     assert_true(hook_runs >= 1);
     for (int i = 0; i < 30000 && hook_runs < 5; i++)
         usleep(1000);
-    oh_bootstrap_watch(ranks[0].bootstrap, NULL, NULL, 0);
+    oh_team_watch(ranks[0].team, NULL, NULL, 0);
     int runs = hook_runs;
     usleep(20000);
     assert_true(runs >= 5);
@@ -246,9 +245,9 @@ static void the_hook_gets_its_error_in_before_a_relayed_one(void **state)
 {
     (void)state;
     join_on_hosts(2, 1);
-    oh_bootstrap_watch(ranks[0].bootstrap, hook, ranks[0].bootstrap, 0);
+    oh_team_watch(ranks[0].team, hook, ranks[0].team, 0);
     kernel_failed = true;
-    oh_bootstrap_fail(ranks[1].bootstrap, ONEHOP_ERR_ABORTED, 1, "later");
+    oh_team_fail(ranks[1].team, ONEHOP_ERR_ABORTED, 1, "later");
     assert_failed(&ranks[0], ONEHOP_ERR_MISMATCH, 1, "the kernel's error");
 }
 

@@ -3,8 +3,8 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
-#include "bootstrap/interface.h"
-#include "bootstrap/meeting.h"
+#include "team/interface.h"
+#include "team/meeting.h"
 
 static void assert_all_fail(int count, onehop_status status, const char *one, const char *other)
 {
@@ -12,7 +12,7 @@ static void assert_all_fail(int count, onehop_status status, const char *one, co
         assert_contains(ranks[i].error, one);
         assert_contains(ranks[i].error, other);
         assert_int_equal(ranks[i].status, status);
-        assert_null(ranks[i].bootstrap);
+        assert_null(ranks[i].team);
     }
 }
 
@@ -62,8 +62,8 @@ static void rank_0_twice_on_one_tcp_port_fails_all(void **state)
 
 static oh_meeting *prepare_meeting(const test_rank *self)
 {
-    const oh_join join = {self->rank, self->world_size, self->address, &self->settings,
-                          self->terms};
+    const oh_join join = {self->rank,      self->world_size, self->address,
+                          &self->settings, self->terms,      0};
     oh_meeting *meeting = calloc(1, sizeof *meeting);
 
     if (!meeting || oh_place_find(&join, &meeting->place))
@@ -124,9 +124,8 @@ static void a_limit_on_joining_holds_where_calls_have_none(void **state)
     (void)state;
     plan_ranks(2, 1);
     ranks[0].settings.timeout_ms = ONEHOP_FOREVER;
-    oh_join_limit_ms = 50;
+    ranks[0].join_timeout_ms = 50;
     join_rank(&ranks[0]);
-    oh_join_limit_ms = 0;
     assert_int_equal(ranks[0].status, ONEHOP_ERR_TIMEOUT);
     assert_non_null(strstr(ranks[0].error, "rank 1"));
 }
@@ -155,7 +154,7 @@ static void join_many_times(test_rank *self)
         if (self->status)
             return;
         int mine = (int)(self - ranks) / 3 * 1000 + round;
-        EXPECT(self, !oh_bootstrap_all_gather(self->bootstrap, &mine, all, sizeof mine));
+        EXPECT(self, !oh_team_all_gather(self->team, &mine, all, sizeof mine));
         EXPECT(self, all[0] == mine && all[1] == mine && all[2] == mine);
         leave_rank(self);
     }

@@ -38,7 +38,7 @@ static void the_callers_float_mode_changes_no_bit_and_is_kept(void **state)
     create(RANKS, 0, ONEHOP_OK);
     for (onehop_dtype dtype = ONEHOP_F16; dtype < OH_DTYPE_COUNT; dtype++) {
         for (onehop_op op = 0; op < OH_OP_COUNT; op++) {
-            check_call((oh_shape){1000, OH_ALL_REDUCE, dtype, op, 0}, call_in_a_hostile_mode);
+            check_call((oh_shape){1000, OH_ALL_REDUCE, dtype, .op = op}, call_in_a_hostile_mode);
             for (int rank = 0; rank < RANKS; rank++)
                 assert_true(world[rank].mode_kept);
         }
@@ -89,7 +89,7 @@ static void both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps(void 
         setenv("ONEHOP_ALGORITHM", algorithms[i], 1);
         setenv("ONEHOP_FIRST_EPOCH", i ? "4294967295" : "4294967200", 1);
         create(RANKS, sysconf(_SC_PAGESIZE), ONEHOP_OK);
-        oh_backend_shm.path(world[0].comm->state, &(oh_shape){.count = i ? 1 : 1 << 20}, path);
+        oh_transport_shm.path(world[0].comm->state, &(oh_shape){.count = i ? 1 : 1 << 20}, path);
         assert_non_null(strstr(path, algorithms[i]));
         check_many_calls();
         destroy(state);
@@ -101,8 +101,8 @@ static void large_outputs_are_exact(void **state)
 {
     (void)state;
     create(RANKS, 0, ONEHOP_OK);
-    for (oh_collective collective = 0; collective < OH_RMSNORM; collective++)
-        check_call((oh_shape){(1 << 19) + 9, collective, ONEHOP_U64, ONEHOP_SUM, 0}, call);
+    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++)
+        check_call((oh_shape){(1 << 19) + 9, collective, ONEHOP_U64, .op = ONEHOP_SUM}, call);
 }
 
 /* An argument is a glob of the tests to run. */

@@ -64,7 +64,7 @@ static void sums_are_exact_between_ordinary_trades_while_the_epoch_wraps(void **
         on_every_rank(add_many_times, ONEHOP_OK);
         const uint32_t epoch = shm_of(0)->epoch;
         for (onehop_dtype dtype = 0; dtype < OH_DTYPE_COUNT; dtype++)
-            check_call((oh_shape){COUNT + dtype, OH_ALL_REDUCE, dtype, dtype % OH_OP_COUNT, 0},
+            check_call((oh_shape){COUNT + dtype, OH_ALL_REDUCE, dtype, .op = dtype % OH_OP_COUNT},
                        call);
         assert_int_equal(shm_of(0)->epoch, epoch); /* which shows that the hubs ran them */
         destroy(state);

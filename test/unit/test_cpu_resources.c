@@ -29,7 +29,7 @@ static void check_large_calls(char *const buffers[2], size_t bytes)
         for (int rank = 0; rank < 2; rank++) {
             char *own = buffers[rank] + rank * bytes / 2;
             world[rank].shape = (oh_shape){collective == OH_ALL_REDUCE ? bytes : bytes / 2,
-                                           collective, ONEHOP_U8, ONEHOP_SUM, 0};
+                                           collective, ONEHOP_U8, .op = ONEHOP_SUM};
             world[rank].send = collective == OH_ALL_GATHER ? own : buffers[rank];
             world[rank].recv = collective == OH_REDUCE_SCATTER ? own : buffers[rank];
         }

@@ -89,7 +89,7 @@ static double count_traffic(oh_collective collective)
     for (size_t i = 0; i < sizeof send / sizeof *send; i++)
         send[i] = i;
     for (int rank = 0; rank < world_size; rank++) {
-        world[rank].shape = (oh_shape){count, collective, ONEHOP_U32, ONEHOP_SUM, 0};
+        world[rank].shape = (oh_shape){count, collective, ONEHOP_U32, .op = ONEHOP_SUM};
         world[rank].send = (char *)(send + rank);
         world[rank].recv = malloc(recv_count * oh_dtype_bytes(ONEHOP_U32));
     }

@@ -39,9 +39,12 @@ static void two_shot_starts_within_what_other_libraries_have_found(void **state)
 static void published_wins_are_ours_and_published_losses_are_not(void **state)
 {
     (void)state;
-    assert_in_range(fit(4, 70, OH_LINK_PCIE).fallback_bytes[OH_ALL_REDUCE], 4 * KIB + 1, 119 * KIB);
-    assert_in_range(fit(8, 100, OH_LINK_NVSWITCH).fallback_bytes[OH_ALL_GATHER], 40 * KIB, 2 * MIB);
-    assert_in_range(fit(8, 90, OH_LINK_NVSWITCH).fallback_bytes[OH_ALL_REDUCE], 256 * KIB, 8 * MIB);
+    assert_in_range(fit(4, 70, OH_LINK_PCIE).fallback_bytes[OH_LIMIT_ALL_REDUCE], 4 * KIB + 1,
+                    119 * KIB);
+    assert_in_range(fit(8, 100, OH_LINK_NVSWITCH).fallback_bytes[OH_LIMIT_GATHER], 40 * KIB,
+                    2 * MIB);
+    assert_in_range(fit(8, 90, OH_LINK_NVSWITCH).fallback_bytes[OH_LIMIT_ALL_REDUCE], 256 * KIB,
+                    8 * MIB);
 }
 
 static void a_row_of_7168_bf16_is_ours_wherever_nvlink_joins_the_ranks(void **state)
@@ -49,7 +52,7 @@ static void a_row_of_7168_bf16_is_ours_wherever_nvlink_joins_the_ranks(void **st
     (void)state;
     for (int ranks = 2; ranks <= ONEHOP_MAX_RANKS; ranks++) {
         oh_limits limits = fit(ranks, 100, OH_LINK_FABRIC);
-        for (int collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
+        for (int collective = 0; collective < OH_LIMITS; collective++)
             assert_in_range(limits.fallback_bytes[collective], 14 * KIB + 1, 64 * MIB);
     }
 }
@@ -58,13 +61,14 @@ static void a_worse_or_unknown_link_never_keeps_more(void **state)
 {
     (void)state;
     for (int ranks = 2; ranks <= 8; ranks++) {
-        const size_t nvlink = fit(ranks, 80, OH_LINK_NVLINK).fallback_bytes[OH_ALL_REDUCE];
-        const size_t pcie = fit(ranks, 80, OH_LINK_PCIE).fallback_bytes[OH_ALL_REDUCE];
+        const size_t nvlink = fit(ranks, 80, OH_LINK_NVLINK).fallback_bytes[OH_LIMIT_ALL_REDUCE];
+        const size_t pcie = fit(ranks, 80, OH_LINK_PCIE).fallback_bytes[OH_LIMIT_ALL_REDUCE];
 
-        assert_true(fit(ranks, 80, OH_LINK_NVSWITCH).fallback_bytes[OH_ALL_REDUCE] > nvlink);
+        assert_true(fit(ranks, 80, OH_LINK_NVSWITCH).fallback_bytes[OH_LIMIT_ALL_REDUCE] > nvlink);
         assert_true(nvlink > pcie);
-        assert_int_equal(fit(ranks, 80, OH_LINK_UNKNOWN).fallback_bytes[OH_ALL_REDUCE], pcie);
-        assert_in_range(fit(ranks, 80, OH_LINK_HOST).fallback_bytes[OH_ALL_REDUCE], 1, pcie - 1);
+        assert_int_equal(fit(ranks, 80, OH_LINK_UNKNOWN).fallback_bytes[OH_LIMIT_ALL_REDUCE], pcie);
+        assert_in_range(fit(ranks, 80, OH_LINK_HOST).fallback_bytes[OH_LIMIT_ALL_REDUCE], 1,
+                        pcie - 1);
     }
 }
 
@@ -75,7 +79,7 @@ static void nothing_is_ours_without_a_link_or_on_many_pcie_ranks(void **state)
 
     (void)state;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
-        for (oh_collective collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++)
+        for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++)
             assert_int_equal(oh_choose_path(&cases[i], &(oh_shape){.collective = collective}),
                              ONEHOP_PATH_NCCL);
 }
@@ -94,25 +98,27 @@ static void each_limit_is_exact_and_has_its_reason(void **state)
         onehop_path path;
         const char *says;
     } cases[] = {
-        {{512, OH_ALL_REDUCE, ONEHOP_BF16, ONEHOP_SUM, 0},
+        {{512, OH_ALL_REDUCE, ONEHOP_BF16, .op = ONEHOP_SUM},
          ONEHOP_PATH_ONE_SHOT,
          "one shot up to 1 KiB"},
-        {{513, OH_ALL_REDUCE, ONEHOP_BF16, ONEHOP_SUM, 0},
+        {{513, OH_ALL_REDUCE, ONEHOP_BF16, .op = ONEHOP_SUM},
          ONEHOP_PATH_TWO_SHOT,
          "two shots above 1 KiB"},
-        {{2047, OH_ALL_REDUCE, ONEHOP_F16, ONEHOP_SUM, 0}, ONEHOP_PATH_TWO_SHOT, "below 4 KiB"},
-        {{2048, OH_ALL_REDUCE, ONEHOP_F16, ONEHOP_SUM, 0},
+        {{2047, OH_ALL_REDUCE, ONEHOP_F16, .op = ONEHOP_SUM}, ONEHOP_PATH_TWO_SHOT, "below 4 KiB"},
+        {{2048, OH_ALL_REDUCE, ONEHOP_F16, .op = ONEHOP_SUM},
          ONEHOP_PATH_NCCL,
          "from 4 KiB on, by a basis"},
-        {{255, OH_ALL_REDUCE, ONEHOP_F32, ONEHOP_MAX, 0}, ONEHOP_PATH_ONE_SHOT, "below 1 KiB"},
-        {{256, OH_ALL_REDUCE, ONEHOP_I32, ONEHOP_SUM, 0}, ONEHOP_PATH_NCCL, "from 1 KiB on"},
-        {{2047, OH_ALL_GATHER, ONEHOP_U8, ONEHOP_SUM, 0}, ONEHOP_PATH_ONE_SHOT, "2 KiB per rank"},
-        {{2048, OH_ALL_GATHER, ONEHOP_F8E4M3, ONEHOP_SUM, 0}, ONEHOP_PATH_NCCL, "2 KiB per rank"},
-        {{128, OH_REDUCE_SCATTER, ONEHOP_F32, ONEHOP_SUM, 0}, ONEHOP_PATH_NCCL, "512 B per rank"},
-        {{MIB, OH_ALL_REDUCE, ONEHOP_F8E5M2, ONEHOP_SUM, 0},
+        {{255, OH_ALL_REDUCE, ONEHOP_F32, .op = ONEHOP_MAX}, ONEHOP_PATH_ONE_SHOT, "below 1 KiB"},
+        {{256, OH_ALL_REDUCE, ONEHOP_I32, .op = ONEHOP_SUM}, ONEHOP_PATH_NCCL, "from 1 KiB on"},
+        {{2047, OH_ALL_GATHER, ONEHOP_U8, .op = ONEHOP_SUM}, ONEHOP_PATH_ONE_SHOT, "2 KiB per rank"},
+        {{2048, OH_ALL_GATHER, ONEHOP_F8E4M3, .op = ONEHOP_SUM}, ONEHOP_PATH_NCCL, "2 KiB per rank"},
+        {{128, OH_REDUCE_SCATTER, ONEHOP_F32, .op = ONEHOP_SUM}, ONEHOP_PATH_NCCL, "512 B per rank"},
+        {{MIB, OH_ALL_REDUCE, ONEHOP_F8E5M2, .op = ONEHOP_SUM},
          ONEHOP_PATH_TWO_SHOT,
          "this NCCL lacks"},
-        {{MIB, OH_RMSNORM, ONEHOP_BF16, ONEHOP_SUM, 8}, ONEHOP_PATH_TWO_SHOT, "above 1 KiB, by"},
+        {{MIB, OH_ALL_REDUCE, ONEHOP_BF16, .hidden_size = 8},
+         ONEHOP_PATH_TWO_SHOT,
+         "above 1 KiB, by"},
     };
 
     (void)state;

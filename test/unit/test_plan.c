@@ -164,10 +164,10 @@ static void check_plain_calls(const oh_geometry *geometry, size_t bytes, uint32_
             for (size_t count = edges[i] * factors[j] - 1; count <= edges[i] * factors[j] + 1;
                  count++)
                 for (oh_collective kind = OH_ALL_REDUCE; kind <= OH_REDUCE_SCATTER; kind++) {
-                    check_both_algorithms(geometry, (oh_shape){count, kind, ONEHOP_U8, 0, 0},
+                    check_both_algorithms(geometry, (oh_shape){count, kind, ONEHOP_U8, .op = 0},
                                           check_plain);
-                    check_both_algorithms(geometry, (oh_shape){count / 2, kind, ONEHOP_BF16, 0, 0},
-                                          check_plain);
+                    check_both_algorithms(
+                        geometry, (oh_shape){count / 2, kind, ONEHOP_BF16, .op = 0}, check_plain);
                 }
 }
 
@@ -186,9 +186,10 @@ static void check_norms(const oh_geometry *geometry, size_t bytes, uint32_t max_
     for (size_t i = 0; i < LENGTH(hidden_sizes); i++)
         for (size_t j = 0; j < LENGTH(row_counts); j++)
             for (size_t k = 0; k < LENGTH(dtypes); k++)
-                check_both_algorithms(
-                    geometry, (oh_shape){row_counts[j], OH_RMSNORM, dtypes[k], 0, hidden_sizes[i]},
-                    check_rows);
+                check_both_algorithms(geometry,
+                                      (oh_shape){row_counts[j], OH_ALL_REDUCE, dtypes[k],
+                                                 .hidden_size = hidden_sizes[i]},
+                                      check_rows);
 }
 
 static void every_row_has_lanes_of_its_own_and_room_in_them(void **state)
@@ -200,7 +201,7 @@ static void every_row_has_lanes_of_its_own_and_room_in_them(void **state)
 /* The product never falls as the count grows, so the two ends of each shard size prove it all. */
 static void dividing_by_shard_factor_is_exact_in_the_largest_buffer(void **state)
 {
-    const oh_shape shape = {MIB, OH_ALL_REDUCE, ONEHOP_F32, ONEHOP_SUM, 0};
+    const oh_shape shape = {MIB, OH_ALL_REDUCE, ONEHOP_F32, .op = ONEHOP_SUM};
 
     (void)state;
     for (uint32_t world_size = 1; world_size <= ONEHOP_MAX_RANKS; world_size++) {

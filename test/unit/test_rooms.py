@@ -1,35 +1,36 @@
-"""Includes go one way: adapter, api, plan, back end, kernel. docs/architecture.md has the rooms."""
+"""Includes go one way: adapter, core, plan, back end, kernel. docs/architecture.md has the rooms."""
 
+import graphlib
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SEARCHED = [ROOT, ROOT / "include", ROOT / "host", ROOT / "kernels/gpu"]
-BACK_END = "host/backend host/bootstrap host/base"
-PROGRAM = "host/api host/plan host/topo host/driver host/backend/cuda " + BACK_END
+BACK_END = "host/transport host/team host/base"
+PROGRAM = "host/core host/plan host/topo host/driver host/transport/cuda " + BACK_END
 
-# What a room may include, beside itself and the public header. A folder is in the longest name here
+# What a room may include, beside itself, the public header and core/call.h.
+# A folder is in the longest name here
 # that it starts with.
 MAY_INCLUDE = {
     "include": "",
     "examples": "",
     "host/base": "",
     "host/driver": "host/base",
-    "host/bootstrap": "host/base",
+    "host/team": "host/base",
     "host/topo": "host/driver host/base",
     "host/plan": "host/topo kernels/gpu host/base",
-    "host/backend": "host/plan host/bootstrap host/base",
-    "host/backend/shm": "kernels/cpu " + BACK_END,
-    "host/backend/cuda": "kernels/gpu host/plan host/topo host/driver " + BACK_END,
-    "host/backend/nccl": "kernels/gpu host/driver " + BACK_END,
-    "host/api": "host/plan " + BACK_END,
-    "host/adapter": "host/driver host/base",
-    "host/adapter/nccl": "host/adapter host/driver host/base",
-    "host/adapter/torch": "host/adapter host/driver host/base",
+    "host/transport": "host/plan host/team host/base",
+    "host/transport/shm": "kernels/cpu " + BACK_END,
+    "host/transport/cuda": "kernels/gpu host/plan host/topo host/driver " + BACK_END,
+    "host/transport/nccl": "kernels/gpu host/driver " + BACK_END,
+    "host/core": "host/plan host/driver " + BACK_END,
+    "host/adapter/nccl": "host/core host/driver host/base",
+    "host/adapter/torch": "host/core host/driver host/base",
     "kernels/cpu": "host/base",
     "kernels/gpu": "",
     "tools": PROGRAM,
-    "bench": "tools host/backend/shm kernels/cpu kernels/gpu " + PROGRAM,
+    "bench": "tools host/transport/shm kernels/cpu kernels/gpu " + PROGRAM,
 }
 
 
@@ -52,8 +53,16 @@ def test_no_room_includes_one_that_it_may_not():
     wrong = [
         f"{path.relative_to(ROOT)} includes {target.relative_to(ROOT)}"
         for path, target in found
-        if room_of(target)
+        if target != ROOT / "host/core/call.h"
+        and room_of(target)
         not in (room_of(path), "include", *MAY_INCLUDE.get(room_of(path), "").split())
     ]
     assert len(found) > 100
     assert wrong == []
+
+
+def test_no_files_include_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter()
+    for path, target in includes():
+        order.add(path, target)
+    assert len(list(order.static_order())) > 100  # raises CycleError, which names the files

@@ -162,13 +162,13 @@ static onehop_status run_step(const probe_team *team, const int *partners)
     probe_pair ours = {.a = MIN(team->rank, partner), .b = MAX(team->rank, partner)};
 
     if (partner > team->rank)
-        OH_TRY(probe_make_address(!oh_bootstrap_same_host(team->bootstrap, partner), address));
-    OH_TRY(oh_bootstrap_all_gather(team->bootstrap, address, addresses, sizeof address));
+        OH_TRY(probe_make_address(!oh_team_same_host(team->team, partner), address));
+    OH_TRY(oh_team_all_gather(team->team, address, addresses, sizeof address));
     if (partner != NOBODY) {
         ours.link = link_to_check(findings, ours.a, ours.b);
         check_pair(team, addresses[ours.a], &ours);
     }
-    OH_TRY(oh_bootstrap_all_gather(team->bootstrap, &ours, ends, sizeof ours));
+    OH_TRY(oh_team_all_gather(team->team, &ours, ends, sizeof ours));
     for (int b = 0; b < findings->count; b++) {
         int a = partners[b];
         if (a != NOBODY && a < b)

@@ -44,20 +44,20 @@ static void fill_rows(bool has_rmsnorm, probe_paths *paths)
 {
     const oh_limits *limits = &paths->routes.limits;
 
-    for (oh_collective collective = 0; collective < OH_PLAIN_COLLECTIVES; collective++) {
+    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++) {
         const oh_shape other = {.collective = collective, .dtype = ONEHOP_I8};
         probe_row row = {collective, false,
                          oh_is_sharded(collective) ? SIZE_MAX : limits->one_shot_bytes,
-                         limits->fallback_bytes[collective]};
+                         limits->fallback_bytes[collective], false};
 
         paths->rows[paths->row_count++] = row;
         if (oh_fallback_bytes(limits, &other) != row.fallback_bytes)
             paths->rows[paths->row_count++] = (probe_row){collective, true, row.one_shot_bytes,
-                                                          oh_fallback_bytes(limits, &other)};
+                                                          oh_fallback_bytes(limits, &other), false};
     }
     if (has_rmsnorm)
         paths->rows[paths->row_count++] =
-            (probe_row){OH_RMSNORM, false, limits->one_shot_bytes, SIZE_MAX};
+            (probe_row){OH_ALL_REDUCE, false, limits->one_shot_bytes, SIZE_MAX, true};
 }
 
 static void find_cpu_paths(const oh_settings *settings, const probe_findings *findings,

@@ -157,8 +157,8 @@ static void print_row(const probe_row *row, bool falls_back)
                                                               : top;
     cell fallback = ours == SIZE_MAX ? none : ours ? bound("from", ours) : any;
 
-    print_columns(row->general ? "  other types and ops" : oh_collective_name(row->collective),
-                  one_shot.text, two_shot.text, falls_back ? fallback.text : NULL);
+    print_columns(row->general ? "  other types and ops" : probe_row_name(row), one_shot.text,
+                  two_shot.text, falls_back ? fallback.text : NULL);
 }
 
 static void print_paths(const probe_paths *paths)

@@ -16,16 +16,16 @@ static onehop_status join(probe_team *team, int count, const char *address, bool
     patient = *team->settings;
     if (patient.timeout_ms != ONEHOP_FOREVER)
         patient.timeout_ms *= WAITS_PER_STEP;
-    const oh_join request = {team->rank, count, address, &patient,
-                             check ? "onehop-probe --check" : "onehop-probe"};
-    return oh_bootstrap_join(&request, &team->bootstrap);
+    const oh_join request = {
+        team->rank, count, address, &patient, check ? "onehop-probe --check" : "onehop-probe", 0};
+    return oh_team_join(&request, &team->team);
 }
 
 static onehop_status agree(const probe_team *team, onehop_status mine)
 {
     onehop_status agreed = ONEHOP_OK;
 
-    OH_TRY(oh_bootstrap_agree(team->bootstrap, mine, &agreed));
+    OH_TRY(oh_team_agree(team->team, mine, &agreed));
     return agreed;
 }
 
@@ -71,7 +71,7 @@ static onehop_status run_local_rank(void *argument, int rank)
     OH_TRY(join(&team, job->findings->count, job->address, job->options->check));
     /* After a failure the exit closes it, so that the peers' failures come after ours. */
     OH_TRY(work(&team, job->options->check));
-    oh_bootstrap_close(team.bootstrap);
+    oh_team_close(team.team);
     return ONEHOP_OK;
 }
 
@@ -80,7 +80,7 @@ void probe_run_here(const probe_options *options, const oh_settings *settings,
 {
     local_job job = {options, settings, findings, ""};
 
-    if (oh_bootstrap_local_address(job.address) ||
+    if (oh_team_local_address(job.address) ||
         oh_run_children(run_local_rank, &job, findings->count))
         PUT(findings->stopped, "%s", onehop_last_error());
 }
@@ -98,7 +98,7 @@ static onehop_status introduce(const probe_team *team, const probe_options *opti
     OH_TRY(probe_survey_host(team->settings, &team->findings->survey));
     OH_TRY(probe_choose_gpus(survey, options->gpus, chosen, &count));
     for (int peer = team->rank - 1; peer >= 0; peer--) {
-        if (oh_bootstrap_same_host(team->bootstrap, peer)) {
+        if (oh_team_same_host(team->team, peer)) {
             local_rank++;
             first = peer;
         }
@@ -125,7 +125,7 @@ static onehop_status meet(const probe_team *team, const probe_options *options,
     probe_member self = {0};
 
     OH_TRY(agree(team, introduce(team, options, launcher, &self)));
-    OH_TRY(oh_bootstrap_all_gather(team->bootstrap, &self, findings->members, sizeof self));
+    OH_TRY(oh_team_all_gather(team->team, &self, findings->members, sizeof self));
     findings->launched = true;
     findings->count = launcher->world_size;
     for (int rank = 0; rank < findings->count; rank++)
@@ -141,7 +141,7 @@ static onehop_status meet(const probe_team *team, const probe_options *options,
         PUT(findings->survey.no_nccl, "%s", onehop_last_error());
     probe_find_access(findings, team->rank);
     self = findings->members[team->rank];
-    OH_TRY(oh_bootstrap_all_gather(team->bootstrap, &self, findings->members, sizeof self));
+    OH_TRY(oh_team_all_gather(team->team, &self, findings->members, sizeof self));
     probe_label_members(findings);
     return ONEHOP_OK;
 }
@@ -158,6 +158,6 @@ onehop_status probe_run_launched(const probe_options *options, const oh_settings
     onehop_status status = meet(&team, options, launcher);
     if (!status && work(&team, options->check))
         PUT(findings->stopped, "%s", onehop_last_error());
-    oh_bootstrap_close(team.bootstrap);
+    oh_team_close(team.team);
     return status;
 }

@@ -3,14 +3,14 @@
 #ifndef PROBE_TEAM_H
 #define PROBE_TEAM_H
 
-#include "bootstrap/bootstrap.h"
-#include "bootstrap/launcher.h"
+#include "team/launcher.h"
+#include "team/team.h"
 #include "tools/probe/findings.h"
 #include "tools/probe/options.h"
 
 typedef struct {
     int rank;
-    oh_bootstrap *bootstrap;
+    oh_team *team;
     const oh_settings *settings;
     probe_findings *findings; /* all ranks come to have the same trials and pairs */
 } probe_team;

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "api/comm.h"
 #include "base/clock.h"
+#include "core/comm.h"
 #include "tools/probe/findings.h"
 
 static uint32_t expected(size_t position, int sample)

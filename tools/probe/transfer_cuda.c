@@ -2,7 +2,7 @@
  * enqueued before it ends, so the hosts' pace is not between the events. */
 #include <stdlib.h>
 
-#include "api/comm.h"
+#include "core/comm.h"
 #include "driver/cuda.h"
 #include "tools/capture.h"
 #include "tools/probe/transfer.h"

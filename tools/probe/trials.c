@@ -4,16 +4,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/comm.h"
+#include "core/comm.h"
 #include "tools/probe/team.h"
 
 #ifdef OH_WITH_CUDA
-#include "backend/cuda/sharing.h"
+#include "transport/cuda/sharing.h"
 #endif
 
 onehop_status probe_make_address(bool across_hosts, char address[ONEHOP_ADDRESS_BYTES])
 {
-    return across_hosts ? onehop_make_address(address) : oh_bootstrap_local_address(address);
+    return across_hosts ? onehop_make_address(address) : oh_team_local_address(address);
 }
 
 onehop_status probe_connect(const probe_team *team, onehop_config *config, unsigned modes,
@@ -150,7 +150,7 @@ static onehop_status try_mode(const probe_team *team, onehop_sharing mode)
 
     if (team->rank == 0)
         OH_TRY(probe_make_address(probe_count_hosts(findings) > 1, address));
-    OH_TRY(oh_bootstrap_all_gather(team->bootstrap, address, addresses, sizeof address));
+    OH_TRY(oh_team_all_gather(team->team, address, addresses, sizeof address));
     config.rank = team->rank;
     config.world_size = findings->count;
     config.address = addresses[0];

@@ -94,7 +94,7 @@ static const char *division_words(const probe_paths *paths)
     bool takes_any = false;
 
     for (int row = 0; row < paths->row_count; row++)
-        takes_any |= paths->rows[row].collective != OH_RMSNORM && paths->rows[row].fallback_bytes;
+        takes_any |= !paths->rows[row].is_rmsnorm && paths->rows[row].fallback_bytes;
     if (oh_is_too_old(paths->machine.architecture))
         return "onehop's kernels do not run on this model";
     if (!paths->row_count)

@@ -15,7 +15,14 @@ typedef struct {
     bool general;          /* any type and operation but a sum of bf16, fp16 or fp32 */
     size_t one_shot_bytes; /* up to this, one shot; above, two */
     size_t fallback_bytes; /* from this on, neither */
+    bool is_rmsnorm;
 } probe_row;
+
+static inline const char *probe_row_name(const probe_row *row)
+{
+    return oh_shape_name(
+        &(oh_shape){.collective = row->collective, .hidden_size = row->is_rmsnorm});
+}
 
 typedef struct {
     oh_machine machine;

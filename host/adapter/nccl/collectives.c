@@ -1,7 +1,7 @@
 /* The three collectives that may be ours. Whose a call is depends only on what all ranks share. */
 #include "adapter/nccl/group.h"
-#include "base/call.h"
 #include "base/log.h"
+#include "core/call.h"
 
 typedef enum { OURS, EMPTY, OPERATION, INVALID, CONFIGURED, DECLINED, CAUSES } cause;
 

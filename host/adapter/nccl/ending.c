@@ -10,7 +10,7 @@ int oh_member_poll(oh_member *member, int *state)
     bool owed = member->owed;
     int result = oh_real.CommGetAsyncError(member->handle, state);
     if (!result && *state == OH_NCCL_SUCCESS && owed) {
-        status = oh_order_end_any(&member->order);
+        status = oh_order_end_anywhere(member->order);
         member->owed = false;
     }
     pthread_mutex_unlock(&member->lock);
@@ -21,9 +21,9 @@ static int our_state(oh_member *member)
 {
     if (member->stage >= OH_CREATING)
         return OH_NCCL_IN_PROGRESS;
-    if (member->stage == OH_REFUSED)
+    if (member->stage == OH_SETUP_REFUSED)
         return oh_member_settle(member);
-    bool flushing = member->flushing && oh_order_is_running(&member->order);
+    bool flushing = member->flushing && oh_order_is_running(member->order);
     onehop_status status = member->stage == OH_ON ? onehop_comm_status(member->ours) : ONEHOP_OK;
     if (status)
         return oh_report(status);
@@ -56,12 +56,12 @@ void oh_member_cancel(oh_member *member)
     member->stage = OH_PLAIN;
     bool in_hand = member->busy || member->owed;
     if (member->owed) {
-        oh_order_end_any(&member->order);
+        oh_order_end_anywhere(member->order);
         member->owed = false;
     }
     pthread_cond_broadcast(&member->changed);
     pthread_mutex_unlock(&member->lock);
-    if (oh_member_has_kernels(member) && (in_hand || !oh_order_is_idle(&member->order)))
+    if (oh_member_has_kernels(member) && (in_hand || !oh_order_is_idle(member->order)))
         onehop_comm_abort(member->ours);
 }
 
@@ -70,7 +70,7 @@ int oh_member_flush(oh_member *member, int result)
     if (!oh_is_error(result) && oh_member_has_kernels(member)) {
         member->flushing = result == OH_NCCL_IN_PROGRESS;
         if (result == OH_NCCL_SUCCESS)
-            oh_order_drain(&member->order);
+            oh_order_drain(member->order);
     }
     member->flushers--;
     oh_members_reap();
@@ -94,7 +94,7 @@ static oh_member *find_settled(oh_nccl_comm comm)
     oh_member *member = oh_member_find(comm);
 
     oh_group_admit();
-    if (member && member->stage != OH_REFUSED)
+    if (member && member->stage != OH_SETUP_REFUSED)
         oh_member_ready(member);
     return member;
 }

@@ -78,7 +78,7 @@ static void launch_held(oh_group *self)
     for (oh_member *member = self->first; member; member = member->next_in_group) {
         bool is_ours = member->held_count;
         onehop_status status =
-            oh_order_begin(&member->order, is_ours && self->mixed, &member->launch);
+            oh_order_begin(member->order, is_ours && self->mixed, (void **)&member->launch);
         if (status && is_ours && !self->error)
             self->error = oh_report(status);
         turns = member->held_count > turns ? member->held_count : turns;
@@ -162,6 +162,6 @@ int ncclGroupSimulateEnd(void *estimate)
         return OH_NCCL_SUCCESS;
     for (oh_member *member = self->first; member; member = member->next_in_group)
         for (size_t i = 0; i < member->held_count; i++)
-            oh_request_pass(&member->held[i], member->handle, member->order.streams[0]);
+            oh_request_pass(&member->held[i], member->handle, member->order->streams[0]);
     return finish(self, oh_real.GroupSimulateEnd(estimate));
 }

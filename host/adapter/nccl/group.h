@@ -58,7 +58,7 @@ OH_INLINE void oh_group_open(oh_group *self)
 
 OH_INLINE onehop_status oh_group_enlist(oh_group *self, oh_member *member, CUstream stream)
 {
-    OH_TRY(oh_order_add(&member->order, stream));
+    OH_TRY(oh_order_add(member->order, stream));
     oh_member_use(member, true);
     if (!self->depth || member->grouped)
         return ONEHOP_OK;
@@ -81,7 +81,7 @@ OH_INLINE int oh_group_release(oh_member *member, int result)
     if (result == OH_NCCL_IN_PROGRESS) {
         member->owed = true;
     } else {
-        onehop_status status = oh_order_end(&member->order);
+        onehop_status status = oh_order_end(member->order);
         result = status && !result ? oh_report(status) : result;
     }
     /* Another thread's abort leaves the freeing to this one. */
@@ -98,7 +98,7 @@ OH_INLINE int oh_group_run(oh_group *self, oh_member *member, oh_request request
     onehop_status status = oh_group_enlist(self, member, stream);
 
     if (!self->depth) {
-        status = oh_order_begin(&member->order, false, &stream);
+        status = oh_order_begin(member->order, false, (void **)&stream);
         status = status ? status : oh_request_launch(&request, member->ours, stream);
         return oh_group_release(member, status ? oh_report(status) : OH_NCCL_SUCCESS);
     }
@@ -134,7 +134,7 @@ OH_INLINE int oh_pass_begin(oh_group *self, oh_member *member, CUstream stream)
     if (self->depth)
         member->has_passed = true;
     else
-        oh_order_begin(&member->order, false, &stream);
+        oh_order_begin(member->order, false, (void **)&stream);
     return OH_NCCL_SUCCESS;
 }
 

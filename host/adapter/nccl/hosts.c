@@ -83,8 +83,8 @@ onehop_status oh_hosts_share_address(oh_member *member, int size, onehop_status 
     if (mine.status)
         snprintf(mine.text, sizeof mine.text, "%s", onehop_last_error());
 
-    OH_TRY(oh_order_open(&member->order, member->device));
-    OH_TRY(oh_cuda_enter(member->order.context, &mode));
+    OH_TRY(oh_order_open(member->device, &member->order));
+    OH_TRY(oh_cuda_enter(member->order->context, &mode));
     status = gather(member, size, &mine, &space);
     if (!status)
         status = read_cards(space.cards, size, address);

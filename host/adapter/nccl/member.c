@@ -166,13 +166,11 @@ static void discard(oh_member *member)
     pthread_mutex_unlock(&member->lock);
     oh_roll_leave(&member->roll);
     if (member->ours) {
-        oh_cuda_has_drained = oh_order_drain(&member->order);
+        oh_order_drain(member->order);
         log_counts(member);
-        oh_log_has_counts = true;
         onehop_comm_destroy(member->ours);
-        oh_cuda_has_drained = oh_log_has_counts = false;
     }
-    oh_order_close(&member->order);
+    oh_order_close(member->order);
     pthread_cond_destroy(&member->changed);
     pthread_mutex_destroy(&member->lock);
     free(member->held);

@@ -7,15 +7,15 @@
 
 #include "adapter/nccl/request.h"
 #include "adapter/nccl/roll.h"
-#include "adapter/order.h"
-#include "base/call.h"
+#include "core/call.h"
+#include "core/order.h"
 
 typedef enum {
-    OH_ON,       /* qualifying calls are ours */
-    OH_PLAIN,    /* every call is NCCL's */
-    OH_REFUSED,  /* ONEHOP_FALLBACK=never, and our set-up failed */
-    OH_CREATING, /* NCCL has not yet reported success */
-    OH_JOINING   /* it has, and our set-up is running */
+    OH_ON,            /* qualifying calls are ours */
+    OH_PLAIN,         /* every call is NCCL's */
+    OH_SETUP_REFUSED, /* ONEHOP_FALLBACK=never, and our set-up failed */
+    OH_CREATING,      /* NCCL has not yet reported success */
+    OH_JOINING        /* it has, and our set-up is running */
 } oh_stage;
 
 /* What waits for the end of the outermost group, in this order. */
@@ -34,7 +34,7 @@ typedef struct oh_member {
     onehop_comm *ours;
     _Atomic uint64_t passed; /* of the three collectives, those that went to NCCL */
     unsigned explained;      /* a bit for each kind of them that has been logged */
-    oh_order order;
+    oh_order *order;
     oh_known known[ONEHOP_REDUCE_SCATTER + 1][OH_DTYPE_COUNT][OH_OP_COUNT];
 
     /* In a thread's open group */

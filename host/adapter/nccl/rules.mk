@@ -7,7 +7,7 @@
 ifneq ($(NVCC),)
 DROP_IN         := $(BUILD)/lib/libonehop-nccl.so
 DROP_IN_BY_PATH := $(BUILD)/lib/libonehop-nccl-path.so
-DROP_IN_OBJECTS := $(call objects,$(wildcard host/adapter/*.c host/adapter/nccl/*.c))
+DROP_IN_OBJECTS := $(call objects,$(wildcard host/adapter/nccl/*.c))
 NCCL_NAME_ONLY  := $(BUILD)/obj/host/adapter/nccl/name-only.so
 ADAPTERS        += $(DROP_IN) $(DROP_IN_BY_PATH)
 

@@ -73,14 +73,13 @@ static onehop_status create(oh_member *member, onehop_config *config, onehop_com
      * join has failed on the way, and the rest can go on with plain NCCL. */
     if (!oh_environment("ONEHOP_TIMEOUT")) {
         config->timeout_ms = ONEHOP_FOREVER;
-        oh_join_limit_ms = JOIN_LIMIT_MS;
+        config->join_timeout_ms = JOIN_LIMIT_MS;
     }
     config->fallback = member->strict ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DECLINE;
-    oh_log_has_counts = true;
     OH_TRY(onehop_comm_create(config, comm));
 
     /* A failure here fails the others' barrier. */
-    OH_TRY(member->order.latest ? ONEHOP_OK : oh_order_open(&member->order, config->device));
+    OH_TRY(member->order ? ONEHOP_OK : oh_order_open(config->device, &member->order));
     OH_TRY(onehop_barrier(*comm));
     OH_TRY(onehop_comm_info(*comm, &info));
     if (info.sharing != ONEHOP_SHARING_NONE)
@@ -129,12 +128,11 @@ static oh_stage join(oh_member *member, onehop_config *config, onehop_comm **com
         oh_members_count_at_exit();
         return OH_ON;
     }
-    oh_cuda_has_drained = true;
     onehop_comm_destroy(*comm);
     *comm = NULL;
     if (!member->cancelled)
         tell_of_failure(member);
-    return member->strict ? OH_REFUSED : OH_PLAIN;
+    return member->strict ? OH_SETUP_REFUSED : OH_PLAIN;
 }
 
 /* One look at NCCL's creation. Gives its state, and with success what onehop must know. */
@@ -209,7 +207,7 @@ int oh_setup_start(oh_member *member, int result)
         return result;
     }
     keep_reason(member, status);
-    member->stage = OH_REFUSED;
+    member->stage = OH_SETUP_REFUSED;
     member->working = false;
     return oh_report(status);
 }
@@ -220,7 +218,7 @@ static int wait_for_stage(oh_member *member)
     while (member->stage >= OH_CREATING && !member->cancelled)
         pthread_cond_wait(&member->changed, &member->lock);
     pthread_mutex_unlock(&member->lock);
-    if (member->stage != OH_REFUSED)
+    if (member->stage != OH_SETUP_REFUSED)
         return OH_NCCL_SUCCESS;
     oh_set_error("set-up failed, and may not fall back on plain NCCL: %s", member->reason);
     return oh_report(ONEHOP_ERR_SYSTEM);

@@ -41,10 +41,6 @@ static onehop_status connect_ranks(oh_handle *handle, onehop_config *config)
     OH_TRY(onehop_comm_info(handle->comm, &info));
     if (info.sharing == ONEHOP_SHARING_NONE)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the GPUs cannot share memory");
-#ifdef OH_WITH_CUDA
-    if (handle->device != ONEHOP_DEVICE_CPU)
-        return oh_order_open(&handle->order, handle->device);
-#endif
     return ONEHOP_OK;
 }
 
@@ -96,15 +92,7 @@ void oh_handle_close(oh_handle *handle)
         oh_handle_abort(handle);
         return;
     }
-    onehop_comm *comm = withdraw(handle);
-#ifdef OH_WITH_CUDA
-    oh_cuda_has_drained = handle->order.latest && oh_order_drain(&handle->order);
-    onehop_comm_destroy(comm);
-    oh_cuda_has_drained = false;
-    oh_order_close(&handle->order);
-#else
-    onehop_comm_destroy(comm);
-#endif
+    onehop_comm_destroy(withdraw(handle));
     pthread_mutex_unlock(&handle->busy);
 }
 
@@ -164,17 +152,11 @@ static onehop_status call(onehop_comm *comm, const oh_request *r, void *stream)
 static onehop_status enqueue(oh_handle *handle, const oh_request *request)
 {
     void *current = NULL;
-    CUstream stream;
 
     if (!oh_torch.get_current_cuda_stream ||
         oh_torch.get_current_cuda_stream(handle->device, &current))
         return oh_fail(ONEHOP_ERR_CUDA, "PyTorch has no stream on GPU %d", handle->device);
-    OH_TRY(oh_order_add(&handle->order, current));
-    onehop_status status = oh_order_begin(&handle->order, false, &stream);
-    if (!status)
-        status = call(handle->comm, request, stream);
-    onehop_status ended = oh_order_end(&handle->order);
-    return status ? status : ended;
+    return call(handle->comm, request, current);
 }
 #endif
 
@@ -229,15 +211,9 @@ void oh_handle_abort(oh_handle *handle)
 
 bool oh_handle_is_running(oh_handle *handle)
 {
-    bool running = false;
-
-#ifdef OH_WITH_CUDA
     pthread_mutex_lock(&lock);
-    running = handle->comm && handle->order.latest && oh_order_is_running(&handle->order);
+    const bool running = onehop_comm_is_busy(handle->comm);
     pthread_mutex_unlock(&lock);
-#else
-    (void)handle;
-#endif
     return running;
 }
 

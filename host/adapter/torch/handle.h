@@ -9,9 +9,6 @@
 #include <sys/types.h>
 
 #include "base/error.h"
-#ifdef OH_WITH_CUDA
-#include "adapter/order.h"
-#endif
 
 typedef struct {
     onehop_comm *comm;    /* NULL once closed */
@@ -21,9 +18,6 @@ typedef struct {
     int device, world_size;
     pid_t process;
     char label[128];
-#ifdef OH_WITH_CUDA
-    oh_order order;
-#endif
 } oh_handle;
 
 typedef struct {

@@ -92,6 +92,7 @@ FUNCTION(open)
                           &config.device, &timeout_ms, &every_size, &label))
         return NULL;
     config.timeout_ms = timeout_ms;
+    config.wait_hook = oh_signals_run_handlers;
     config.fallback = every_size ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DEFAULT;
     PyThreadState *thread = PyEval_SaveThread();
     onehop_status status = oh_handle_open(config, label, &handle);

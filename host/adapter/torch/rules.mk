@@ -5,8 +5,7 @@ PACKAGE         := $(BUILD)/python/onehop
 PACKAGE_PYTHON  ?= python3
 PACKAGE_SOURCES := $(wildcard host/adapter/torch/onehop/*.py* host/adapter/torch/onehop/py.typed)
 EXTENSION       := $(PACKAGE)/_native.abi3.so
-EXTENSION_OBJECTS := $(call objects,$(wildcard host/adapter/torch/*.c) \
-                         $(if $(NVCC),host/adapter/order.c))
+EXTENSION_OBJECTS := $(call objects,$(wildcard host/adapter/torch/*.c))
 IMPORTABLE      := $(PACKAGE_SOURCES:host/adapter/torch/onehop/%=$(PACKAGE)/%) $(EXTENSION)
 
 EXTENSION_FLAGS = -DPy_LIMITED_API=0x030a0000 -isystem \

@@ -1,7 +1,6 @@
 #include <Python.h>
 
 #include "adapter/torch/signals.h"
-#include "base/interrupt.h"
 
 static unsigned long main_thread_id;
 static struct {
@@ -21,8 +20,9 @@ bool oh_signals_keep(void)
     return true;
 }
 
-static bool run_handlers(void)
+int oh_signals_run_handlers(void *unused)
 {
+    (void)unused;
     if (!on_main_thread())
         return false;
     if (!kept.type) {
@@ -31,13 +31,12 @@ static bool run_handlers(void)
             oh_signals_keep();
         PyGILState_Release(state);
     }
-    return kept.type;
+    return kept.type != NULL;
 }
 
 void oh_signals_watch(unsigned long main_thread)
 {
     main_thread_id = main_thread;
-    oh_is_interrupted = run_handlers;
 }
 
 bool oh_signals_raise(void)

@@ -5,6 +5,9 @@
 
 #include <stdbool.h>
 
+/* A communicator's wait hook. */
+int oh_signals_run_handlers(void *unused);
+
 /* These need the interpreter's lock. */
 void oh_signals_watch(unsigned long main_thread);
 /* Takes the exception that is set, and keeps it; false, and leaves it, on any other thread. */

@@ -198,7 +198,7 @@ int main(void)
         comm = comm ? comm : comms[0];
     }
     ours = oh_member_find(comm)->ours;
-    context = oh_member_find(comm)->order.context;
+    context = oh_member_find(comm)->order->context;
     oh_cuda_table driver = oh_cu;
     oh_real_table nccl = oh_real;
 

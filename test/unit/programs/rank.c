@@ -1,4 +1,4 @@
-/* One rank, with the bootstrap alone. It joins as the environment says and prints what it learns.
+/* One rank, with the team alone. It joins as the environment says and prints what it learns.
  * Each argument is then a step:
  *
  *     again     leave, and join once more         hold      wait for a line on stdin
@@ -15,12 +15,12 @@
 #include <unistd.h>
 
 #include "base/descriptors.h"
-#include "bootstrap/bootstrap.h"
-#include "bootstrap/launcher.h"
+#include "team/launcher.h"
+#include "team/team.h"
 
 static oh_launcher launcher;
 static oh_settings settings;
-static oh_bootstrap *bootstrap;
+static oh_team *team;
 
 static void check(onehop_status status)
 {
@@ -33,8 +33,8 @@ static void check(onehop_status status)
 /* Prints every rank's ONEHOP_TEST_TAG, and the ranks whose descriptors arrived. */
 static void join(void)
 {
-    const oh_join request = {launcher.rank, launcher.world_size, getenv("ONEHOP_TEST_ADDRESS"),
-                             &settings, "a test"};
+    const oh_join request = {
+        launcher.rank, launcher.world_size, getenv("ONEHOP_TEST_ADDRESS"), &settings, "a test", 0};
     const char *given = getenv("ONEHOP_TEST_TAG");
     char tag = given ? given[0] : '-';
     char tags[ONEHOP_MAX_RANKS + 1] = "";
@@ -42,9 +42,9 @@ static void join(void)
     int fds[ONEHOP_MAX_RANKS];
     int memory = oh_descriptor_lift(memfd_create("test", MFD_CLOEXEC));
 
-    check(oh_bootstrap_join(&request, &bootstrap));
-    check(oh_bootstrap_all_gather(bootstrap, &tag, tags, 1));
-    check(oh_bootstrap_all_gather_fds(bootstrap, memory, fds));
+    check(oh_team_join(&request, &team));
+    check(oh_team_all_gather(team, &tag, tags, 1));
+    check(oh_team_all_gather_fds(team, memory, fds));
     for (int rank = 0; rank < launcher.world_size; rank++)
         reached[rank] = fds[rank] > STDERR_FILENO && !close(fds[rank]) ? 'y' : 'n';
     close(memory);
@@ -63,14 +63,13 @@ static void hold(void)
 static void take_step(const char *step)
 {
     if (!strcmp(step, "again")) {
-        oh_bootstrap_close(bootstrap);
+        oh_team_close(team);
         join();
     } else if (!strcmp(step, "barrier")) {
-        check(oh_bootstrap_arrive(bootstrap));
-        check(oh_bootstrap_wait(bootstrap));
+        check(oh_team_arrive(team));
+        check(oh_team_wait(team));
     } else if (!strcmp(step, "abort")) {
-        oh_bootstrap_fail(bootstrap, ONEHOP_ERR_ABORTED, launcher.rank, "rank %d gave up",
-                          launcher.rank);
+        oh_team_fail(team, ONEHOP_ERR_ABORTED, launcher.rank, "rank %d gave up", launcher.rank);
         _exit(0);
     } else if (!strcmp(step, "fork")) {
         if (fork() == 0) {
@@ -102,6 +101,6 @@ int main(int argc, char **argv)
     join();
     for (int i = 1; i < argc; i++)
         take_step(argv[i]);
-    oh_bootstrap_close(bootstrap);
+    oh_team_close(team);
     return 0;
 }

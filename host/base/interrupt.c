@@ -1,3 +1,0 @@
-#include "base/interrupt.h"
-
-bool (*oh_is_interrupted)(void);

@@ -1,0 +1,119 @@
+#include "core/call.h"
+
+#include <stdio.h>
+
+/* A public constant that has no row in its table does not compile. */
+#pragma GCC diagnostic error "-Wswitch"
+
+#define FIRST(first, ...) first
+#define NAME(constant, ...)                                                                        \
+    case ONEHOP_##constant:                                                                        \
+        return FIRST(__VA_ARGS__, 0);
+
+const char *oh_dtype_name(onehop_dtype dtype)
+{
+    switch (dtype) {
+        OH_EACH_DTYPE(NAME)
+    }
+    return "unknown";
+}
+
+const char *oh_op_name(onehop_op op)
+{
+    switch (op) {
+        OH_EACH_OP(NAME)
+    }
+    return "unknown";
+}
+
+const char *oh_collective_name(oh_collective collective)
+{
+    switch ((onehop_collective)collective) {
+        OH_EACH_COLLECTIVE(NAME)
+    }
+    return (unsigned)collective < OH_KINDS ? oh_traits_of(collective)->name : "unknown";
+}
+
+const char *oh_path_name(onehop_path path)
+{
+    switch (path) {
+    case ONEHOP_PATH_ONE_SHOT:
+        return "one-shot";
+    case ONEHOP_PATH_TWO_SHOT:
+        return "two-shot";
+    case ONEHOP_PATH_NCCL:
+        return "NCCL";
+    case ONEHOP_PATH_DECLINED:
+        return "declined";
+    }
+    return "unknown";
+}
+
+const char *oh_shape_name(const oh_shape *shape)
+{
+    if (shape->hidden_size)
+        return "all-reduce-rmsnorm";
+    return shape->parts ? "all-reduce-partials" : oh_collective_name(shape->collective);
+}
+
+/* Undoes oh_signature_of. An uneven call's count comes back as its checksum. */
+static oh_shape read_signature(oh_signature signature)
+{
+    const oh_collective collective = signature.count >> OH_COUNT_BITS & 15;
+    const uint32_t detail = signature.kind >> 14;
+    const uint32_t source = signature.kind >> 7;
+
+    return (oh_shape){
+        .count = signature.count & ((UINT64_C(1) << OH_COUNT_BITS) - 1),
+        .collective = collective,
+        .dtype = signature.kind & 15,
+        .op = signature.kind >> 4 & 7,
+        .hidden_size = collective == OH_ALL_REDUCE ? detail : 0,
+        .root = collective == OH_ALL_REDUCE ? 0 : detail,
+        .parts = (1 << (source & 7)) >> 1,
+        .parts_dtype = source >> 3 & 15,
+    };
+}
+
+static void describe(char *text, size_t size, int rank, oh_signature signature)
+{
+    const oh_shape shape = read_signature(signature);
+    char count[48];
+    char detail[32] = "";
+    char source[48] = "";
+
+    if (shape.collective == OH_REFUSED) {
+        snprintf(text, size, "rank %d had %s refused", rank, shape.count > 1 ? "calls" : "a call");
+        return;
+    }
+    if (shape.collective >= OH_COLLECTIVES) {
+        snprintf(text, size, "rank %d called %s", rank, oh_collective_name(shape.collective));
+        return;
+    }
+    const oh_traits *traits = oh_traits_of(shape.collective);
+    if (traits->is_uneven)
+        snprintf(count, sizeof count, "counts with the checksum %014zx", shape.count);
+    else
+        snprintf(count, sizeof count, "%s %zu", shape.hidden_size ? "rows" : "count", shape.count);
+    if (shape.hidden_size)
+        snprintf(detail, sizeof detail, ", hidden size %u", shape.hidden_size);
+    else if (traits->receiving == OH_TAKES_ROOTS)
+        snprintf(detail, sizeof detail, ", root %u", shape.root);
+    else if (traits->receiving == OH_REDUCES)
+        snprintf(detail, sizeof detail, ", %s", oh_op_name(shape.op));
+    if (shape.parts)
+        snprintf(source, sizeof source, ", %u %s parts", shape.parts,
+                 oh_dtype_name(shape.parts_dtype));
+    snprintf(text, size, "rank %d called %s (%s, %s%s%s)", rank, oh_shape_name(&shape), count,
+             oh_dtype_name(shape.dtype), detail, source);
+}
+
+void oh_describe_mismatch(char *text, size_t size, int rank, oh_signature ours, int peer,
+                          oh_signature theirs)
+{
+    char sides[2][208];
+
+    describe(sides[rank > peer], sizeof *sides, rank, ours);
+    describe(sides[rank <= peer], sizeof *sides, peer, theirs);
+    snprintf(text, size, "%s but %s", sides[0], sides[1]);
+}

@@ -1,0 +1,56 @@
+/* The inside of a communicator, for core/ and for the programs. */
+#ifndef OH_CORE_COMM_H
+#define OH_CORE_COMM_H
+
+#include "core/order.h"
+#include "transport/transport.h"
+
+typedef struct oh_held_call oh_held_call;
+
+struct onehop_comm {
+    const oh_transport *transport; /* NULL where the GPUs cannot share memory */
+    void *state;
+    const oh_transport *fallback; /* NULL unless calls go to NCCL */
+    void *fallback_state;
+    const oh_health *health;
+    oh_order *order; /* NULL on the CPU */
+    /* For paths.c. Written by one thread, read by any. */
+    _Atomic uint64_t made[OH_CALL_CLASSES][OH_PATHS];
+    _Atomic uint64_t external;
+    bool has_just_declined; /* so the external call that follows is counted already */
+    atomic_bool has_told_failure;
+    /* For group.c: this communicator's part of one thread's open group. */
+    struct {
+        oh_held_call *calls;
+        size_t count, capacity;
+        onehop_comm *next;
+        bool is_member, has_external;
+        void *launch_stream;
+    } group;
+    oh_world world;
+    char name[64]; /* for the log, or "" */
+    onehop_comm *next_logged;
+};
+
+/* fallback.c. Collective: creates the transport, and what takes the calls that it will not. */
+onehop_status oh_comm_connect(onehop_comm *comm, const oh_transport *transport);
+
+/* paths.c */
+void oh_log_first_use(const onehop_comm *comm, const oh_call *call) __attribute__((cold));
+/* Adds to the info's `calls` and `path_calls`. */
+void oh_count_calls(onehop_comm *comm, onehop_info *info);
+/* With ONEHOP_LOG=info, the counts are logged once: by oh_log_counts, or else when the process
+ * exits. */
+void oh_log_counts_at_exit(onehop_comm *comm);
+void oh_log_counts(onehop_comm *comm);
+
+/* Gives the count as it was. Only the calling thread writes it, so this needs no locked add. */
+static inline uint64_t oh_count_one(_Atomic uint64_t *count)
+{
+    const uint64_t before = atomic_load_explicit(count, memory_order_relaxed);
+
+    atomic_store_explicit(count, before + 1, memory_order_relaxed);
+    return before;
+}
+
+#endif

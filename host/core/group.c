@@ -1,0 +1,325 @@
+/* Enqueuing GPU calls: at once, or at the end of the thread's group. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/submit.h"
+
+/* A call, with copies of what it points to. */
+struct oh_held_call {
+    oh_call call;
+    union {
+        onehop_rmsnorm rmsnorm;
+        oh_uneven uneven;
+    };
+};
+
+typedef struct {
+    onehop_status status;
+    char message[OH_MESSAGE_BYTES];
+} failure;
+
+/* Each communicator queues its own calls, so a group is a list of communicators. The list outlives
+ * the group's end while the caller's external calls are still to come. */
+static _Thread_local struct {
+    int depth;
+    bool has_external;
+    onehop_comm *first, *last;
+    failure refusal;
+} group;
+
+static void keep_first(failure *first, onehop_status status)
+{
+    if (status && !first->status) {
+        first->status = status;
+        snprintf(first->message, sizeof first->message, "%s", onehop_last_error());
+    }
+}
+
+static onehop_status report(const failure *first)
+{
+    return first->status ? oh_fail(first->status, "%s", first->message) : ONEHOP_OK;
+}
+
+/* `held` is as for the fallback's `hold`. */
+OH_INLINE onehop_status launch(onehop_comm *comm, const oh_call *call, bool held)
+{
+    if (!oh_is_working(comm))
+        return onehop_comm_status(comm);
+    if (call->shape.collective == OH_BARRIER)
+        return oh_team_arrive(comm->world.team);
+    if (call->shape.collective != OH_REFUSED)
+        oh_count(comm, call);
+    if (oh_is_ours(call->path))
+        return oh_tell(comm, comm->transport->run(comm->state, call));
+    if (call->path == ONEHOP_PATH_DECLINED)
+        return ONEHOP_OK;
+    return oh_tell(comm,
+                   (held ? comm->fallback->hold : comm->fallback->run)(comm->fallback_state, call));
+}
+
+/* What stands in for a refused call. With no kernels and no NCCL there is nothing to keep in step.
+ */
+static oh_call refused_call(const onehop_comm *comm, void *stream)
+{
+    return (oh_call){.shape = {.collective = OH_REFUSED},
+                     .path = comm->transport ? ONEHOP_PATH_ONE_SHOT : comm->world.routes.fallback,
+                     .stream = stream};
+}
+
+/* The peers make a call that this rank cannot, and would take its next one for it. But a spoiled
+ * capture is thrown away whole, and streams in different captures are a fault of the arguments. */
+static onehop_status fail_to_order(onehop_comm *comm, onehop_status status)
+{
+    if (status == ONEHOP_ERR_ARGUMENT)
+        return status;
+    oh_team_fail(comm->world.team, status, comm->world.rank, "rank %d could not launch a call: %s",
+                 comm->world.rank, onehop_last_error());
+    return onehop_comm_status(comm);
+}
+
+/* Empties the list. Each stream now waits for the calls that were launched for it, unless
+ * onehop_external_end will see to that. */
+static onehop_status disband(void)
+{
+    failure first = {.status = ONEHOP_OK};
+
+    for (onehop_comm *comm; (comm = group.first);) {
+        group.first = comm->group.next;
+        if (comm->order && !comm->group.has_external)
+            keep_first(&first, oh_order_end(comm->order));
+        comm->group.is_member = comm->group.has_external = false;
+        comm->group.count = 0;
+    }
+    group.has_external = false;
+    return report(&first);
+}
+
+/* `stream` is NULL for a barrier, which has none. */
+static onehop_status enlist(onehop_comm *comm, void *const *stream)
+{
+    if (!comm->group.is_member) {
+        comm->group.is_member = true;
+        comm->group.next = NULL;
+        *(group.first ? &group.last->group.next : &group.first) = comm;
+        group.last = comm;
+    }
+    return stream ? oh_order_add(comm->order, *stream) : ONEHOP_OK;
+}
+
+static onehop_status hold(onehop_comm *comm, const oh_call *call)
+{
+    OH_TRY(enlist(comm, call->shape.collective == OH_BARRIER ? NULL : &call->stream));
+    if (comm->group.count == comm->group.capacity) {
+        const size_t capacity = 2 * comm->group.capacity + 4;
+        oh_held_call *grown = realloc(comm->group.calls, capacity * sizeof *grown);
+        if (!grown)
+            return fail_to_order(comm,
+                                 oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a group of %zu calls",
+                                         comm->group.count + 1));
+        comm->group.calls = grown;
+        comm->group.capacity = capacity;
+    }
+    oh_held_call *held = &comm->group.calls[comm->group.count++];
+    held->call = *call;
+    if (call->rmsnorm)
+        held->rmsnorm = *call->rmsnorm;
+    if (call->uneven)
+        held->uneven = *call->uneven;
+    return ONEHOP_OK;
+}
+
+onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call)
+{
+    comm->has_just_declined = false;
+    if (group.depth)
+        return hold(comm, call);
+    if (!oh_is_working(comm))
+        return onehop_comm_status(comm);
+    if (group.first)
+        OH_TRY(disband());
+
+    onehop_status status = oh_order_begin_one(comm->order, call->stream);
+    status = status ? fail_to_order(comm, status) : launch(comm, call, false);
+    const onehop_status ended = oh_order_end(comm->order);
+    return status || !ended ? status : fail_to_order(comm, ended);
+}
+
+onehop_status oh_refuse(onehop_comm *comm, void *stream, onehop_status status)
+{
+    failure refusal = {.status = ONEHOP_OK};
+
+    keep_first(&refusal, status);
+    if (group.depth && (!comm || comm->order))
+        keep_first(&group.refusal, status);
+    if (comm) {
+        const oh_call call = refused_call(comm, comm->order ? stream : NULL);
+        const bool had_told = comm->has_told_failure;
+
+        if (comm->order)
+            oh_enqueue(comm, &call);
+        else
+            launch(comm, &call, false);
+        comm->has_told_failure = had_told;
+    }
+    return report(&refusal);
+}
+
+/* Whether `comm`'s calls could end up behind another communicator's. Ranks may name communicators
+ * in different orders, so each would then wait for the other. */
+static bool shares_a_stream(const onehop_comm *comm)
+{
+    for (const onehop_comm *other = group.first; other; other = other->group.next)
+        if (other != comm && other->order && oh_order_meets(comm->order, other->order))
+            return true;
+    return false;
+}
+
+/* Beside external calls, ours can deadlock both before and after them, so they go to side streams.
+ * Gives the most calls that one communicator holds. */
+static size_t begin_orders(failure *first)
+{
+    size_t turns = 0;
+
+    for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
+        turns = comm->group.count > turns ? comm->group.count : turns;
+        if (!comm->order)
+            continue;
+        const bool forks = comm->group.count && (group.has_external || shares_a_stream(comm));
+        const onehop_status status = oh_order_begin(comm->order, forks, &comm->group.launch_stream);
+        /* What is wrong with an external call's stream is for its own library to say. */
+        if (status && comm->group.count)
+            keep_first(first, fail_to_order(comm, status));
+    }
+    return turns;
+}
+
+static onehop_status launch_held(onehop_comm *comm, oh_held_call *held)
+{
+    oh_call *call = &held->call;
+
+    call->stream = comm->group.launch_stream;
+    if (group.refusal.status && call->shape.collective != OH_BARRIER)
+        *call = refused_call(comm, call->stream);
+    if (call->rmsnorm)
+        call->rmsnorm = &held->rmsnorm;
+    if (call->uneven)
+        call->uneven = &held->uneven;
+    return launch(comm, call, true);
+}
+
+/* Ranks go in turn because a stream's queue is finite: a rank's launches would block behind kernels
+ * that wait for a rank whose launches come later. A failure does not stop the others' calls. */
+static void launch_turn(size_t turn, failure *first)
+{
+    const oh_transport *fallback = NULL;
+
+    for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
+        if (turn >= comm->group.count)
+            continue;
+        keep_first(first, launch_held(comm, &comm->group.calls[turn]));
+        if (comm->group.calls[turn].call.path == ONEHOP_PATH_NCCL)
+            fallback = comm->fallback;
+    }
+    if (fallback)
+        keep_first(first, fallback->release());
+}
+
+static void await_barriers(failure *first)
+{
+    for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
+        for (size_t i = 0; i < comm->group.count; i++)
+            if (comm->group.calls[i].call.shape.collective == OH_BARRIER &&
+                oh_team_wait(comm->world.team))
+                keep_first(first, onehop_comm_status(comm));
+        comm->group.count = 0;
+    }
+}
+
+onehop_status onehop_group_start(void)
+{
+    if (group.depth++)
+        return ONEHOP_OK;
+    group.refusal.status = ONEHOP_OK;
+    return group.first || group.has_external ? disband() : ONEHOP_OK;
+}
+
+onehop_status onehop_group_end(void)
+{
+    if (group.depth == 0)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "onehop_group_end has no onehop_group_start before it");
+    if (--group.depth)
+        return ONEHOP_OK;
+
+    failure first = {.status = ONEHOP_OK};
+    const size_t turns = begin_orders(&first);
+    /* Streams that cannot be ordered are as bad as a refused call. */
+    if (first.status && !group.refusal.status)
+        group.refusal = first;
+    for (size_t turn = 0; turn < turns; turn++)
+        launch_turn(turn, &first);
+    await_barriers(&first);
+    if (!group.has_external)
+        keep_first(&first, disband());
+    return report(group.refusal.status ? &group.refusal : &first);
+}
+
+onehop_status onehop_group_cancel(void)
+{
+    if (group.depth == 0)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "onehop_group_cancel has no onehop_group_start before it");
+    group.depth = 0;
+    for (onehop_comm *comm = group.first; comm; comm = comm->group.next)
+        comm->group.has_external = false;
+    return disband();
+}
+
+onehop_status oh_group_forget(onehop_comm *comm)
+{
+    if (!comm->group.is_member)
+        return ONEHOP_OK;
+    if (!group.depth)
+        disband();
+    if (comm->group.is_member)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the communicator has calls in a group that has not ended");
+    return ONEHOP_OK;
+}
+
+onehop_status onehop_external_start(onehop_comm *comm, void *stream)
+{
+    group.has_external |= group.depth > 0;
+    if (!comm)
+        return ONEHOP_OK;
+    if (!comm->has_just_declined)
+        oh_count_one(&comm->external);
+    comm->has_just_declined = false;
+    if (!comm->order)
+        return ONEHOP_OK;
+    if (group.depth) {
+        comm->group.has_external = true;
+        return enlist(comm, &stream);
+    }
+    if (group.first)
+        OH_TRY(disband());
+    return oh_order_begin_one(comm->order, stream);
+}
+
+onehop_status onehop_external_end(onehop_comm *comm)
+{
+    if (group.depth)
+        return ONEHOP_OK;
+    if (group.first)
+        OH_TRY(disband());
+    return comm && comm->order ? oh_order_end_anywhere(comm->order) : ONEHOP_OK;
+}
+
+onehop_status onehop_barrier(onehop_comm *comm)
+{
+    if (!comm)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
+    if (group.depth)
+        return hold(comm, &(oh_call){.shape = {.collective = OH_BARRIER}});
+    bool failed = oh_team_arrive(comm->world.team) || oh_team_wait(comm->world.team);
+    return failed ? onehop_comm_status(comm) : ONEHOP_OK;
+}

@@ -1,0 +1,113 @@
+#include "team/card.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/descriptors.h"
+
+static uint64_t short_hash(const void *data, size_t bytes)
+{
+    oh_digest digest = oh_hash(data, bytes);
+    uint64_t value;
+
+    memcpy(&value, digest.bytes, sizeof value);
+    return value;
+}
+
+/* A host is where abstract names reach: one network namespace of one running kernel. A sandbox may
+ * hide both from all its ranks; a shortage would hide them from one, and set it on a host apart. */
+static onehop_status identify_host(const char *host_id, uint64_t *identity)
+{
+    char kernel[80] = "";
+    char text[256];
+    struct stat network = {0};
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    int error = fd < 0 || read(fd, kernel, sizeof kernel - 1) < 0 ? errno : 0;
+
+    if (fd >= 0)
+        close(fd);
+    if (!*kernel)
+        gethostname(kernel, sizeof kernel - 1);
+    if (stat("/proc/thread-self/ns/net", &network) && !oh_is_shortage(error))
+        error = errno;
+    snprintf(text, sizeof text, "%s %llu %s", kernel, (unsigned long long)network.st_ino, host_id);
+    *identity = short_hash(text, strlen(text));
+    errno = error;
+    return oh_is_shortage(error) ? oh_fail_system("find out which host this is") : ONEHOP_OK;
+}
+
+/* Containers repeat process ids, and a fork repeats the random bytes that exec provides. */
+static uint64_t process_identity(void)
+{
+    return short_hash((const void *)getauxval(AT_RANDOM), 16) + getpid();
+}
+
+onehop_status oh_card_fill(oh_card *card, const oh_join *join)
+{
+    _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit on a card");
+
+    memset(card, 0, sizeof *card);
+    card->rank = join->rank;
+    card->world_size = join->world_size;
+    snprintf(card->terms[0], OH_TERM_BYTES, "version %d.%d.%d", ONEHOP_VERSION_MAJOR,
+             ONEHOP_VERSION_MINOR, ONEHOP_VERSION_PATCH);
+    snprintf(card->terms[1], OH_TERM_BYTES, "a world size of %d", join->world_size);
+    snprintf(card->terms[2], OH_TERM_BYTES, "%s", join->terms ? join->terms : "");
+    oh_settings_agreed(join->settings, &card->terms[3]);
+    card->contact.process = process_identity();
+    return identify_host(join->settings->host_id, &card->contact.host);
+}
+
+onehop_status oh_card_compare(const oh_card *one, const oh_card *other)
+{
+    const oh_card *low = one->rank <= other->rank ? one : other;
+    const oh_card *high = low == one ? other : one;
+
+    for (int i = 0; i < OH_TERMS; i++)
+        if (strncmp(low->terms[i], high->terms[i], OH_TERM_BYTES))
+            return oh_fail(ONEHOP_ERR_MISMATCH, "rank %d has %.*s, but rank %d has %.*s", low->rank,
+                           OH_TERM_BYTES, low->terms[i], high->rank, OH_TERM_BYTES, high->terms[i]);
+    if (one->rank == other->rank)
+        return oh_fail(ONEHOP_ERR_MISMATCH,
+                       "rank %d joined twice; each rank needs its own number, and communicators "
+                       "that are made at the same time need their own addresses",
+                       one->rank);
+    return ONEHOP_OK;
+}
+
+oh_verdict oh_verdict_of(onehop_status status, int culprit)
+{
+    oh_verdict verdict = {.status = status, .culprit = culprit};
+
+    if (status)
+        snprintf(verdict.text, sizeof verdict.text, "%s", onehop_last_error());
+    return verdict;
+}
+
+onehop_status oh_verdict_status(const oh_verdict *verdict)
+{
+    if (verdict->status)
+        oh_set_error("%s", verdict->text);
+    return (onehop_status)verdict->status;
+}
+
+void oh_verdict_tame(oh_verdict *verdict)
+{
+    verdict->text[sizeof verdict->text - 1] = '\0';
+    if (verdict->status > ONEHOP_ERR_ABORTED)
+        verdict->status = ONEHOP_ERR_SYSTEM;
+    if (verdict->culprit < 0 || verdict->culprit >= ONEHOP_MAX_RANKS)
+        verdict->culprit = -1;
+}
+
+bool oh_verdict_read(const oh_message *message, oh_verdict *verdict)
+{
+    if (!oh_message_read(message, OH_VERDICT, verdict, sizeof *verdict))
+        return false;
+    oh_verdict_tame(verdict);
+    return true;
+}

@@ -1,0 +1,181 @@
+#include "team/endpoint.h"
+
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/deadline.h"
+#include "base/descriptors.h"
+
+/* A host that answers nothing for this long has vanished. A paused process still answers. */
+#define SILENCE_SECONDS 15
+#define PROBE_SECONDS 3
+
+oh_endpoint oh_endpoint_local(const oh_digest *name)
+{
+    oh_endpoint endpoint = {.local = {.sun_family = AF_UNIX}};
+    char hex[OH_HEX_BYTES];
+
+    oh_digest_hex(name, hex);
+    snprintf(endpoint.local.sun_path + 1, sizeof endpoint.local.sun_path - 1, "onehop-%s", hex);
+    return endpoint;
+}
+
+oh_endpoint oh_endpoint_loopback(void)
+{
+    return (oh_endpoint){.v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
+}
+
+static socklen_t ip_length(int family)
+{
+    return family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+}
+
+static socklen_t length_of(const oh_endpoint *endpoint)
+{
+    if (endpoint->any.sa_family != AF_UNIX)
+        return ip_length(endpoint->any.sa_family);
+    return offsetof(struct sockaddr_un, sun_path) + 1 + strlen(endpoint->local.sun_path + 1);
+}
+
+oh_endpoint oh_endpoint_from(const struct sockaddr *address)
+{
+    oh_endpoint endpoint = {0};
+
+    memcpy(&endpoint, address, ip_length(address->sa_family));
+    return endpoint;
+}
+
+oh_endpoint oh_endpoint_of(int fd)
+{
+    oh_endpoint endpoint = {0};
+
+    getsockname(fd, &endpoint.any, &(socklen_t){sizeof endpoint});
+    return endpoint;
+}
+
+/* The port lies at the same place in both families. */
+int oh_endpoint_port(const oh_endpoint *endpoint)
+{
+    return ntohs(endpoint->v4.sin_port);
+}
+
+void oh_endpoint_set_port(oh_endpoint *endpoint, int port)
+{
+    endpoint->v4.sin_port = htons(port);
+}
+
+bool oh_endpoint_is_loopback(const oh_endpoint *endpoint)
+{
+    if (endpoint->any.sa_family == AF_INET)
+        return ntohl(endpoint->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
+}
+
+void oh_endpoint_text(const oh_endpoint *endpoint, char text[OH_ENDPOINT_TEXT_BYTES])
+{
+    bool v4 = endpoint->any.sa_family == AF_INET;
+    char host[INET6_ADDRSTRLEN] = "";
+
+    inet_ntop(endpoint->any.sa_family,
+              v4 ? (const void *)&endpoint->v4.sin_addr : &endpoint->v6.sin6_addr, host,
+              sizeof host);
+    snprintf(text, OH_ENDPOINT_TEXT_BYTES, v4 ? "%s:%d" : "[%s]:%d", host,
+             oh_endpoint_port(endpoint));
+}
+
+/* Every option is one that we can do without where the system lacks it. */
+static bool set_option(int fd, int level, int option, int value)
+{
+    return !setsockopt(fd, level, option, &value, sizeof value) || !oh_is_shortage(errno);
+}
+
+static int give_up(int fd, int error)
+{
+    oh_socket_close(&fd);
+    errno = error;
+    return -1;
+}
+
+int oh_bind(const oh_endpoint *endpoint)
+{
+    int fd = oh_socket_open(endpoint->any.sa_family);
+
+    if (fd < 0)
+        return -1;
+    /* Also lets a restarted job have a port whose old connections linger. */
+    if (endpoint->any.sa_family != AF_UNIX && !set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1))
+        return give_up(fd, errno);
+    if (endpoint->any.sa_family == AF_INET6 && !set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0))
+        return give_up(fd, errno);
+    return bind(fd, &endpoint->any, length_of(endpoint)) ? give_up(fd, errno) : fd;
+}
+
+int oh_listen(const oh_endpoint *endpoint)
+{
+    int fd = oh_bind(endpoint);
+    return fd >= 0 && listen(fd, SOMAXCONN) ? give_up(fd, errno) : fd;
+}
+
+static int check_user(int fd)
+{
+    struct ucred peer;
+
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}))
+        return give_up(fd, errno);
+    return peer.uid == geteuid() ? fd : give_up(fd, EACCES);
+}
+
+static bool keep_alive(int fd)
+{
+    return set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1) &&
+           set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_SECONDS) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS) &&
+           set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, SILENCE_SECONDS / PROBE_SECONDS - 1) &&
+           set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
+}
+
+static int prepare(int fd)
+{
+    oh_endpoint near = oh_endpoint_of(fd);
+    oh_endpoint far = {0};
+
+    /* A socket of unknown kind might be a Unix one, whose user must be checked. */
+    if (near.any.sa_family == AF_UNSPEC)
+        return give_up(fd, errno);
+    if (near.any.sa_family == AF_UNIX)
+        return check_user(fd);
+    /* Dialling a local port that nobody has yet can connect a socket to itself. It is reset, since
+     * a lingering close would keep that port from its owner. */
+    getpeername(fd, &far.any, &(socklen_t){sizeof far});
+    if (!memcmp(&near.any, &far.any, length_of(&near))) {
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+        return give_up(fd, ECONNREFUSED);
+    }
+    return keep_alive(fd) ? fd : give_up(fd, errno);
+}
+
+int oh_dial(const oh_endpoint *endpoint, int64_t deadline)
+{
+    int fd = oh_socket_open(endpoint->any.sa_family);
+
+    if (fd < 0)
+        return -1;
+    int error = connect(fd, &endpoint->any, length_of(endpoint)) ? errno : 0;
+    if (error == EINPROGRESS) {
+        error = ETIMEDOUT;
+        if (oh_poll(&(struct pollfd){fd, POLLOUT, 0}, 1, deadline) > 0 &&
+            getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}))
+            error = errno;
+    }
+    return error ? give_up(fd, error) : prepare(fd);
+}
+
+int oh_answer(int listener)
+{
+    int fd = oh_socket_accept(listener);
+    return fd < 0 ? -1 : prepare(fd);
+}

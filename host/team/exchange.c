@@ -1,0 +1,190 @@
+/* Every exchange is the same: send to all, then wait until something has come from each. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/deadline.h"
+#include "base/descriptors.h"
+#include "team/state.h"
+
+/* A rank may finish an exchange and abort while a third rank's part is still on its way here. That
+ * exchange should succeed everywhere, so a relayed error leaves the stragglers this long. It is
+ * used up only if one of them is stopped: the others pass the error on, which ends the wait. */
+#define STRAGGLER_MS 250
+
+bool oh_broadcast(oh_team *self, uint32_t kind, const void *body, size_t bytes, int fd)
+{
+    bool backlog = false;
+    int error = 0;
+
+    for (int step = 1; step < self->world_size && !self->said_goodbye; step++) {
+        oh_peer *peer = &self->peers[(self->rank + step) % self->world_size];
+
+        if (!oh_link_send(&peer->link, kind, body, bytes, peer->same_host ? fd : -1))
+            error = errno;
+        backlog |= peer->link.unsent.first != NULL;
+    }
+    if (backlog)
+        oh_watch_wake(self);
+    errno = error;
+    return !error;
+}
+
+static onehop_status fail_here(oh_team *self, const char *action)
+{
+    oh_set_system_error(action);
+    return oh_team_fail(self, ONEHOP_ERR_SYSTEM, self->rank, "rank %d %s", self->rank,
+                        onehop_last_error());
+}
+
+static onehop_status send_to_all(oh_team *self, uint32_t kind, const void *body, size_t bytes,
+                                 int fd)
+{
+    pthread_mutex_lock(&self->lock);
+    bool failed = self->first_error.status;
+    bool sent = !failed && oh_broadcast(self, kind, body, bytes, fd);
+    pthread_mutex_unlock(&self->lock);
+
+    if (failed)
+        return oh_team_status(self, NULL);
+    return sent ? ONEHOP_OK : fail_here(self, "write to its peers");
+}
+
+/* The rank to blame if the wait ended now, or -1 if nothing is missing. */
+static int find_missing(const oh_team *self, uint32_t kind, bool *hopeless)
+{
+    int missing = -1;
+
+    *hopeless = false;
+    for (int rank = 0; rank < self->world_size; rank++) {
+        const oh_peer *peer = &self->peers[rank];
+
+        if (rank == self->rank ||
+            (kind == OH_RECORD ? peer->records.first != NULL : peer->arrivals >= self->waits))
+            continue;
+        *hopeless = peer->has_failed || atomic_load(&self->health.left[rank]);
+        if (*hopeless)
+            return rank;
+        if (missing < 0)
+            missing = rank;
+    }
+    return missing;
+}
+
+static onehop_status await_all(oh_team *self, uint32_t kind)
+{
+    int64_t deadline = oh_deadline(self->health.timeout_ms);
+    bool hopeless;
+    int missing;
+
+    pthread_mutex_lock(&self->lock);
+    self->waits += kind == OH_ARRIVAL;
+    while ((missing = find_missing(self, kind, &hopeless)) >= 0 && !hopeless &&
+           !self->error_is_ours && oh_now_ns() < deadline) {
+        if (self->first_error.status)
+            deadline = oh_earlier(deadline, oh_deadline(STRAGGLER_MS));
+        struct timespec until = oh_timespec(oh_earlier(deadline, oh_deadline(3600 * 1000)));
+        pthread_cond_timedwait(&self->changed, &self->lock, &until);
+    }
+    pthread_mutex_unlock(&self->lock);
+
+    if (missing < 0)
+        return ONEHOP_OK;
+    if (hopeless)
+        return oh_team_fail_lost(self, missing);
+    if (kind == OH_ARRIVAL)
+        return oh_team_fail(self, ONEHOP_ERR_TIMEOUT, missing,
+                            "rank %d did not enter a barrier within " OH_SECONDS_FORMAT, missing,
+                            OH_SECONDS(self->health.timeout_ms));
+    return oh_team_fail_timeout(self, missing);
+}
+
+/* `all` and `fds` may each be NULL. The rank's own entries are left alone. */
+static onehop_status exchange(oh_team *self, const void *mine, size_t bytes, int fd, char *all,
+                              int *fds)
+{
+    int odd_rank = -1;
+    bool no_room = false;
+
+    OH_TRY(send_to_all(self, OH_RECORD, mine, bytes, fd));
+    OH_TRY(await_all(self, OH_RECORD));
+    pthread_mutex_lock(&self->lock);
+    for (int rank = 0; rank < self->world_size; rank++) {
+        oh_message *record = oh_queue_pop(&self->peers[rank].records);
+
+        if (!record)
+            continue;
+        if (!oh_message_read(record, OH_RECORD, all ? all + rank * bytes : NULL, bytes))
+            odd_rank = rank;
+        no_room |= record->no_room;
+        if (fds) {
+            fds[rank] = record->fd;
+            record->fd = -1;
+        }
+        oh_message_free(record);
+    }
+    pthread_mutex_unlock(&self->lock);
+
+    if (odd_rank >= 0)
+        return oh_team_fail(self, ONEHOP_ERR_MISMATCH, odd_rank,
+                            "rank %d and rank %d are at different steps of setting up", self->rank,
+                            odd_rank);
+    errno = EMFILE;
+    return no_room ? fail_here(self, "receive a descriptor") : ONEHOP_OK;
+}
+
+onehop_status oh_team_all_gather(oh_team *self, const void *mine, void *all, size_t bytes)
+{
+    if (bytes > OH_LONGEST_MESSAGE)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "a record of %zu bytes is too long to exchange", bytes);
+    OH_TRY(exchange(self, mine, bytes, -1, all, NULL));
+    if (bytes)
+        memmove((char *)all + self->rank * bytes, mine, bytes);
+    return ONEHOP_OK;
+}
+
+onehop_status oh_team_all_gather_fds(oh_team *self, int mine, int *all)
+{
+    for (int rank = 0; rank < self->world_size; rank++)
+        all[rank] = -1;
+    if (mine >= 0)
+        all[self->rank] = oh_descriptor_copy(mine);
+    if (mine >= 0 && all[self->rank] < 0)
+        return fail_here(self, "copy a descriptor");
+
+    onehop_status status = exchange(self, NULL, 0, mine, NULL, all);
+    for (int rank = 0; status && rank < self->world_size; rank++) {
+        if (all[rank] >= 0)
+            close(all[rank]);
+        all[rank] = -1;
+    }
+    return status;
+}
+
+onehop_status oh_team_agree(oh_team *self, onehop_status mine, onehop_status *agreed)
+{
+    oh_verdict ours = oh_verdict_of(mine, self->rank);
+    oh_verdict *all = calloc(self->world_size, sizeof *all);
+    onehop_status status = all ? oh_team_all_gather(self, &ours, all, sizeof ours)
+                               : fail_here(self, "allocate memory");
+
+    *agreed = status;
+    for (int rank = 0; all && !*agreed && rank < self->world_size; rank++) {
+        oh_verdict_tame(&all[rank]);
+        if (all[rank].status)
+            *agreed = oh_fail((onehop_status)all[rank].status, "rank %d: %.*s", rank,
+                              OH_MESSAGE_BYTES - 16, all[rank].text);
+    }
+    free(all);
+    return status;
+}
+
+onehop_status oh_team_arrive(oh_team *self)
+{
+    return send_to_all(self, OH_ARRIVAL, NULL, 0, -1);
+}
+
+onehop_status oh_team_wait(oh_team *self)
+{
+    return await_all(self, OH_ARRIVAL);
+}

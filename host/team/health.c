@@ -1,0 +1,104 @@
+/* The communicator's first error, and the hook that hears of every change. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "team/state.h"
+
+const oh_health *oh_team_health(const oh_team *self)
+{
+    return &self->health;
+}
+
+void oh_run_hook(oh_team *self)
+{
+    pthread_mutex_lock(&self->lock);
+    void (*hook)(void *) = self->hook;
+    void *context = self->hook_context;
+    if (hook) {
+        self->hooks_running++;
+        pthread_mutex_unlock(&self->lock);
+        hook(context);
+        pthread_mutex_lock(&self->lock);
+        if (!--self->hooks_running)
+            pthread_cond_broadcast(&self->changed);
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+void oh_team_watch(oh_team *self, void (*hook)(void *), void *context, int period_ms)
+{
+    pthread_mutex_lock(&self->lock);
+    self->hook = hook;
+    self->hook_context = context;
+    self->hook_period_ms = hook ? period_ms : 0;
+    while (!hook && self->hooks_running)
+        pthread_cond_wait(&self->changed, &self->lock);
+    pthread_mutex_unlock(&self->lock);
+    if (hook && period_ms)
+        oh_watch_wake(self);
+    oh_run_hook(self);
+}
+
+void oh_team_set_timeout(oh_team *self, int64_t timeout_ms)
+{
+    self->health.timeout_ms = timeout_ms;
+    oh_run_hook(self);
+}
+
+/* The error goes out before anyone here can see it and exit, and a relayed one is passed on too.
+ * So on every link the cause comes before the departure that it leads to. */
+void oh_record_error(oh_team *self, const oh_verdict *error, bool ours)
+{
+    pthread_mutex_lock(&self->lock);
+    bool first = !self->first_error.status;
+    if (first) {
+        self->first_error = *error;
+        self->error_is_ours = ours;
+        oh_broadcast(self, OH_VERDICT, error, sizeof *error, -1);
+        if (ours || !self->said_goodbye)
+            oh_log(OH_LOG_ERROR, self->rank, "%s", error->text);
+        atomic_store(&self->health.status, error->status);
+        pthread_cond_broadcast(&self->changed);
+    }
+    pthread_mutex_unlock(&self->lock);
+    if (first)
+        oh_run_hook(self);
+}
+
+onehop_status oh_team_status(oh_team *self, int *culprit)
+{
+    /* Once the status is set, the first error never changes. */
+    bool failed = atomic_load(&self->health.status);
+
+    if (culprit)
+        *culprit = failed ? self->first_error.culprit : -1;
+    return failed ? oh_verdict_status(&self->first_error) : ONEHOP_OK;
+}
+
+onehop_status oh_team_fail(oh_team *self, onehop_status status, int culprit, const char *format,
+                           ...)
+{
+    oh_verdict error = {.status = status, .culprit = culprit};
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(error.text, sizeof error.text, format, arguments);
+    va_end(arguments);
+    oh_record_error(self, &error, true);
+    return oh_team_status(self, NULL);
+}
+
+onehop_status oh_team_fail_lost(oh_team *self, int peer)
+{
+    bool orderly = atomic_load(&self->health.left[peer]) == OH_SAID_GOODBYE;
+
+    return oh_team_fail(self, ONEHOP_ERR_PEER_LOST, peer, "rank %d %s before a call that needs it",
+                        peer, orderly ? "destroyed its communicator" : "died or was cut off");
+}
+
+onehop_status oh_team_fail_timeout(oh_team *self, int peer)
+{
+    return oh_team_fail(self, ONEHOP_ERR_TIMEOUT, peer,
+                        "rank %d did not take part in a call within " OH_SECONDS_FORMAT, peer,
+                        OH_SECONDS(self->health.timeout_ms));
+}

@@ -1,0 +1,130 @@
+/* Joining and leaving. */
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "base/deadline.h"
+#include "base/descriptors.h"
+#include "team/meeting.h"
+#include "team/state.h"
+
+/* How long a leaving rank waits for a peer to make room for its last words. */
+#define LAST_WORDS_MS 200
+
+static void set_up(oh_team *self, const oh_meeting *meeting)
+{
+    const oh_contact *ours = &meeting->card.contact;
+    pthread_condattr_t attributes;
+
+    self->rank = meeting->card.rank;
+    self->world_size = meeting->card.world_size;
+    self->health.timeout_ms = meeting->settings->timeout_ms;
+    self->first_error.culprit = -1;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&self->changed, &attributes);
+    pthread_condattr_destroy(&attributes);
+
+    for (int rank = 0; rank < self->world_size; rank++) {
+        const oh_contact *theirs = &meeting->roster.contacts[rank];
+        oh_peer *peer = &self->peers[rank];
+
+        peer->link = meeting->links[rank];
+        peer->same_host = theirs->host == ours->host;
+        peer->same_process = peer->same_host && theirs->process == ours->process;
+    }
+}
+
+/* Closing a TCP socket with unread input resets it, and drops what is still on its way out. */
+static void hang_up(oh_link *link, int64_t deadline)
+{
+    oh_link_drain(link, deadline);
+    if (!link->ended)
+        shutdown(link->fd, SHUT_WR);
+    for (oh_message *unread; (unread = oh_link_receive(link, OH_LONGEST_MESSAGE));)
+        oh_message_free(unread);
+    oh_link_close(link);
+}
+
+static void release(oh_team *self)
+{
+    int64_t deadline = oh_deadline(LAST_WORDS_MS);
+
+    for (int rank = 0; rank < self->world_size; rank++) {
+        hang_up(&self->peers[rank].link, deadline);
+        oh_queue_clear(&self->peers[rank].records);
+    }
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+}
+
+static onehop_status meet(oh_meeting *meeting, const oh_join *join)
+{
+    oh_settings joining = *join->settings;
+
+    OH_TRY(oh_card_fill(&meeting->card, join));
+    OH_TRY(oh_place_find(join, &meeting->place));
+    if (join->timeout_ms)
+        joining.timeout_ms = join->timeout_ms;
+    meeting->settings = &joining;
+    onehop_status status = oh_meet(meeting);
+    meeting->settings = join->settings;
+    OH_TRY(status);
+    if (join->world_size > 1)
+        oh_log(OH_LOG_INFO, join->rank, "%d ranks joined at %s", join->world_size,
+               meeting->place.label);
+    return ONEHOP_OK;
+}
+
+onehop_status oh_team_join(const oh_join *join, oh_team **team)
+{
+    oh_meeting *meeting = calloc(1, sizeof *meeting);
+    oh_team *self = calloc(1, sizeof *self + join->world_size * sizeof(oh_peer));
+    onehop_status status =
+        meeting && self ? meet(meeting, join) : oh_fail_system("allocate memory to join");
+
+    *team = NULL;
+    if (!status)
+        set_up(self, meeting);
+    free(meeting);
+    if (status) {
+        free(self);
+        return status;
+    }
+    status = oh_watch_start(self);
+    if (status) {
+        oh_team_fail(self, status, self->rank, "rank %d: %s", self->rank, onehop_last_error());
+        release(self);
+        return status;
+    }
+    *team = self;
+    return ONEHOP_OK;
+}
+
+void oh_team_goodbye(oh_team *self)
+{
+    pthread_mutex_lock(&self->lock);
+    oh_broadcast(self, OH_GOODBYE, NULL, 0, -1);
+    self->said_goodbye = true;
+    pthread_mutex_unlock(&self->lock);
+}
+
+void oh_team_close(oh_team *self)
+{
+    if (!self)
+        return;
+    oh_team_goodbye(self);
+    oh_watch_stop(self);
+    release(self);
+}
+
+bool oh_team_same_host(const oh_team *self, int peer)
+{
+    return self->peers[peer].same_host;
+}
+
+bool oh_team_same_process(const oh_team *self, int peer)
+{
+    return self->peers[peer].same_process;
+}

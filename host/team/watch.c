@@ -1,0 +1,165 @@
+/* The thread that reads every link, and so notices a departure or an error at once. */
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/deadline.h"
+#include "base/descriptors.h"
+#include "base/thread.h"
+#include "team/state.h"
+
+#define CONGESTION_RETRY_MS 2
+
+void oh_watch_wake(oh_team *self)
+{
+    if (self->wake >= 0)
+        eventfd_write(self->wake, 1);
+}
+
+static void note_departure(oh_team *self, int rank, bool orderly)
+{
+    if (atomic_load(&self->health.left[rank]))
+        return;
+    oh_run_hook(self);
+    pthread_mutex_lock(&self->lock);
+    atomic_store(&self->health.left[rank], orderly ? OH_SAID_GOODBYE : OH_CUT_OFF);
+    pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+    oh_run_hook(self);
+}
+
+static void note_error(oh_team *self, int rank, const oh_verdict *error)
+{
+    if (!atomic_load(&self->health.status)) {
+        oh_run_hook(self);
+        oh_record_error(self, error, false);
+    }
+    pthread_mutex_lock(&self->lock);
+    self->peers[rank].has_failed = true;
+    pthread_mutex_unlock(&self->lock);
+}
+
+/* Files what the exchanges wait for. Returns the first message of any other kind, if one comes. */
+static oh_message *file_messages(oh_team *self, oh_peer *peer)
+{
+    oh_message *message;
+
+    pthread_mutex_lock(&self->lock);
+    while ((message = oh_link_receive(&peer->link, OH_LONGEST_MESSAGE))) {
+        if (message->header.kind == OH_RECORD) {
+            oh_queue_push(&peer->records, message);
+        } else if (message->header.kind == OH_ARRIVAL) {
+            peer->arrivals++;
+            oh_message_free(message);
+        } else {
+            break;
+        }
+    }
+    pthread_mutex_unlock(&self->lock);
+    return message;
+}
+
+/* A link that this process could not keep up is its own failure, not the peer's death. */
+static void note_end(oh_team *self, int rank)
+{
+    oh_link *link = &self->peers[rank].link;
+
+    pthread_mutex_lock(&self->lock);
+    onehop_status status = oh_link_status(link);
+    link->ended = !status; /* so that the error goes out on this link too */
+    pthread_mutex_unlock(&self->lock);
+    if (status)
+        oh_team_fail(self, status, self->rank, "rank %d %s", self->rank, onehop_last_error());
+
+    pthread_mutex_lock(&self->lock);
+    oh_link_close(link);
+    pthread_mutex_unlock(&self->lock);
+    note_departure(self, rank, false);
+}
+
+static void read_peer(oh_team *self, int rank)
+{
+    oh_peer *peer = &self->peers[rank];
+    oh_verdict error;
+
+    for (oh_message *message; (message = file_messages(self, peer)); oh_message_free(message)) {
+        if (oh_verdict_read(message, &error))
+            note_error(self, rank, &error);
+        else if (message->header.kind == OH_GOODBYE)
+            note_departure(self, rank, true);
+    }
+    if (peer->link.ended)
+        note_end(self, rank);
+}
+
+/* Sends what is queued and lists what to wait for. Returns how long the wait may be. */
+static int64_t prepare(oh_team *self, struct pollfd *watched)
+{
+    int64_t deadline = OH_NEVER;
+
+    for (int rank = 0; rank < self->world_size; rank++) {
+        oh_link *link = &self->peers[rank].link;
+
+        oh_link_flush(link);
+        watched[rank] = (struct pollfd){link->fd, POLLIN, 0};
+        if (link->congested_until)
+            deadline = oh_deadline(CONGESTION_RETRY_MS);
+        else if (link->unsent.first)
+            watched[rank].events |= POLLOUT;
+    }
+    watched[self->rank].fd = self->wake;
+    return deadline;
+}
+
+static void *watch(void *argument)
+{
+    oh_team *self = argument;
+    struct pollfd watched[ONEHOP_MAX_RANKS];
+    int64_t last_tick = oh_now_ns();
+    eventfd_t wakes;
+
+    for (;;) {
+        pthread_mutex_lock(&self->lock);
+        bool stopping = self->stopping;
+        int64_t period_ns = self->hook_period_ms * INT64_C(1000000);
+        int64_t deadline = prepare(self, watched);
+        pthread_mutex_unlock(&self->lock);
+        if (stopping)
+            return NULL;
+
+        int64_t tick = period_ns ? last_tick + period_ns : OH_NEVER;
+        oh_poll(watched, self->world_size, oh_earlier(deadline, tick));
+        if (watched[self->rank].revents)
+            eventfd_read(self->wake, &wakes);
+        for (int rank = 0; rank < self->world_size; rank++)
+            if (rank != self->rank && watched[rank].revents & ~POLLOUT)
+                read_peer(self, rank);
+        pthread_cond_broadcast(&self->changed);
+        if (oh_now_ns() >= tick) {
+            oh_run_hook(self);
+            last_tick = oh_now_ns();
+        }
+    }
+}
+
+onehop_status oh_watch_start(oh_team *self)
+{
+    self->wake = oh_descriptor_lift(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (self->wake < 0)
+        return oh_fail_system("make an event descriptor");
+    onehop_status status = oh_thread_start(&self->thread, "onehop-watch", watch, self);
+    if (status) {
+        close(self->wake);
+        self->wake = -1;
+    }
+    return status;
+}
+
+void oh_watch_stop(oh_team *self)
+{
+    pthread_mutex_lock(&self->lock);
+    self->stopping = true;
+    pthread_mutex_unlock(&self->lock);
+    oh_watch_wake(self);
+    pthread_join(self->thread, NULL);
+    close(self->wake);
+}

@@ -1,0 +1,46 @@
+#include "transport/cuda/state.h"
+
+#include <limits.h>
+#include <sys/param.h>
+
+extern const unsigned char oh_fatbin_kernels[];
+
+/* A driver of an older major version starts, and then only calls the image invalid. */
+static onehop_status load_module(oh_cuda *cuda)
+{
+    int driver = 0;
+
+    onehop_status status = OH_CU(ModuleLoadData, &cuda->module, oh_fatbin_kernels);
+    if (status && !oh_cu.DriverGetVersion(&driver) && driver / 1000 < CUDA_VERSION / 1000)
+        return oh_fail(status, "the driver is for CUDA %d.%d, and onehop needs %d or later (%s)",
+                       driver / 1000, driver % 1000 / 10, CUDA_VERSION / 1000, onehop_last_error());
+    return status;
+}
+
+onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity)
+{
+    const char *name;
+    int shared_bytes;
+
+    if (oh_is_too_old(gpu->architecture))
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                       "device %d is sm_%d, and onehop needs sm_%d or later", cuda->world->device,
+                       gpu->architecture, OH_OLDEST_ARCHITECTURE);
+    OH_TRY(load_module(cuda));
+
+    *capacity = INT_MAX;
+    for (int id = 0; (name = oh_cuda_kernel(id, &shared_bytes)); id++) {
+        CUfunction *kernel = &cuda->kernels[id];
+        int blocks = 0;
+
+        OH_TRY(OH_CU(ModuleGetFunction, kernel, cuda->module, name));
+        OH_TRY(OH_CU(FuncLoad, *kernel));
+        if (shared_bytes)
+            OH_TRY(OH_CU(FuncSetAttribute, *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                         shared_bytes));
+        OH_TRY(OH_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, *kernel,
+                     OH_MAX_BLOCK_THREADS, shared_bytes));
+        *capacity = MIN(*capacity, blocks * gpu->multiprocessors);
+    }
+    return ONEHOP_OK;
+}

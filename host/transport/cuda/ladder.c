@@ -1,0 +1,163 @@
+/* Chooses how the buffers are shared. The ranks go down the modes together, and a mode counts only
+ * once the real kernel has run in it, because drivers advertise links that do not work. */
+#include "transport/cuda/state.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+
+static onehop_status check_link(const oh_cuda *cuda, onehop_sharing mode, int peer)
+{
+    const oh_gpu *ours = &cuda->gpus[cuda->world->rank];
+    const oh_gpu *theirs = &cuda->gpus[peer];
+    CUdevice device;
+    int access = 1;
+
+    if (!oh_team_same_host(cuda->world->team, peer)) {
+        if (mode != ONEHOP_SHARING_FABRIC)
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED, "rank %d is on another host", peer);
+        if (oh_gpu_same_domain(ours, theirs) == OH_NO)
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED, "rank %d is not in the same NVLink domain",
+                           peer);
+        return ONEHOP_OK;
+    }
+    /* Of a GPU that is hidden from this process nothing is known, so the mode is tried. */
+    if (mode != ONEHOP_SHARING_HOST && !oh_gpu_same(ours, theirs) && oh_gpu_find(theirs, &device))
+        OH_TRY(OH_CU(DeviceCanAccessPeer, &access, cuda->device, device));
+    return access ? ONEHOP_OK : oh_fail(ONEHOP_ERR_UNSUPPORTED, "no peer access to rank %d", peer);
+}
+
+static onehop_status check_mode(const oh_cuda *cuda, onehop_sharing mode)
+{
+    const oh_world *world = cuda->world;
+    const oh_gpu *gpu = &cuda->gpus[world->rank];
+
+    if (!(world->settings.sharing & 1U << mode))
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "left out of ONEHOP_SHARING");
+    if (world->settings.p2p_disabled && mode != ONEHOP_SHARING_HOST)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "NCCL_P2P_DISABLE is set");
+    if ((mode == ONEHOP_SHARING_FABRIC && !(gpu->vmm && gpu->fabric_handles)) ||
+        (mode == ONEHOP_SHARING_VMM && !(gpu->vmm && gpu->descriptors)))
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the device does not offer it");
+    for (int peer = 0; peer < world->world_size; peer++)
+        OH_TRY(check_link(cuda, mode, peer));
+    return ONEHOP_OK;
+}
+
+static onehop_status check_multicast(const oh_cuda *cuda)
+{
+    const oh_world *world = cuda->world;
+    const oh_gpu *gpu = &cuda->gpus[world->rank];
+
+    if (!world->settings.multicast)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "ONEHOP_MULTICAST is off");
+    if (!gpu->multicast || gpu->architecture < 90)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the device does not offer it");
+    for (int peer = 0; peer < world->rank; peer++)
+        if (oh_gpu_same(gpu, &cuda->gpus[peer]))
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED, "it shares its GPU with rank %d", peer);
+    return ONEHOP_OK;
+}
+
+/* Points the kernels at the buffers, and empties ours. No peer may push until all have agreed. */
+static onehop_status reset(oh_cuda *cuda)
+{
+    const oh_geometry *geometry = &cuda->facts.geometry;
+    const oh_world *world = cuda->world;
+    oh_arguments *arguments = &cuda->arguments;
+    size_t slot_bytes = geometry->side_offset + geometry->side_offset / 4;
+
+    for (int distance = 0; distance + 1 < world->world_size; distance++)
+        arguments->peers[distance] =
+            cuda->shared.buffers[(world->rank + 1 + distance) % world->world_size];
+    arguments->buffer = cuda->shared.buffers[world->rank];
+    arguments->states =
+        arguments->buffer + (slot_bytes + OH_LINE_BYTES - 1) / OH_LINE_BYTES * OH_LINE_BYTES;
+    if (cuda->shared.mode == ONEHOP_SHARING_HOST) {
+        OH_TRY(OH_CU(MemAlloc, &cuda->own_states, sizeof(oh_lane_states)));
+        arguments->states = cuda->own_states;
+    }
+    memset(&cuda->pinned->mailbox, 0, sizeof cuda->pinned->mailbox);
+
+    size_t flag_offset = offsetof(oh_lane_states, failed);
+    OH_TRY(OH_CU(MemsetD32Async, arguments->buffer, OH_EMPTY, slot_bytes / 4, cuda->stream));
+    OH_TRY(OH_CU(MemsetD32Async, arguments->states, OH_EMPTY, sizeof(oh_lane_states) / 4,
+                 cuda->stream));
+    OH_TRY(OH_CU(MemsetD32Async, arguments->states, world->settings.first_epoch, flag_offset / 4,
+                 cuda->stream));
+    OH_TRY(OH_CU(MemsetD32Async, arguments->states + flag_offset, 0, 1, cuda->stream));
+    return OH_CU(StreamSynchronize, cuda->stream);
+}
+
+/* Whether a step's failure is the communicator's, not the mode's. */
+static bool is_fatal(const oh_cuda *cuda, onehop_status status)
+{
+    return status >= ONEHOP_ERR_TIMEOUT || oh_has_failed(cuda->world);
+}
+
+static void note(const oh_cuda *cuda, oh_log_level level, const char *mode)
+{
+    if (cuda->world->rank == 0)
+        oh_log(level, 0, "not using %s: %s", mode, onehop_last_error());
+}
+
+/* Doing without multicast is no failure. */
+static onehop_status try_multicast(oh_cuda *cuda)
+{
+    const oh_world *world = cuda->world;
+
+    onehop_status status = oh_agree(world, check_multicast(cuda));
+    bool advertised = !status;
+    if (!status)
+        status = oh_share_multicast(world, &cuda->shared);
+    bool mapped = !status;
+    if (mapped)
+        status = oh_cuda_prove(cuda);
+    if (!status || is_fatal(cuda, status))
+        return status;
+
+    note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, "multicast");
+    oh_unshare_multicast(&cuda->shared);
+    return mapped ? oh_agree(world, reset(cuda)) : ONEHOP_OK;
+}
+
+/* *advertised: a failure is worth a warning, since the buffers could be mapped, or since GPUs with
+ * peer access are about to fall back on host memory. */
+static onehop_status try_mode(oh_cuda *cuda, onehop_sharing mode, bool *advertised)
+{
+    const oh_world *world = cuda->world;
+
+    OH_TRY(oh_agree(world, check_mode(cuda, mode)));
+    *advertised = mode == ONEHOP_SHARING_IPC;
+    OH_TRY(oh_share(world, mode, cuda->buffer_bytes, &cuda->shared));
+    *advertised = true;
+    onehop_status status = oh_agree(world, reset(cuda));
+    if (!status)
+        status = oh_cuda_prove(cuda);
+    /* With one peer, multicast would save no store, and would echo ours back to us. */
+    if (!status && mode <= ONEHOP_SHARING_VMM && world->world_size > 2)
+        status = try_multicast(cuda);
+    if (status && !is_fatal(cuda, status))
+        oh_unshare(world, &cuda->shared);
+    return status;
+}
+
+onehop_status oh_cuda_connect(oh_cuda *cuda)
+{
+    char reasons[OH_MESSAGE_BYTES] = "";
+
+    for (onehop_sharing mode = ONEHOP_SHARING_FABRIC; mode <= ONEHOP_SHARING_HOST; mode++) {
+        bool advertised = false;
+        onehop_status status = try_mode(cuda, mode, &advertised);
+        if (!status)
+            return ONEHOP_OK;
+        if (is_fatal(cuda, status))
+            return oh_team_status(cuda->world->team, NULL) ?: status;
+        note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, oh_sharing_name(mode));
+        size_t length = strlen(reasons);
+        snprintf(reasons + length, sizeof reasons - length, "%s%s (%s)", length ? ", " : "",
+                 oh_sharing_name(mode), onehop_last_error());
+    }
+    return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the GPUs cannot share memory in any way: %s", reasons);
+}

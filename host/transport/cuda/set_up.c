@@ -1,0 +1,169 @@
+/* From a device to a rank whose kernels can run. */
+#include "transport/cuda/state.h"
+
+#include <sys/param.h>
+
+#include "base/log.h"
+#include "team/launcher.h"
+
+typedef struct {
+    oh_gpu gpu;
+    int capacity;
+} offer;
+
+/* The launcher's number holds for a sub-group too, whose own would pick another process's GPU; but
+ * not for ranks that one of its tasks has started. A process that is shown one GPU, as by Slurm's
+ * --gpus-per-task, takes that one. */
+static onehop_status choose_device(oh_world *world)
+{
+    int count = 0;
+
+    OH_TRY(OH_CU(DeviceGetCount, &count));
+    if (world->device == ONEHOP_DEVICE_LOCAL_RANK) {
+        oh_launcher launcher;
+        OH_TRY(oh_launcher_detect(&launcher));
+        int local_rank = 0;
+        for (int peer = 0; peer < world->rank; peer++)
+            local_rank += oh_team_same_host(world->team, peer);
+        if (launcher.name && launcher.local_rank >= 0 && launcher.world_size >= world->world_size)
+            local_rank = launcher.local_rank;
+        world->device = count == 1 ? 0 : local_rank;
+    }
+    if (world->device >= count)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "there is no CUDA device %d: this process sees %d",
+                       world->device, count);
+    return ONEHOP_OK;
+}
+
+static onehop_status open_device(oh_world *world, oh_cuda *cuda)
+{
+    CUcontext context = NULL;
+
+    OH_TRY(oh_cuda_reserve_parking(cuda));
+    OH_TRY(oh_cuda_open());
+    OH_TRY(choose_device(world));
+    OH_TRY(OH_CU(DeviceGet, &cuda->device, world->device));
+    OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, cuda->device));
+    cuda->context = context;
+    return ONEHOP_OK;
+}
+
+static onehop_status acquire(oh_cuda *cuda, offer *ours)
+{
+    OH_TRY(oh_gpu_describe(cuda->device, &ours->gpu));
+    if (cuda->world->world_size > 1)
+        oh_gpu_ask_nvml(&ours->gpu);
+    OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
+    OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
+    OH_TRY(OH_CU(MemHostAlloc, (void **)&cuda->pinned, sizeof *cuda->pinned,
+                 CU_MEMHOSTALLOC_DEVICEMAP));
+    return OH_CU(MemHostGetDevicePointer, &cuda->pinned_on_device, cuda->pinned, 0);
+}
+
+void oh_cuda_release(oh_cuda *cuda)
+{
+    if (cuda->stream)
+        oh_cu.StreamSynchronize(cuda->stream);
+    if (oh_cuda_has_buffer(cuda))
+        oh_shared_close_imports(&cuda->shared);
+    if (cuda->own_states)
+        oh_cu.MemFree(cuda->own_states);
+    if (cuda->pinned)
+        oh_cu.MemFreeHost(cuda->pinned);
+    if (cuda->stream)
+        oh_cu.StreamDestroy(cuda->stream);
+    if (cuda->module)
+        oh_cu.ModuleUnload(cuda->module);
+}
+
+/* A lane waits for the same lane of every peer, so a whole grid must be resident. Taking at most
+ * half of a device leaves room for a second communicator on another stream. */
+static onehop_status agree_on_geometry(oh_cuda *cuda, const offer *ours)
+{
+    const oh_world *world = cuda->world;
+    offer offers[ONEHOP_MAX_RANKS];
+    int lanes = OH_MAX_LANES;
+
+    OH_TRY(oh_team_all_gather(world->team, ours, offers, sizeof *ours));
+    for (int rank = 0; rank < world->world_size; rank++) {
+        int sharers = 1;
+        for (int peer = 0; peer < world->world_size; peer++)
+            sharers += peer != rank && oh_gpu_same(&offers[rank].gpu, &offers[peer].gpu);
+        cuda->gpus[rank] = offers[rank].gpu;
+        lanes = MIN(lanes, offers[rank].capacity / 2 / sharers);
+        if (lanes < 1)
+            return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                           "the GPU of rank %d holds %d blocks, too few for the %d ranks on it",
+                           rank, offers[rank].capacity, sharers);
+    }
+
+    size_t bytes = oh_plan_buffer_bytes(world->world_size, world->settings.max_buffer_bytes);
+    cuda->buffer_bytes =
+        bytes < OH_DEVICE_PAGE_BYTES ? bytes : bytes - bytes % OH_DEVICE_PAGE_BYTES;
+    return oh_plan_geometry(world->world_size, cuda->buffer_bytes, lanes, &cuda->facts.geometry);
+}
+
+static onehop_status connect(oh_world *world, oh_cuda *cuda)
+{
+    onehop_status status = oh_cuda_connect(cuda);
+
+    if (status == ONEHOP_ERR_UNSUPPORTED && !oh_cuda_has_buffer(cuda))
+        OH_TRY(oh_cuda_agree_on_machine(cuda, ONEHOP_SHARING_NONE, &world->machine));
+    OH_TRY(status);
+    OH_TRY(oh_cuda_agree_on_machine(cuda, cuda->shared.mode, &world->machine));
+    OH_TRY(oh_cuda_agree_on_limits(world));
+    return oh_agree(world, oh_cuda_zero_counts(cuda));
+}
+
+static uint64_t nanoseconds(int64_t milliseconds)
+{
+    uint64_t product;
+
+    return __builtin_mul_overflow((uint64_t)milliseconds, 1000000, &product) ? UINT64_MAX : product;
+}
+
+static onehop_status set_up(oh_world *world, oh_cuda *cuda)
+{
+    const oh_geometry *geometry = &cuda->facts.geometry;
+    offer ours = {0};
+
+    OH_TRY(oh_agree(world, acquire(cuda, &ours)));
+    OH_TRY(agree_on_geometry(cuda, &ours));
+    cuda->dependent_launch = world->settings.dependent_launch && ours.gpu.architecture >= 90;
+    cuda->arguments = (oh_arguments){
+        .rank = world->rank,
+        .world_size = world->world_size,
+        .stage_bytes = geometry->stage_bytes,
+        .side_offset = geometry->side_offset,
+        .half_slot = geometry->slot_vectors / 2,
+        .mailbox = cuda->pinned_on_device + offsetof(oh_pinned, mailbox),
+        .warn_ns = UINT64_MAX,
+    };
+    OH_TRY(connect(world, cuda));
+    cuda->arguments.timeout_ns = nanoseconds(world->settings.timeout_ms);
+    if (nanoseconds(world->settings.warn_ms) < cuda->arguments.timeout_ns)
+        cuda->arguments.warn_ns = nanoseconds(world->settings.warn_ms);
+    cuda->facts.two_shot_bytes = world->routes.limits.one_shot_bytes;
+    if (world->rank == 0)
+        oh_log(OH_LOG_INFO, 0, "sharing by %s%s, %u lanes of %u vectors",
+               oh_sharing_name(cuda->shared.mode), cuda->shared.multicast ? " with multicast" : "",
+               geometry->lanes, geometry->slot_vectors);
+    return ONEHOP_OK;
+}
+
+onehop_status oh_cuda_set_up(oh_world *world, oh_cuda *cuda)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+    onehop_status status = open_device(world, cuda);
+    if (!status)
+        status = oh_cuda_enter(cuda->context, &mode);
+    /* This answers the first agreement of the other ranks' set_up. */
+    if (status)
+        return oh_agree(world, status);
+    status = set_up(world, cuda);
+    if (status)
+        oh_cuda_release(cuda);
+    oh_cuda_leave(mode);
+    return status;
+}

@@ -1,0 +1,98 @@
+/* One rank of the CUDA back end. */
+#ifndef OH_TRANSPORT_CUDA_STATE_H
+#define OH_TRANSPORT_CUDA_STATE_H
+
+#include <pthread.h>
+
+#include "driver/context.h"
+#include "plan/plan.h"
+#include "topo/gpu.h"
+#include "transport/cuda/sharing.h"
+
+#define OH_MOST_KERNELS 64
+
+/* Host memory that the device maps. */
+typedef struct {
+    oh_mailbox mailbox;
+    _Alignas(OH_VECTOR_BYTES) uint32_t proof[ONEHOP_MAX_RANKS][4];
+    uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1];
+} oh_pinned;
+
+typedef struct {
+    oh_plan_facts facts;
+    CUcontext context;
+    oh_pinned *pinned;
+    bool dependent_launch;
+    oh_arguments arguments; /* a launch rewrites only what depends on the call */
+    CUfunction kernels[OH_MOST_KERNELS];
+
+    const oh_world *world;
+    CUdevice device;
+    CUmodule module;
+    CUstream stream; /* for creation, and for counts.c */
+    CUdeviceptr pinned_on_device;
+    CUdeviceptr own_states; /* where the buffer is not in device memory */
+    size_t buffer_bytes;
+    oh_gpu gpus[ONEHOP_MAX_RANKS];
+    oh_shared shared;
+    pthread_mutex_t stream_lock;              /* once creation is over */
+    uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
+    bool sealed;                              /* under the same lock */
+    atomic_bool warned;
+    struct oh_parked *parking_place;
+} oh_cuda;
+
+static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
+{
+    return cuda->shared.buffers[cuda->world->rank];
+}
+
+/* set_up.c. Collective. A failure leaves only the context and, perhaps, our own buffer. */
+onehop_status oh_cuda_set_up(oh_world *world, oh_cuda *cuda);
+/* In the context: lets go of all but those two. */
+void oh_cuda_release(oh_cuda *cuda);
+
+/* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
+ * *capacity is how many blocks of any of them the device holds at once. */
+onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capacity);
+
+/* launch.c. The name of kernel `id`, and the most shared memory that it is given; NULL after the
+ * last. */
+const char *oh_cuda_kernel(int id, int *shared_bytes);
+onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
+oh_signature oh_cuda_read_header(const oh_header *header);
+
+/* ladder.c. Collective: shares the buffers in the best mode that proves to work, or gives
+ * ONEHOP_ERR_UNSUPPORTED. If the communicator fails meanwhile, they may stay shared, since a peer's
+ * kernel may still push. */
+onehop_status oh_cuda_connect(oh_cuda *cuda);
+
+/* proof.c. Collective, on emptied buffers. Unless the communicator has failed, all ranks get the
+ * same answer, and all their kernels have ended. */
+onehop_status oh_cuda_prove(oh_cuda *cuda);
+
+/* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure, and
+ * tells the kernels of any other; `relay` also tells them who has left. */
+void oh_cuda_poll(void *state);
+void oh_cuda_relay(void *state);
+
+/* parking.c. Takes over the buffer, the bootstrap and a reference to the primary context, and lets
+ * go of them once no peer can touch the buffer. */
+void oh_cuda_park(const oh_cuda *cuda);
+/* Comes first, so that parking cannot fail. A rank that is never parked frees the place. */
+onehop_status oh_cuda_reserve_parking(oh_cuda *cuda);
+/* Counts a rank that will be parked one day. Both also free what is parked and no longer needed. */
+void oh_cuda_arrive(void);
+
+/* facts.c. Both are collective. */
+onehop_status oh_cuda_agree_on_machine(const oh_cuda *cuda, onehop_sharing sharing,
+                                       oh_machine *machine);
+onehop_status oh_cuda_agree_on_limits(oh_world *world);
+
+/* counts.c. Reading is for any thread, and gives the last counts if the device does not answer. */
+onehop_status oh_cuda_zero_counts(oh_cuda *cuda);
+void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls);
+/* Once the communicator has failed, from any thread: every later kernel gives NaN. */
+void oh_cuda_seal(oh_cuda *cuda);
+
+#endif

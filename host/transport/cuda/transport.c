@@ -1,0 +1,143 @@
+/* The CUDA back end's table of functions. */
+#include "transport/cuda/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* How soon a kernel's failure is logged and relayed when nobody asks. */
+#define WATCH_PERIOD_MS 25
+
+static void abandon(oh_world *world, oh_cuda *cuda)
+{
+    if (oh_cuda_has_buffer(cuda)) {
+        oh_cuda_arrive();
+        oh_team_goodbye(world->team);
+        oh_cuda_park(cuda);
+        world->team = NULL;
+    } else {
+        if (cuda->context)
+            oh_cu.DevicePrimaryCtxRelease(cuda->device);
+        free(cuda->parking_place);
+    }
+    free(cuda);
+}
+
+static onehop_status create(oh_world *world, void **state)
+{
+    oh_cuda *cuda = calloc(1, sizeof *cuda);
+    if (!cuda)
+        return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
+
+    cuda->world = world;
+    cuda->stream_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    onehop_status status = oh_cuda_set_up(world, cuda);
+    if (status) {
+        abandon(world, cuda);
+        return status;
+    }
+    oh_cuda_arrive();
+    oh_team_watch(world->team, oh_cuda_relay, cuda, WATCH_PERIOD_MS);
+    *state = cuda;
+    return ONEHOP_OK;
+}
+
+/* The watch goes on meanwhile, since it is what ends the kernels' waits. */
+static void drain(void *state)
+{
+    oh_cuda *cuda = state;
+
+    oh_cuda_drain(cuda->context, &cuda->module);
+}
+
+static bool has_failed_call(void *state)
+{
+    const oh_cuda *cuda = state;
+
+    return __atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_ACQUIRE);
+}
+
+static void destroy(void *state)
+{
+    oh_cuda *cuda = state;
+    oh_team *team = cuda->world->team;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+    oh_team_watch(team, NULL, NULL, 0);
+    if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
+        oh_cuda_poll(cuda);
+        oh_cuda_release(cuda);
+        oh_cuda_leave(mode);
+    }
+    oh_team_goodbye(team);
+    oh_cuda_park(cuda);
+    free(cuda);
+}
+
+/* The caller may replay a graph as soon as it has heard, so the device hears first. */
+__attribute__((cold)) static onehop_status first_error(oh_cuda *cuda)
+{
+    oh_cuda_poll(cuda);
+    if (cuda->world->fallback_stop)
+        __atomic_store_n(cuda->world->fallback_stop, 1, __ATOMIC_SEQ_CST);
+    return oh_team_status(cuda->world->team, NULL);
+}
+
+static onehop_status run(void *state, const oh_call *call)
+{
+    oh_cuda *cuda = state;
+
+    if (__builtin_expect(__atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_RELAXED), 0))
+        return first_error(cuda);
+    onehop_status status = oh_cuda_launch(cuda, call);
+    /* The peers have made this call, and would take our next one for it. */
+    if (__builtin_expect(status == ONEHOP_ERR_CUDA, 0)) {
+        oh_team_fail(cuda->world->team, status, cuda->world->rank,
+                     "rank %d could not launch a call: %s", cuda->world->rank, onehop_last_error());
+        return first_error(cuda);
+    }
+    return status;
+}
+
+static void info(void *state, onehop_info *out)
+{
+    oh_cuda *cuda = state;
+
+    oh_cuda_read_counts(cuda, out->path_calls);
+    out->sharing = cuda->shared.mode;
+    out->multicast = cuda->shared.multicast != 0;
+    out->buffer_bytes = cuda->shared.bytes;
+}
+
+static void path(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES])
+{
+    const oh_cuda *cuda = state;
+    bool multicast = cuda->shared.multicast && shape->collective != OH_REDUCE_SCATTER;
+    oh_plan plan;
+
+    oh_plan_call(&cuda->facts, shape, &plan);
+    snprintf(text, OH_PATH_BYTES, "%s %s%s", plan.two_shot ? "two-shot" : "one-shot",
+             oh_sharing_name(cuda->shared.mode), multicast ? " multicast" : "");
+}
+
+static void grid(const void *state, const oh_shape *shape, onehop_plan *out)
+{
+    const oh_cuda *cuda = state;
+    oh_plan plan;
+
+    oh_plan_call(&cuda->facts, shape, &plan);
+    out->blocks = (int)plan.lanes;
+    out->threads = (int)plan.data_threads + OH_WARP_THREADS;
+}
+
+const oh_transport oh_transport_cuda = {
+    .name = "the CUDA back end",
+    .create = create,
+    .drain = drain,
+    .has_failed_call = has_failed_call,
+    .destroy = destroy,
+    .run = run,
+    .poll = oh_cuda_poll,
+    .info = info,
+    .path = path,
+    .grid = grid,
+};

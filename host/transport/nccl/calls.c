@@ -1,0 +1,209 @@
+/* From a checked call to NCCL, between two marks. */
+#include "transport/nccl/state.h"
+
+#include <sched.h>
+
+#define MARK_THREADS 256
+
+/* One thread's calls for the ranks of its process, which NCCL must get in one group. */
+static _Thread_local oh_nccl *held;
+
+onehop_status oh_nccl_fail(const oh_nccl *self, onehop_status status)
+{
+    const oh_world *world = self->world;
+    int gone = oh_first_departure(world);
+
+    if (status == ONEHOP_ERR_NCCL && gone >= 0)
+        return oh_team_fail_lost(world->team, gone);
+    return oh_team_fail(world->team, status, world->rank,
+                        "a call that rank %d handed to NCCL failed: %s", world->rank,
+                        onehop_last_error());
+}
+
+static size_t part_bytes(const oh_nccl *self, oh_collective if_whole)
+{
+    const oh_shape *shape = &self->call->shape;
+    return oh_shape_bytes(shape) * (shape->collective == if_whole ? self->world_size : 1);
+}
+
+static size_t input_bytes(const oh_nccl *self)
+{
+    return part_bytes(self, OH_REDUCE_SCATTER);
+}
+
+static size_t output_bytes(const oh_nccl *self)
+{
+    return part_bytes(self, OH_ALL_GATHER);
+}
+
+static CUdeviceptr staged_output(const oh_nccl *self)
+{
+    bool scatters = self->call->shape.collective == OH_REDUCE_SCATTER;
+    return self->staging + (scatters ? self->rank * output_bytes(self) : 0);
+}
+
+static onehop_status mark(oh_nccl *self, CUfunction kernel, unsigned threads)
+{
+    const oh_call *call = self->call;
+    const CUlaunchConfig config = {1, 1, 1, threads, 1, 1, .hStream = call->stream};
+    uint64_t output = (uintptr_t)call->recv;
+    uint64_t bytes = call->shape.dtype >= ONEHOP_F16 ? output_bytes(self) : 0;
+    void *parameters[] = {&self->marks_on_device, &output, &bytes};
+
+    return oh_cuda_launch_in(self->context, &config, kernel, parameters);
+}
+
+/* NCCL reduces only elements at their natural alignment, and the path cannot depend on one rank's
+ * pointers. So other buffers go through a copy. */
+static onehop_status begin(oh_nccl *self)
+{
+    const oh_call *call = self->call;
+    uintptr_t addresses = (uintptr_t)call->send | (uintptr_t)call->recv;
+
+    self->staging = 0;
+    OH_TRY(mark(self, self->mark_start, 1));
+    if (call->shape.collective == OH_ALL_GATHER || !call->shape.count ||
+        addresses % oh_dtype_bytes(call->shape.dtype) == 0)
+        return ONEHOP_OK;
+    OH_TRY(OH_CU(MemAllocAsync, &self->staging, input_bytes(self), call->stream));
+    return OH_CU(MemcpyDtoDAsync, self->staging, (uintptr_t)call->send, input_bytes(self),
+                 call->stream);
+}
+
+static onehop_status hand_over(oh_nccl *self)
+{
+    const oh_call *call = self->call;
+    const oh_shape *shape = &call->shape;
+    const void *send = self->staging ? (void *)(uintptr_t)self->staging : call->send;
+    void *recv = self->staging ? (void *)(uintptr_t)staged_output(self) : call->recv;
+
+    /* The keeper looks for a user after the failure, so either it sees us or we see that. */
+    OH_TRY(oh_team_status(self->world->team, NULL));
+    if (!oh_reduces(shape->collective))
+        return OH_NCCL(&self->nccl, AllGather, send, recv, oh_shape_bytes(shape), ONEHOP_U8,
+                       self->comm, call->stream);
+    if (shape->collective == OH_ALL_REDUCE)
+        return OH_NCCL(&self->nccl, AllReduce, send, recv, shape->count, shape->dtype, shape->op,
+                       self->comm, call->stream);
+    return OH_NCCL(&self->nccl, ReduceScatter, send, recv, shape->count, shape->dtype, shape->op,
+                   self->comm, call->stream);
+}
+
+static onehop_status end(oh_nccl *self)
+{
+    const oh_call *call = self->call;
+
+    if (self->staging) {
+        onehop_status status = OH_CU(MemcpyDtoDAsync, (uintptr_t)call->recv, staged_output(self),
+                                     output_bytes(self), call->stream);
+        oh_cu.MemFreeAsync(self->staging, call->stream);
+        OH_TRY(status);
+    }
+    return mark(self, self->mark_end, MARK_THREADS);
+}
+
+/* The peers have made the call, so a step that fails fails the communicator. But for a spoiled
+ * capture, whose call would never have run. */
+static void note(oh_nccl *self, onehop_status status)
+{
+    if (status && status != ONEHOP_ERR_ARGUMENT)
+        status = oh_nccl_fail(self, status);
+    self->outcome = self->outcome ?: status;
+}
+
+/* NCCL sets the thread's device as it goes, which the pop undoes. */
+static onehop_status in_context(oh_nccl *self, onehop_status step(oh_nccl *))
+{
+    CUcontext ours;
+
+    OH_TRY(OH_CU(CtxPushCurrent, self->context));
+    onehop_status status = step(self);
+    oh_cu.CtxPopCurrent(&ours);
+    return status;
+}
+
+/* NCCL_COMM_BLOCKING=0 overrides every communicator. A thread of NCCL's then launches the call. */
+static onehop_status await_launch(const oh_nccl *self)
+{
+    int result = OH_NCCL_IN_PROGRESS;
+
+    for (; result == OH_NCCL_IN_PROGRESS; sched_yield()) {
+        OH_TRY(oh_team_status(self->world->team, NULL));
+        OH_TRY(OH_NCCL(&self->nccl, CommGetAsyncError, self->comm, &result));
+    }
+    return oh_nccl_check(&self->nccl, "GroupEnd", result);
+}
+
+static onehop_status hand_over_all(oh_nccl *first)
+{
+    OH_TRY(OH_NCCL(&first->nccl, GroupStart));
+    for (oh_nccl *self = first; self; self = self->next)
+        if (!self->outcome)
+            note(self, hand_over(self));
+    int result = first->nccl.GroupEnd();
+    if (result != OH_NCCL_IN_PROGRESS)
+        return oh_nccl_check(&first->nccl, "GroupEnd", result);
+    for (oh_nccl *self = first; self; self = self->next)
+        if (!self->outcome)
+            note(self, await_launch(self));
+    return ONEHOP_OK;
+}
+
+static onehop_status run_all(oh_nccl *first)
+{
+    onehop_status outcome = ONEHOP_OK;
+
+    for (oh_nccl *self = first; self; self = self->next) {
+        self->outcome = ONEHOP_OK;
+        note(self, in_context(self, begin));
+        while (!oh_nccl_claim(self, OH_USER_CALLER))
+            sched_yield();
+    }
+    onehop_status status = in_context(first, hand_over_all);
+    for (oh_nccl *self = first; self; self = self->next) {
+        note(self, status);
+        atomic_store(&self->user, OH_USER_NOBODY);
+    }
+    for (oh_nccl *self = first; self; self = self->next) {
+        if (self->outcome && self->outcome != ONEHOP_ERR_ARGUMENT)
+            __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+        note(self, in_context(self, end));
+        outcome = outcome ?: self->outcome;
+    }
+    for (oh_nccl *self = first; outcome && self; self = self->next)
+        OH_TRY(oh_team_status(self->world->team, NULL));
+    return outcome;
+}
+
+onehop_status oh_nccl_run(void *state, const oh_call *call)
+{
+    oh_nccl *self = state;
+
+    self->call = call;
+    self->next = NULL;
+    return run_all(self);
+}
+
+/* A rank that is alone in its process keeps its place among the thread's other calls. */
+onehop_status oh_nccl_hold(void *state, const oh_call *call)
+{
+    oh_nccl *self = state;
+    oh_nccl **last = &held;
+
+    if (!self->has_peer_in_process)
+        return oh_nccl_run(self, call);
+    while (*last)
+        last = &(*last)->next;
+    self->call = call;
+    self->next = NULL;
+    *last = self;
+    return ONEHOP_OK;
+}
+
+onehop_status oh_nccl_release(void)
+{
+    oh_nccl *first = held;
+
+    held = NULL;
+    return first ? run_all(first) : ONEHOP_OK;
+}

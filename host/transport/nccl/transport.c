@@ -1,0 +1,154 @@
+/* The fallback's life. */
+#include "transport/nccl/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+extern const unsigned char oh_fatbin_marks[];
+
+static onehop_status load_marks(oh_nccl *self)
+{
+    OH_TRY(OH_CU(ModuleLoadData, &self->module, oh_fatbin_marks));
+    OH_TRY(OH_CU(ModuleGetFunction, &self->mark_start, self->module, "oh_mark_start"));
+    OH_TRY(OH_CU(ModuleGetFunction, &self->mark_end, self->module, "oh_mark_end"));
+    OH_TRY(OH_CU(FuncLoad, self->mark_start));
+    OH_TRY(OH_CU(FuncLoad, self->mark_end));
+    OH_TRY(
+        OH_CU(MemHostAlloc, (void **)&self->marks, sizeof *self->marks, CU_MEMHOSTALLOC_DEVICEMAP));
+    memset(self->marks, 0, sizeof *self->marks);
+    return OH_CU(MemHostGetDevicePointer, &self->marks_on_device, self->marks, 0);
+}
+
+static void unload_marks(const oh_nccl *self)
+{
+    CUstreamCaptureMode mode;
+
+    if (!self->context || oh_cuda_enter(self->context, &mode))
+        return;
+    if (self->marks)
+        oh_cu.MemFreeHost(self->marks);
+    if (self->module)
+        oh_cu.ModuleUnload(self->module);
+    oh_cuda_leave(mode);
+}
+
+/* All that a rank can do alone. */
+static onehop_status prepare(oh_nccl *self, const oh_world *world, bool *started)
+{
+    CUcontext context = NULL;
+    CUstreamCaptureMode mode;
+
+    self->world = world;
+    for (int peer = 0; peer < world->world_size; peer++)
+        self->has_peer_in_process |= peer != world->rank && oh_team_same_process(world->team, peer);
+    OH_TRY(oh_nccl_open(world->settings.nccl_library, &self->nccl));
+    OH_TRY(OH_CU(DeviceGet, &self->device, world->device));
+    OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, self->device));
+    self->context = context;
+    OH_TRY(oh_cuda_enter(context, &mode));
+    onehop_status status = load_marks(self);
+    oh_cuda_leave(mode);
+    return status ?: oh_keeper_start(self, started);
+}
+
+/* Asking for an id starts a thread that ends only once all ranks have come, and a rank that joins
+ * cannot be called back. So these two come after all else that can fail. */
+static onehop_status share_id(oh_nccl *self, const oh_world *world)
+{
+    int versions[ONEHOP_MAX_RANKS];
+    oh_nccl_id ids[ONEHOP_MAX_RANKS];
+
+    OH_TRY(oh_team_all_gather(world->team, &self->nccl.version, versions, sizeof(int)));
+    for (int rank = 1; rank < world->world_size; rank++)
+        if (versions[rank] != versions[0])
+            return oh_fail(ONEHOP_ERR_NCCL, "rank 0 has NCCL version %d, but rank %d has %d",
+                           versions[0], rank, versions[rank]);
+    OH_TRY(oh_agree(world, world->rank ? ONEHOP_OK : OH_NCCL(&self->nccl, GetUniqueId, &self->id)));
+    OH_TRY(oh_team_all_gather(world->team, &self->id, ids, sizeof *ids));
+    self->id = ids[0];
+    return ONEHOP_OK;
+}
+
+static void end(oh_nccl *self, bool failed)
+{
+    oh_keeper_dismiss(self, failed);
+    unload_marks(self);
+    oh_keeper_release(self);
+}
+
+static onehop_status create(oh_world *world, void **state)
+{
+    oh_nccl *self = calloc(1, sizeof *self);
+    bool started = false;
+
+    if (!self)
+        return oh_agree(world, oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator"));
+    onehop_status status = oh_agree(world, prepare(self, world, &started));
+    if (!status)
+        status = share_id(self, world);
+    if (!status)
+        status = oh_keeper_join(self);
+    if (!status) {
+        world->routes.keeps_fp8 =
+            !oh_nccl_reduces_fp8(self->nccl.version, world->machine.architecture);
+        world->fallback_stop = &self->marks->stop;
+        *state = self;
+    } else if (started) {
+        end(self, true);
+    } else {
+        unload_marks(self);
+        if (self->context)
+            oh_cu.DevicePrimaryCtxRelease(self->device);
+        free(self);
+    }
+    return status;
+}
+
+static void drain(void *state)
+{
+    oh_nccl *self = state;
+
+    oh_cuda_drain(self->context, &self->module);
+}
+
+static bool has_failed_call(void *state)
+{
+    const oh_nccl *self = state;
+
+    return oh_has_failed(self->world) && __atomic_load_n(&self->marks->calls, __ATOMIC_RELAXED);
+}
+
+static void destroy(void *state)
+{
+    oh_nccl *self = state;
+
+    end(self, oh_has_failed(self->world));
+}
+
+static void poll_health(void *state)
+{
+    const oh_nccl *self = state;
+
+    if (oh_has_failed(self->world))
+        __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+}
+
+static void info(void *state, onehop_info *out)
+{
+    const oh_nccl *self = state;
+
+    out->path_calls[ONEHOP_PATH_NCCL] = __atomic_load_n(&self->marks->calls, __ATOMIC_RELAXED);
+}
+
+const oh_transport oh_transport_nccl = {
+    .name = "NCCL",
+    .create = create,
+    .drain = drain,
+    .has_failed_call = has_failed_call,
+    .destroy = destroy,
+    .run = oh_nccl_run,
+    .hold = oh_nccl_hold,
+    .release = oh_nccl_release,
+    .poll = poll_health,
+    .info = info,
+};

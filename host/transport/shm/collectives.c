@@ -1,0 +1,408 @@
+/* The collectives, as rounds of: fill the slots, exchange, use the slots. Every call exchanges at
+ * least once, even with a count of 0, so that the ranks compare their calls. */
+#include "kernels/cpu/float_mode.h"
+#include "transport/shm/exchange.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* An output this large would only push everything else out of the caches. */
+#define STREAM_BYTES (4 << 20)
+/* A slot this short is asked for all at once: it ends before the CPU's prefetcher catches on. */
+#define SHORT_SLOT_BYTES 4096
+/* See stop_guessing. */
+#define GUESSED_SLOT_BYTES 2048
+
+typedef struct {
+    oh_shm *shm;
+    void (*fold)(const oh_fold *);
+    bool average, stream;
+    bool widens; /* the type is narrower than its accumulator */
+} job;
+
+static size_t least(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+/* A CPU guesses that a wait is over, and reads the slot early. That saves a short slot a transfer,
+ * but takes a longer one's lines from the peer while it still fills them. This is only for speed.
+ */
+INLINE void stop_guessing(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_lfence();
+#endif
+}
+
+/* Folds the slots, with `own` in this rank's place. */
+INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
+{
+    const size_t wanted = fold->bytes <= SHORT_SLOT_BYTES ? fold->bytes
+                          : work->widens                  ? OH_PEER_AHEAD_BYTES
+                                                          : 0;
+
+    for (OH_EACH_PEER(peer, work->shm))
+        for (size_t offset = 0; offset < wanted; offset += OH_SHM_LINE_BYTES)
+            __builtin_prefetch(slots[peer] + offset);
+    slots[work->shm->rank] = (char *)own;
+    fold->sources = slots;
+    fold->count = work->shm->world_size;
+    fold->own = work->shm->rank;
+    fold->stream = work->stream;
+    fold->average = work->average;
+    work->fold(fold);
+}
+
+/* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. A round that another
+ * whole one follows refills the slots as it reads them. */
+INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, char *recv,
+                              size_t bytes)
+{
+    oh_shm *shm = work->shm;
+    bool filled = false;
+
+    for (size_t left = bytes, round; left; left -= round, send += round, recv += round) {
+        round = least(left, shm->slot_bytes);
+        if (!filled)
+            for (OH_EACH_PEER(peer, shm))
+                shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + peer * stride, round,
+                                   false);
+        OH_TRY(oh_shm_exchange(shm));
+        if (round >= GUESSED_SLOT_BYTES)
+            stop_guessing();
+        filled = left >= 2 * round;
+        reduce(work, oh_shm_held(shm)->slots, send + shm->rank * stride,
+               &(oh_fold){.output = recv,
+                          .bytes = round,
+                          .leave = filled ? OH_LEAVE_REFILL : OH_LEAVE_UNCHANGED,
+                          .refill = send + round,
+                          .refill_stride = stride});
+    }
+    return ONEHOP_OK;
+}
+
+/* A stretch of a buffer. */
+typedef struct {
+    size_t start, bytes;
+} span;
+
+/* Empty at the buffer's end. */
+static span round_after(span last, size_t most, size_t buffer_bytes)
+{
+    const size_t start = last.start + last.bytes;
+
+    return (span){start, least(buffer_bytes - start, most)};
+}
+
+/* A round is shared out in whole cache lines, so the last ranks may get less, or nothing. */
+static span share_of(span round, int rank, uint32_t ranks)
+{
+    const uint32_t lines = (round.bytes + OH_SHM_LINE_BYTES - 1) / OH_SHM_LINE_BYTES;
+    const size_t each = (size_t)((lines + ranks - 1) / ranks) * OH_SHM_LINE_BYTES;
+    const size_t before = least(rank * each, round.bytes);
+
+    return (span){round.start + before, least(each, round.bytes - before)};
+}
+
+/* Empties a slot of the last round's result and fills it for the next round. Doing both in one pass
+ * overlaps the wait for the peer's lines with the wait for our input's. */
+INLINE void turn_over(const job *work, char *slot, char *recv, span last, const char *send,
+                      span next)
+{
+    const oh_cpu_kernels *kernels = work->shm->kernels;
+    const size_t both = least(last.bytes, next.bytes);
+
+    if (both)
+        kernels->relay(recv + last.start, slot, send + next.start, both, work->stream);
+    if (last.bytes > both)
+        kernels->copy(recv + last.start + both, slot + both, last.bytes - both, work->stream);
+    if (next.bytes > both)
+        kernels->copy(slot + both, send + next.start + both, next.bytes - both, false);
+}
+
+/* Each rank reduces its share, and sends the result back in the slots that brought the terms. */
+static onehop_status two_shot(const job *work, const char *send, char *recv, size_t bytes)
+{
+    oh_shm *shm = work->shm;
+
+    for (span last = {0, 0}, next;; last = next) {
+        next = round_after(last, shm->world_size * shm->slot_bytes, bytes);
+        for (OH_EACH_PEER(peer, shm))
+            turn_over(work, oh_shm_held(shm)->slots[peer], recv,
+                      share_of(last, peer, shm->world_size), send,
+                      share_of(next, peer, shm->world_size));
+        if (next.bytes == 0)
+            return ONEHOP_OK;
+        const span mine = share_of(next, shm->rank, shm->world_size);
+        OH_TRY(oh_shm_exchange(shm));
+        reduce(
+            work, oh_shm_held(shm)->slots, send + mine.start,
+            &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
+        OH_TRY(oh_shm_exchange(shm));
+    }
+}
+
+/* Where ranks share CPUs, each wait costs a switch to every one of them. So only the hubs reduce,
+ * and the others wait once. A hub gives each slot back under the old epoch, which leaves every pair
+ * of ranks as it was, whether they have exchanged or not. */
+static onehop_status two_shot_at_hubs(const job *work, const char *send, char *recv, size_t bytes)
+{
+    oh_shm *shm = work->shm;
+    char *const *lent = oh_shm_held(shm)->slots;
+    const span whole = {0, bytes};
+    const bool is_hub = shm->rank < shm->hubs;
+
+    for (OH_EACH_PEER_BELOW(hub, shm, shm->hubs))
+        turn_over(work, lent[hub], recv, (span){0}, send, share_of(whole, hub, shm->hubs));
+    oh_shm_send(shm, shm->epoch + 1, shm->hubs);
+    if (is_hub) {
+        const span mine = share_of(whole, shm->rank, shm->hubs);
+        OH_TRY(oh_shm_receive_all(shm));
+        reduce(
+            work, oh_shm_held(shm)->slots, send + mine.start,
+            &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
+    }
+    oh_shm_send(shm, shm->epoch - 1, is_hub ? shm->world_size : 0);
+    OH_TRY(oh_shm_receive(shm, shm->hubs));
+    for (OH_EACH_PEER_BELOW(hub, shm, shm->hubs))
+        turn_over(work, lent[hub], recv, share_of(whole, hub, shm->hubs), send, (span){0});
+    return ONEHOP_OK;
+}
+
+INLINE onehop_status all_reduce(const job *work, const char *send, char *recv, size_t bytes)
+{
+    const oh_shm *shm = work->shm;
+
+    if (bytes <= shm->one_shot_bytes)
+        return one_shot(work, send, 0, recv, bytes);
+    if (bytes <= shm->hubs * shm->slot_bytes)
+        return two_shot_at_hubs(work, send, recv, bytes);
+    return two_shot(work, send, recv, bytes);
+}
+
+/* All-gather with a stride of 0, and all-to-all with a stride of `bytes`. */
+static onehop_status concatenate(oh_shm *shm, const char *send, size_t stride, char *recv,
+                                 size_t bytes)
+{
+    const job work = {.shm = shm, .stream = shm->world_size * bytes >= STREAM_BYTES};
+    const char *own_input = send + shm->rank * stride;
+    char *own = recv + shm->rank * bytes;
+
+    for (span last = {0, 0}, next;; last = next) {
+        next = round_after(last, shm->slot_bytes, bytes);
+        for (OH_EACH_PEER(peer, shm))
+            turn_over(&work, oh_shm_held(shm)->slots[peer], recv + peer * bytes, last,
+                      send + peer * stride, next);
+        if (next.bytes == 0)
+            return ONEHOP_OK;
+        oh_shm_send_all(shm);
+        if (own != own_input)
+            shm->kernels->copy(own + next.start, own_input + next.start, next.bytes, work.stream);
+        OH_TRY(oh_shm_receive_all(shm));
+    }
+}
+
+/* The root fills one round's slots while the others empty the last's. */
+static onehop_status broadcast(oh_shm *shm, int root, const char *send, char *recv, size_t bytes)
+{
+    const bool stream = bytes >= STREAM_BYTES;
+
+    for (span round = {0, 0}; (round = round_after(round, shm->slot_bytes, bytes)).bytes;) {
+        if (shm->rank != root) {
+            OH_TRY(oh_shm_exchange(shm));
+            shm->kernels->copy(recv + round.start, oh_shm_held(shm)->slots[root], round.bytes,
+                               stream);
+            continue;
+        }
+        for (OH_EACH_PEER(peer, shm))
+            shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + round.start, round.bytes,
+                               false);
+        oh_shm_send_all(shm);
+        if (recv != send)
+            shm->kernels->copy(recv + round.start, send + round.start, round.bytes, stream);
+        OH_TRY(oh_shm_receive_all(shm));
+    }
+    return ONEHOP_OK;
+}
+
+/* Uneven parts */
+
+static span part_of(const oh_uneven *uneven, int tensor, int rank)
+{
+    const size_t row_bytes = uneven->tensors[tensor].row_bytes;
+
+    return (span){uneven->starts[rank] * row_bytes,
+                  (uneven->starts[rank + 1] - uneven->starts[rank]) * row_bytes};
+}
+
+/* What lies in both; with no bytes if nothing does. */
+static span common(span a, span b)
+{
+    const size_t start = a.start > b.start ? a.start : b.start;
+    const size_t end = least(a.start + a.bytes, b.start + b.bytes);
+
+    return (span){start, end > start ? end - start : 0};
+}
+
+typedef enum { INPUT_TO_SLOT, INPUT_TO_OUTPUT, SLOT_TO_OUTPUT } direction;
+
+/* A rank's message is its parts of all the tensors, end to end. Copies one round of `sender`'s. */
+INLINE void copy_message(const job *work, const oh_uneven *uneven, int sender, span round,
+                         char *slot, direction way)
+{
+    for (size_t tensor = 0, before = 0; tensor < (size_t)uneven->tensor_count; tensor++) {
+        const span part = part_of(uneven, tensor, sender);
+        const span piece = common(round, (span){before, part.bytes});
+
+        if (piece.bytes) {
+            const size_t within = piece.start - before;
+            char *to = way == INPUT_TO_SLOT
+                           ? slot + (piece.start - round.start)
+                           : (char *)uneven->tensors[tensor].recv + part.start + within;
+            const char *from = way == SLOT_TO_OUTPUT
+                                   ? slot + (piece.start - round.start)
+                                   : (const char *)uneven->tensors[tensor].send + within;
+            if (to != from)
+                work->shm->kernels->copy(to, from, piece.bytes,
+                                         work->stream && way != INPUT_TO_SLOT);
+        }
+        before += part.bytes;
+    }
+}
+
+/* `bytes` is the longest message, and so every rank makes the same rounds. */
+static onehop_status concatenate_uneven(oh_shm *shm, const oh_uneven *uneven, size_t bytes)
+{
+    const job work = {.shm = shm, .stream = bytes >= STREAM_BYTES};
+
+    for (span round = {0, 0}; (round = round_after(round, shm->slot_bytes, bytes)).bytes;) {
+        for (OH_EACH_PEER(peer, shm))
+            copy_message(&work, uneven, shm->rank, round, oh_shm_held(shm)->slots[peer],
+                         INPUT_TO_SLOT);
+        oh_shm_send_all(shm);
+        copy_message(&work, uneven, shm->rank, round, NULL, INPUT_TO_OUTPUT);
+        OH_TRY(oh_shm_receive_all(shm));
+        for (OH_EACH_PEER(peer, shm))
+            copy_message(&work, uneven, peer, round, oh_shm_held(shm)->slots[peer], SLOT_TO_OUTPUT);
+    }
+    return ONEHOP_OK;
+}
+
+static onehop_status reduce_uneven(const job *work, const oh_call *call, size_t bytes)
+{
+    oh_shm *shm = work->shm;
+    const char *send = call->send;
+    const span own = part_of(call->uneven, 0, shm->rank);
+
+    for (span round = {0, 0}; (round = round_after(round, shm->slot_bytes, bytes)).bytes;) {
+        for (OH_EACH_PEER(peer, shm)) {
+            const span part = part_of(call->uneven, 0, peer);
+            if (round.start < part.bytes)
+                shm->kernels->copy(oh_shm_held(shm)->slots[peer], send + part.start + round.start,
+                                   least(round.bytes, part.bytes - round.start), false);
+        }
+        OH_TRY(oh_shm_exchange(shm));
+        if (round.start < own.bytes)
+            reduce(work, oh_shm_held(shm)->slots, send + own.start + round.start,
+                   &(oh_fold){.output = (char *)call->recv + round.start,
+                              .bytes = least(round.bytes, own.bytes - round.start)});
+    }
+    return ONEHOP_OK;
+}
+
+/* Fusions */
+
+/* As many of the call's count as the scratch holds. */
+static size_t count_at_once(const oh_shape *shape)
+{
+    const size_t row = shape->hidden_size ? shape->hidden_size : 1;
+
+    return least(shape->count, OH_SHM_SCRATCH_BYTES / (row * oh_dtype_bytes(oh_wire_dtype(shape))));
+}
+
+/* Sums `elements` from `first` on over the parts and the ranks, into the output's type. */
+static onehop_status sum_source(const job *work, const oh_call *call, size_t first, size_t elements,
+                                char *sums)
+{
+    oh_shm *shm = work->shm;
+    const oh_shape *shape = &call->shape;
+    const size_t size = oh_dtype_bytes(shape->parts ? shape->parts_dtype : shape->dtype);
+    const char *input = (const char *)call->send + first * size;
+
+    if (!shape->parts)
+        return all_reduce(work, input, sums, elements * size);
+    if (shape->parts > 1 || shape->parts_dtype != ONEHOP_F32) {
+        shm->kernels->sum_parts(shape->parts_dtype, shm->scratch, input, shape->parts,
+                                oh_shape_elements(shape) * size, elements);
+        input = shm->scratch;
+    }
+    const bool rounds = shape->dtype != ONEHOP_F32;
+    OH_TRY(all_reduce(work, input, rounds ? shm->scratch : sums, elements * sizeof(float)));
+    if (rounds)
+        shm->kernels->narrow(shape->dtype, sums, shm->scratch, elements);
+    return ONEHOP_OK;
+}
+
+/* Every rank normalizes every row, because the residuals and weights are its own. */
+static onehop_status fused(const job *work, const oh_call *call)
+{
+    oh_shm *shm = work->shm;
+    const oh_shape *shape = &call->shape;
+    const size_t row = shape->hidden_size ? shape->hidden_size : 1;
+    const size_t row_bytes = row * oh_dtype_bytes(shape->dtype);
+
+    for (size_t done = 0, rows; done < shape->count; done += rows) {
+        rows = least(shape->count - done, count_at_once(shape));
+        OH_TRY(sum_source(work, call, done * row, rows * row,
+                          call->rmsnorm ? shm->scratch : (char *)call->recv + done * row_bytes));
+        for (size_t i = 0; call->rmsnorm && i < rows; i++)
+            shm->kernels->normalize(call->rmsnorm, done + i, shm->scratch + i * row_bytes);
+    }
+    return ONEHOP_OK;
+}
+
+bool oh_shm_is_two_shot(const oh_shm *shm, const oh_shape *shape)
+{
+    oh_shape round = *shape;
+
+    if (oh_is_fused(shape))
+        round.count = count_at_once(shape);
+    return oh_takes_two_shots(shm->one_shot_bytes, &round);
+}
+
+INLINE onehop_status run_reduction(oh_shm *shm, const oh_call *call, size_t bytes)
+{
+    const oh_shape *shape = &call->shape;
+    const onehop_dtype dtype = oh_wire_dtype(shape);
+    const bool average = shape->op == ONEHOP_AVG;
+    const job work = {shm, shm->kernels->fold[dtype][average ? ONEHOP_SUM : shape->op], average,
+                      bytes >= STREAM_BYTES && !oh_is_fused(shape),
+                      !oh_dtype_is(dtype, OH_INTEGER) && oh_dtype_bytes(dtype) < sizeof(float)};
+
+    if (oh_is_fused(shape))
+        return fused(&work, call);
+    if (call->uneven)
+        return reduce_uneven(&work, call, bytes);
+    if (oh_traits_of(shape->collective)->scatters)
+        return one_shot(&work, call->send, bytes, call->recv, bytes);
+    return all_reduce(&work, call->send, call->recv, bytes);
+}
+
+onehop_status oh_shm_run_long(oh_shm *shm, const oh_call *call, size_t bytes)
+{
+    const oh_traits *traits = oh_traits_of(call->shape.collective);
+
+    if (bytes == 0)
+        return oh_shm_exchange(shm);
+    if (traits->receiving == OH_TAKES_ROOTS)
+        return broadcast(shm, call->shape.root, call->send, call->recv, bytes);
+    if (traits->receiving == OH_CONCATENATES)
+        return call->uneven
+                   ? concatenate_uneven(shm, call->uneven, bytes)
+                   : concatenate(shm, call->send, traits->scatters ? bytes : 0, call->recv, bytes);
+
+    const oh_float_mode callers = oh_float_mode_enter();
+    const onehop_status status = run_reduction(shm, call, bytes);
+    oh_float_mode_leave(callers);
+    return status;
+}

@@ -1,0 +1,102 @@
+/* The CPU back end's state, and the seams between its files.
+ *
+ * Each pair of ranks has two slots, and each of the two holds one at a time. In an exchange, a rank
+ * hands every peer the slot that it holds for it, and takes the peer's. So a rank only ever touches
+ * what it holds, and it writes into the cache lines that it has just read. */
+#ifndef OH_SHM_H
+#define OH_SHM_H
+
+#include "kernels/cpu/kernels.h"
+#include "transport/transport.h"
+
+#define OH_SHM_LINE_BYTES 64
+#define OH_SHM_INLINE_BYTES 48
+/* A fusion's sums wait here: at least one row. */
+#define OH_SHM_SCRATCH_BYTES (sizeof(float) * ONEHOP_MAX_HIDDEN_SIZE)
+
+/* The cache line that hands a slot over. Lines are two apart, since CPUs fetch them in pairs. */
+typedef struct {
+    _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t epoch; /* of the last exchange; stored last */
+    uint32_t kind;                                          /* with `count`, the call's signature */
+    uint64_t count;
+    char data[OH_SHM_INLINE_BYTES]; /* data that fits here takes the slot's place */
+} oh_shm_header;
+
+/* How a rank waits. It seldom changes, so the peers read it from their own caches. */
+typedef struct {
+    /* 1 + the rank whose header this one may be asleep on, or 0. */
+    _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t awaited;
+    _Atomic int cpu; /* where it was last seen */
+} oh_shm_waiter;
+
+/* What a rank holds between two exchanges, by peer. Its own entries point at its input. */
+typedef struct {
+    oh_shm_header *headers[ONEHOP_MAX_RANKS];
+    char *inlined[ONEHOP_MAX_RANKS]; /* each header's data */
+    char *slots[ONEHOP_MAX_RANKS];
+} oh_shm_slots;
+
+typedef struct {
+    int rank, world_size;
+    uint32_t epoch;    /* of the last exchange; its parity picks from `held` */
+    uint32_t refusals; /* calls refused since then */
+    oh_signature call; /* of the one that is running */
+    const oh_cpu_kernels *kernels;
+    size_t slot_bytes;
+    size_t one_shot_bytes; /* the largest all-reduce that is one-shot */
+    int hubs;       /* where ranks outnumber CPUs, one for each CPU: the lowest ranks. Else 0 */
+    bool warned;    /* of a late rank */
+    unsigned spins; /* before a wait takes its slow path */
+    unsigned yield_ban, next_yield_ban; /* in waits: see wait.c */
+    const oh_world *world;
+    char *memory; /* every rank's region, in rank order */
+    size_t region_bytes;
+    oh_shm_waiter *waiters[ONEHOP_MAX_RANKS];
+    oh_shm_slots held[2];
+    _Alignas(OH_SHM_LINE_BYTES) char scratch[OH_SHM_SCRATCH_BYTES];
+} oh_shm;
+
+/* memory.c */
+
+/* Sets slot_bytes and region_bytes, the same on every rank. */
+onehop_status oh_shm_lay_out(oh_shm *shm);
+/* Collective. Sets memory, waiters and held. oh_shm_unmap follows, even after a failure. */
+onehop_status oh_shm_map(oh_shm *shm);
+void oh_shm_unmap(oh_shm *shm);
+
+/* wait.c */
+
+/* The slow part of a wait for `peer`'s side of the current exchange, in which this rank hears from
+ * the peers below `senders`. Fails the communicator. */
+onehop_status oh_shm_wait(oh_shm *shm, int peer, int senders);
+/* Wakes the peer that sleeps on a header which this rank has just sent. */
+void oh_shm_wake(oh_shm *shm, oh_shm_header *header);
+/* Puts the CPU that this rank is on in its waiter, and returns it. */
+int oh_shm_tell_cpu(oh_shm *shm);
+
+/* small.c */
+
+onehop_status oh_shm_run(void *state, const oh_call *call);
+
+/* collectives.c */
+
+/* The calls whose data does not fit in the headers. `bytes` is oh_shape_bytes. */
+onehop_status oh_shm_run_long(oh_shm *shm, const oh_call *call, size_t bytes);
+bool oh_shm_is_two_shot(const oh_shm *shm, const oh_shape *shape);
+
+static inline oh_shm_slots *oh_shm_held(oh_shm *shm)
+{
+    return &shm->held[shm->epoch & 1];
+}
+
+static inline bool oh_shm_shows(const oh_shm_header *header, uint32_t epoch)
+{
+    return atomic_load_explicit(&header->epoch, memory_order_acquire) == epoch;
+}
+
+static inline bool oh_shm_arrived(oh_shm *shm, int peer)
+{
+    return oh_shm_shows(oh_shm_held(shm)->headers[peer], shm->epoch);
+}
+
+#endif

@@ -1,0 +1,120 @@
+/* Calls whose data fits in the headers. They cost one exchange of a cache line, so each instruction
+ * between a peer's arrival and this rank's next hand-over counts, and those during the wait do not.
+ */
+#include <string.h>
+
+#include "kernels/cpu/float_mode.h"
+#include "transport/shm/exchange.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* The last piece may overlap the one before. */
+INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
+{
+    for (size_t offset = 0; offset + piece < bytes; offset += piece)
+        memcpy(to + offset, from + offset, piece);
+    memcpy(to + bytes - piece, from + bytes - piece, piece);
+}
+
+INLINE void copy_small(char *to, const char *from, size_t bytes)
+{
+    if (bytes >= 8)
+        copy_in_pieces(to, from, bytes, 8);
+    else if (bytes >= 2)
+        copy_in_pieces(to, from, bytes, 2);
+    else
+        *to = *from;
+}
+
+INLINE void send_inline(oh_shm *shm, const char *send, size_t stride, size_t bytes)
+{
+    char *const *inlined = oh_shm_held(shm)->inlined;
+
+    for (OH_EACH_PEER(peer, shm))
+        copy_small(inlined[peer], send + peer * stride, bytes);
+    oh_shm_send_all(shm);
+}
+
+INLINE onehop_status concatenate(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
+{
+    const char *own = (const char *)call->send + shm->rank * stride;
+    char *recv = call->recv;
+
+    send_inline(shm, call->send, stride, bytes);
+    if (recv + shm->rank * bytes != own)
+        copy_small(recv + shm->rank * bytes, own, bytes);
+    OH_TRY(oh_shm_receive_all(shm));
+    for (OH_EACH_PEER(peer, shm))
+        copy_small(recv + peer * bytes, oh_shm_held(shm)->inlined[peer], bytes);
+    return ONEHOP_OK;
+}
+
+INLINE onehop_status broadcast(oh_shm *shm, const oh_call *call, size_t bytes)
+{
+    const int root = call->shape.root;
+
+    if (shm->rank == root) {
+        send_inline(shm, call->send, 0, bytes);
+        if (call->recv != call->send)
+            copy_small(call->recv, call->send, bytes);
+        return oh_shm_receive_all(shm);
+    }
+    OH_TRY(oh_shm_exchange(shm));
+    copy_small(call->recv, oh_shm_held(shm)->inlined[root], bytes);
+    return ONEHOP_OK;
+}
+
+INLINE onehop_status reduce(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
+{
+    send_inline(shm, call->send, stride, bytes);
+
+    const bool average = call->shape.op == ONEHOP_AVG;
+    void (*const fold)(const oh_fold *) =
+        shm->kernels->fold_short[call->shape.dtype][average ? ONEHOP_SUM : call->shape.op];
+    char **inlined = oh_shm_held(shm)->inlined;
+    const oh_fold terms = {.sources = inlined,
+                           .count = shm->world_size,
+                           .output = call->recv,
+                           .bytes = bytes,
+                           .average = average};
+
+    inlined[shm->rank] = (char *)call->send + shm->rank * stride;
+    const oh_float_mode callers = oh_float_mode_enter();
+    const onehop_status status = oh_shm_receive_all(shm);
+    if (!status)
+        fold(&terms);
+    oh_float_mode_leave(callers);
+    return status;
+}
+
+/* A refused call returns at once, so the ranks compare their refusals before their next call. */
+static __attribute__((cold)) onehop_status compare_refusals(oh_shm *shm)
+{
+    shm->call = oh_signature_of(&(oh_shape){shm->refusals, .collective = OH_REFUSED});
+    shm->refusals = 0;
+    return oh_shm_exchange(shm);
+}
+
+onehop_status oh_shm_run(void *state, const oh_call *call)
+{
+    oh_shm *shm = state;
+    const oh_shape *shape = &call->shape;
+    const oh_traits *traits = oh_traits_of(shape->collective);
+    const size_t bytes = oh_shape_bytes(shape);
+
+    if (__builtin_expect(shape->collective == OH_REFUSED, 0)) {
+        shm->refusals++;
+        return ONEHOP_OK;
+    }
+    if (__builtin_expect(shm->refusals, 0))
+        OH_TRY(compare_refusals(shm));
+    shm->call = oh_signature_of(shape);
+    if (bytes == 0 || bytes > OH_SHM_INLINE_BYTES || oh_is_fused(shape) || traits->is_uneven ||
+        call->path == ONEHOP_PATH_TWO_SHOT)
+        return oh_shm_run_long(shm, call, bytes);
+    if (traits->receiving == OH_REDUCES)
+        return reduce(shm, call, traits->scatters ? bytes : 0, bytes);
+    if (traits->receiving == OH_CONCATENATES)
+        return concatenate(shm, call, traits->scatters ? bytes : 0, bytes);
+    return broadcast(shm, call, bytes);
+}

@@ -1,0 +1,92 @@
+/* What a back end does for a communicator. */
+#ifndef OH_TRANSPORT_H
+#define OH_TRANSPORT_H
+
+#include "base/log.h"
+#include "core/call.h"
+#include "plan/routes.h"
+#include "team/team.h"
+
+/* Outlives the back end's state, but for `team`, which `destroy` takes over. */
+typedef struct {
+    int rank, world_size;
+    int device;           /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
+    oh_settings settings; /* after the config has overridden them */
+    oh_team *team;
+    oh_machine machine; /* from the CUDA back end's `create` */
+    oh_routes routes;
+    /* The config's. `poll` passes the last on to the device; abort and destroy clear it. */
+    int (*wait_hook)(void *context);
+    void *wait_context;
+    atomic_bool holds_on_failure;
+    uint32_t *fallback_stop; /* or NULL; for `run`: once it is set, the fallback's calls give NaN */
+} oh_world;
+
+/* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */
+static inline onehop_status oh_agree(const oh_world *world, onehop_status mine)
+{
+    onehop_status agreed = ONEHOP_OK;
+    onehop_status status = oh_team_agree(world->team, mine, &agreed);
+
+    return status ? status : agreed ? agreed : mine;
+}
+
+static inline bool oh_has_failed(const oh_world *world)
+{
+    return atomic_load(&oh_team_health(world->team)->status);
+}
+
+/* The lowest rank that has left, or -1. */
+static inline int oh_first_departure(const oh_world *world)
+{
+    const oh_health *health = oh_team_health(world->team);
+
+    for (int peer = 0; peer < world->world_size; peer++)
+        if (atomic_load(&health->left[peer]))
+            return peer;
+    return -1;
+}
+
+static inline void oh_warn_of_late_rank(const oh_world *world, int peer)
+{
+    oh_log(OH_LOG_WARN, world->rank, "a call has waited over %g s for rank %d, and waits on",
+           (double)world->settings.warn_ms / 1000, peer);
+}
+
+#define OH_PATH_BYTES 64
+
+typedef struct {
+    const char *name; /* "the CPU back end" */
+    /* Collective. Fails on all ranks or none, leaving nothing behind. Turns a device of
+     * ONEHOP_DEVICE_LOCAL_RANK into its ordinal, and sets the routes' limits and basis. After a
+     * failure it may keep the team until the peers have left, and then sets it to NULL. If the
+     * failure is only that the GPUs cannot share memory, the machine's link is OH_LINK_NONE. */
+    onehop_status (*create)(oh_world *world, void **state);
+    /* On a GPU: waits for all that its kernels may be part of. Comes before `destroy`. */
+    void (*drain)(void *state);
+    /* On a GPU: whether a call of this rank has ended without its result. */
+    bool (*has_failed_call)(void *state);
+    /* Needs no peer. Unless it is the fallback, closes the team, now or once the peers have
+     * left. */
+    void (*destroy)(void *state);
+    /* The call is checked and the communicator had not failed. Takes no lock, allocates nothing. */
+    onehop_status (*run)(void *state, const oh_call *call);
+    /* The fallback's, for a group: `hold` may keep one call, which must stay valid, until this
+     * thread's `release` runs all that are held. */
+    onehop_status (*hold)(void *state, const oh_call *call);
+    onehop_status (*release)(void);
+    /* Optional: hands a failure that the device has recorded to oh_team_fail. If the
+     * communicator has failed, whatever is launched afterwards gives NaN. Any thread. */
+    void (*poll)(void *state);
+    /* Fills in sharing, multicast and buffer_bytes; and its paths' counts, if graphs replay them.
+     */
+    void (*info)(void *state, onehop_info *info);
+    /* The path that a call of this shape takes, in a few words: "one-shot avx2". */
+    void (*path)(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES]);
+    /* Optional: fills in the plan's grid. */
+    void (*grid)(const void *state, const oh_shape *shape, onehop_plan *plan);
+} oh_transport;
+
+extern const oh_transport oh_transport_shm, oh_transport_cuda, oh_transport_nccl;
+
+#endif

@@ -8,7 +8,6 @@
 #include "base/descriptors.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "team/interface.h"
 #include "team/launcher.h"
 
 /* A made address is SCHEME, a secret in hexadecimal and, unless it is local, "@host:port". */
@@ -54,24 +53,24 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
 }
 
 /* The name shows nothing of the key, and no two users share one. */
-static void set_local(oh_place *place)
+static void set_local(oh_address *address)
 {
     uid_t user = geteuid();
-    oh_digest name = oh_sign(&place->key, "socket", &user, sizeof user);
+    oh_digest name = oh_sign(&address->key, "socket", &user, sizeof user);
 
-    place->endpoints[0] = oh_endpoint_local(&name);
-    place->count = 1;
+    address->endpoints[0] = oh_endpoint_local(&name);
+    address->count = 1;
 }
 
-static void set_named(oh_place *place, const char *kind, const char *name, const char *token)
+static void set_named(oh_address *address, const char *kind, const char *name, const char *token)
 {
     oh_digest secret = oh_hash(token, strlen(token));
 
-    place->key = oh_sign(&secret, kind, name, strlen(name));
-    set_local(place);
+    address->key = oh_sign(&secret, kind, name, strlen(name));
+    set_local(address);
 }
 
-static onehop_status resolve(oh_place *place, const char *host, int port)
+static onehop_status resolve(oh_address *address, const char *host, int port)
 {
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
     struct addrinfo *found;
@@ -80,29 +79,30 @@ static onehop_status resolve(oh_place *place, const char *host, int port)
     if (error == EAI_NONAME) {
         hints.ai_flags = 0;
         error = getaddrinfo(host, NULL, &hints, &found);
-        place->is_host_name = strcasecmp(host, "localhost") != 0;
+        address->is_host_name = strcasecmp(host, "localhost") != 0;
     }
     if (error)
         return oh_fail(error == EAI_MEMORY ? ONEHOP_ERR_SYSTEM : ONEHOP_ERR_ARGUMENT,
                        "the address's host \"%s\" cannot be resolved: %s", host,
                        gai_strerror(error));
-    for (struct addrinfo *one = found; one && place->count < OH_PLACE_ENDPOINTS;
+    for (struct addrinfo *one = found; one && address->count < OH_ADDRESS_ENDPOINTS;
          one = one->ai_next) {
-        place->endpoints[place->count] = oh_endpoint_from(one->ai_addr);
-        oh_endpoint_set_port(&place->endpoints[place->count++], port);
+        address->endpoints[address->count] = oh_endpoint_from(one->ai_addr);
+        oh_endpoint_set_port(&address->endpoints[address->count++], port);
     }
     freeaddrinfo(found);
-    place->tcp = true;
+    address->tcp = true;
     return ONEHOP_OK;
 }
 
 /* Cuts up `text`, which is "host:port" or "[host]:port". An empty secret is refused. */
-static onehop_status set_tcp(oh_place *place, char *text, const char *secret, size_t secret_bytes)
+static onehop_status set_tcp(oh_address *address, char *text, const char *secret,
+                             size_t secret_bytes)
 {
     char *colon = strrchr(text, ':');
     uint64_t port;
 
-    snprintf(place->label, sizeof place->label, "%s", text);
+    snprintf(address->label, sizeof address->label, "%s", text);
     if (!colon || colon == text || !oh_parse_whole(oh_trim(colon + 1), UINT16_MAX, &port) || !port)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the address \"%s\" must be host:port, with a port from 1 to 65535", text);
@@ -113,15 +113,15 @@ static onehop_status set_tcp(oh_place *place, char *text, const char *secret, si
     } else if (strpbrk(text, ":/")) {
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the address \"%s\" must be host:port, or [host]:port for IPv6",
-                       place->label);
+                       address->label);
     }
     if (!secret_bytes)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the address %s is a TCP port, which needs a secret: set ONEHOP_TOKEN to "
                        "the same value on every rank, or use onehop_make_address",
-                       place->label);
-    place->key = oh_hash(secret, secret_bytes);
-    return resolve(place, text, (int)port);
+                       address->label);
+    address->key = oh_hash(secret, secret_bytes);
+    return resolve(address, text, (int)port);
 }
 
 /* What is left of a made address may hold its secret, which must reach neither a message nor a
@@ -138,7 +138,7 @@ static onehop_status fail_damaged(void)
                    "from onehop_make_address");
 }
 
-static onehop_status set_made(oh_place *place, char *secret)
+static onehop_status set_made(oh_address *address, char *secret)
 {
     size_t digits = strspn(secret, "0123456789abcdef");
 
@@ -146,10 +146,10 @@ static onehop_status set_made(oh_place *place, char *secret)
         (secret[digits] && is_part_of_made(secret + digits + 1)))
         return fail_damaged();
     if (secret[digits])
-        return set_tcp(place, secret + digits + 1, secret, digits);
-    snprintf(place->label, sizeof place->label, "a made address on this host");
-    place->key = oh_hash(secret, digits);
-    set_local(place);
+        return set_tcp(address, secret + digits + 1, secret, digits);
+    snprintf(address->label, sizeof address->label, "a made address on this host");
+    address->key = oh_hash(secret, digits);
+    set_local(address);
     return ONEHOP_OK;
 }
 
@@ -159,7 +159,7 @@ static bool spans_hosts(const oh_join *join, const oh_launcher *launcher)
            join->world_size == launcher->world_size;
 }
 
-static onehop_status set_from_launcher(oh_place *place, const oh_join *join,
+static onehop_status set_from_launcher(oh_address *address, const oh_join *join,
                                        const oh_launcher *launcher)
 {
     if (!launcher->name)
@@ -173,15 +173,15 @@ static onehop_status set_from_launcher(oh_place *place, const oh_join *join,
                        "ONEHOP_ADDRESS=host:port and ONEHOP_TOKEN, or use onehop_make_address",
                        launcher->name, launcher->local_size, launcher->world_size);
     if (launcher->job_is_parent)
-        place->cure = "; ranks with only a rank and a world size meet if they have one parent "
-                      "process, so from subshells or separate shells give all the same "
-                      "ONEHOP_ADDRESS, such as a name";
-    snprintf(place->label, sizeof place->label, "this %s job's socket", launcher->name);
-    set_named(place, "job", launcher->job, join->settings->token);
+        address->cure = "; ranks with only a rank and a world size meet if they have one parent "
+                        "process, so from subshells or separate shells give all the same "
+                        "ONEHOP_ADDRESS, such as a name";
+    snprintf(address->label, sizeof address->label, "this %s job's socket", launcher->name);
+    set_named(address, "job", launcher->job, join->settings->token);
     return ONEHOP_OK;
 }
 
-static onehop_status set_bare(oh_place *place, const char *name, const oh_join *join,
+static onehop_status set_bare(oh_address *address, const char *name, const oh_join *join,
                               const oh_launcher *launcher)
 {
     if (spans_hosts(join, launcher))
@@ -189,13 +189,13 @@ static onehop_status set_bare(oh_place *place, const char *name, const oh_join *
                        "the address \"%s\" has no port, so it reaches only this host, where %s put "
                        "%d of the %d ranks: add :port to rank 0's host, and set ONEHOP_TOKEN",
                        name, launcher->name, launcher->local_size, launcher->world_size);
-    place->cure = "; across hosts, add :port to the address";
-    snprintf(place->label, sizeof place->label, "\"%s\" on this host", name);
-    set_named(place, "name", name, join->settings->token);
+    address->cure = "; across hosts, add :port to the address";
+    snprintf(address->label, sizeof address->label, "\"%s\" on this host", name);
+    set_named(address, "name", name, join->settings->token);
     return ONEHOP_OK;
 }
 
-static onehop_status set_given(oh_place *place, oh_span given, const oh_join *join,
+static onehop_status set_given(oh_address *address, oh_span given, const oh_join *join,
                                const oh_launcher *launcher)
 {
     const char *token = join->settings->token;
@@ -210,21 +210,21 @@ static onehop_status set_given(oh_place *place, oh_span given, const oh_join *jo
     if (made && made != text)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the address has stray characters before " SCHEME);
     if (made)
-        return set_made(place, text + strlen(SCHEME));
+        return set_made(address, text + strlen(SCHEME));
     if (is_part_of_made(text))
         return fail_damaged();
     if (strchr(text, ':'))
-        return set_tcp(place, text, token, strlen(token));
-    return set_bare(place, text, join, launcher);
+        return set_tcp(address, text, token, strlen(token));
+    return set_bare(address, text, join, launcher);
 }
 
-onehop_status oh_place_find(const oh_join *join, oh_place *place)
+onehop_status oh_address_find(const oh_join *join, oh_address *address)
 {
     oh_span own = oh_trim(join->address ? join->address : "");
     oh_span given = own.length ? own : oh_trim(join->settings->address);
     oh_launcher launcher;
 
-    *place = (oh_place){.cure = ""};
+    *address = (oh_address){.cure = ""};
     if (!given.length && join->world_size == 1)
         return ONEHOP_OK;
     onehop_status status = oh_launcher_detect(&launcher);
@@ -240,6 +240,6 @@ onehop_status oh_place_find(const oh_join *join, oh_place *place)
                        "a sub-group (%d of the %d ranks that %s started) needs its own address: "
                        "set the config's address to one that no other group uses",
                        join->world_size, launcher.world_size, launcher.name);
-    return given.length ? set_given(place, given, join, &launcher)
-                        : set_from_launcher(place, join, &launcher);
+    return given.length ? set_given(address, given, join, &launcher)
+                        : set_from_launcher(address, join, &launcher);
 }

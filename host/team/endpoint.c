@@ -1,6 +1,8 @@
 #include "team/endpoint.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,6 +10,8 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
+#include "base/error.h"
+#include "base/text.h"
 
 /* A host that answers nothing for this long has vanished. A paused process still answers. */
 #define SILENCE_SECONDS 15
@@ -158,7 +162,7 @@ static int prepare(int fd)
     return keep_alive(fd) ? fd : give_up(fd, errno);
 }
 
-int oh_dial(const oh_endpoint *endpoint, int64_t deadline)
+int oh_connect(const oh_endpoint *endpoint, int64_t deadline)
 {
     int fd = oh_socket_open(endpoint->any.sa_family);
 
@@ -174,8 +178,77 @@ int oh_dial(const oh_endpoint *endpoint, int64_t deadline)
     return error ? give_up(fd, error) : prepare(fd);
 }
 
-int oh_answer(int listener)
+int oh_accept(int listener)
 {
     int fd = oh_socket_accept(listener);
     return fd < 0 ? -1 : prepare(fd);
+}
+
+/* Interfaces */
+
+/* The kernel's IFF_LOWER_UP, which libc does not name. IFF_RUNNING trails it by up to a second. */
+#define HAS_CARRIER (1 << 16)
+
+bool oh_interface_matches(const char *filter, const char *name)
+{
+    bool exclude = *filter == '^';
+    bool whole = filter[exclude] == '=';
+    oh_span list = oh_trim(filter + exclude + whole);
+    oh_span item;
+
+    while (oh_next_item(&list, &item))
+        if (!strncmp(name, item.start, item.length) && !(whole && name[item.length]))
+            return !exclude;
+    return exclude;
+}
+
+/* A link-local address means nothing on another host without that host's own interface number. */
+static bool is_usable(const struct ifaddrs *interface, int family)
+{
+    if (!interface->ifa_addr || interface->ifa_addr->sa_family != family ||
+        !(interface->ifa_flags & (IFF_RUNNING | HAS_CARRIER)))
+        return false;
+    oh_endpoint endpoint = oh_endpoint_from(interface->ifa_addr);
+    return family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&endpoint.v6.sin6_addr);
+}
+
+static bool find(const struct ifaddrs *all, const char *filter, oh_endpoint *endpoint)
+{
+    static const int families[] = {AF_INET, AF_INET6};
+
+    for (int i = 0; i < 2; i++) {
+        for (const struct ifaddrs *one = all; one; one = one->ifa_next) {
+            if (is_usable(one, families[i]) && oh_interface_matches(filter, one->ifa_name)) {
+                *endpoint = oh_endpoint_from(one->ifa_addr);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+onehop_status oh_interface_choose(const char *filter, oh_endpoint *endpoint)
+{
+    static const char *const preferences[] = {"ib", "^lo,docker,virbr,veth,br-,cni", "lo", NULL};
+    struct ifaddrs *all = NULL;
+    bool found = false;
+
+    /* A sandbox may hide the interfaces, which is as if there were none. */
+    if (getifaddrs(&all)) {
+        if (oh_is_shortage(errno))
+            return oh_fail_system("list the network interfaces");
+        all = NULL;
+    }
+    *endpoint = (oh_endpoint){0};
+    if (*filter)
+        found = find(all, filter, endpoint);
+    for (int i = 0; !*filter && !found && preferences[i]; i++)
+        found = find(all, preferences[i], endpoint);
+    freeifaddrs(all);
+    if (*filter && !found)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "NCCL_SOCKET_IFNAME is \"%s\", which matches no interface that is up and "
+                       "has an address",
+                       filter);
+    return ONEHOP_OK;
 }

@@ -35,7 +35,15 @@ int oh_bind(const oh_endpoint *endpoint);
 int oh_listen(const oh_endpoint *endpoint);
 
 /* On a Unix socket, both refuse another user's process with EACCES. */
-int oh_dial(const oh_endpoint *endpoint, int64_t deadline);
-int oh_answer(int listener);
+int oh_connect(const oh_endpoint *endpoint, int64_t deadline);
+int oh_accept(int listener);
+
+/* NCCL_SOCKET_IFNAME's syntax: a list of prefixes, after "^" to exclude them and "=" to take them
+ * as whole names. */
+bool oh_interface_matches(const char *filter, const char *name);
+
+/* The address, with port 0, of an interface that is up and passes the filter; IPv4 is preferred.
+ * With an empty filter it is the likeliest interface, or AF_UNSPEC if none at all is up. */
+onehop_status oh_interface_choose(const char *filter, oh_endpoint *endpoint);
 
 #endif

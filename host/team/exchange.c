@@ -163,14 +163,14 @@ onehop_status oh_team_all_gather_fds(oh_team *self, int mine, int *all)
 
 onehop_status oh_team_agree(oh_team *self, onehop_status mine, onehop_status *agreed)
 {
-    oh_verdict ours = oh_verdict_of(mine, self->rank);
-    oh_verdict *all = calloc(self->world_size, sizeof *all);
+    oh_outcome ours = oh_outcome_of(mine, self->rank);
+    oh_outcome *all = calloc(self->world_size, sizeof *all);
     onehop_status status = all ? oh_team_all_gather(self, &ours, all, sizeof ours)
                                : fail_here(self, "allocate memory");
 
     *agreed = status;
     for (int rank = 0; all && !*agreed && rank < self->world_size; rank++) {
-        oh_verdict_tame(&all[rank]);
+        oh_outcome_sanitize(&all[rank]);
         if (all[rank].status)
             *agreed = oh_fail((onehop_status)all[rank].status, "rank %d: %.*s", rank,
                               OH_MESSAGE_BYTES - 16, all[rank].text);

@@ -47,14 +47,14 @@ void oh_team_set_timeout(oh_team *self, int64_t timeout_ms)
 
 /* The error goes out before anyone here can see it and exit, and a relayed one is passed on too.
  * So on every link the cause comes before the departure that it leads to. */
-void oh_record_error(oh_team *self, const oh_verdict *error, bool ours)
+void oh_record_error(oh_team *self, const oh_outcome *error, bool ours)
 {
     pthread_mutex_lock(&self->lock);
     bool first = !self->first_error.status;
     if (first) {
         self->first_error = *error;
         self->error_is_ours = ours;
-        oh_broadcast(self, OH_VERDICT, error, sizeof *error, -1);
+        oh_broadcast(self, OH_OUTCOME, error, sizeof *error, -1);
         if (ours || !self->said_goodbye)
             oh_log(OH_LOG_ERROR, self->rank, "%s", error->text);
         atomic_store(&self->health.status, error->status);
@@ -72,13 +72,13 @@ onehop_status oh_team_status(oh_team *self, int *culprit)
 
     if (culprit)
         *culprit = failed ? self->first_error.culprit : -1;
-    return failed ? oh_verdict_status(&self->first_error) : ONEHOP_OK;
+    return failed ? oh_outcome_status(&self->first_error) : ONEHOP_OK;
 }
 
 onehop_status oh_team_fail(oh_team *self, onehop_status status, int culprit, const char *format,
                            ...)
 {
-    oh_verdict error = {.status = status, .culprit = culprit};
+    oh_outcome error = {.status = status, .culprit = culprit};
     va_list arguments;
 
     va_start(arguments, format);

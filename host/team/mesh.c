@@ -3,21 +3,20 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
-#include "team/interface.h"
-#include "team/meeting.h"
+#include "team/bootstrap.h"
 
 /* Where other hosts can reach this rank; AF_UNSPEC if it will dial them all itself. */
-static onehop_status choose_tcp(const oh_meeting *meeting, const oh_link *chair,
+static onehop_status choose_tcp(const oh_bootstrap *boot, const oh_link *root,
                                 oh_endpoint *endpoint)
 {
     *endpoint = (oh_endpoint){0};
-    if (!meeting->place.tcp) {
-        if (meeting->settings->host_id[0])
+    if (!boot->address.tcp) {
+        if (boot->settings->host_id[0])
             *endpoint = oh_endpoint_loopback();
-    } else if (meeting->settings->interface[0]) {
-        return oh_interface_choose(meeting->settings->interface, endpoint);
-    } else if (chair) {
-        *endpoint = oh_endpoint_of(chair->fd);
+    } else if (boot->settings->interface[0]) {
+        return oh_interface_choose(boot->settings->interface, endpoint);
+    } else if (root) {
+        *endpoint = oh_endpoint_of(root->fd);
         if (endpoint->any.sa_family == AF_UNSPEC)
             return oh_fail_system("find this end of a connection");
         oh_endpoint_set_port(endpoint, 0);
@@ -25,27 +24,27 @@ static onehop_status choose_tcp(const oh_meeting *meeting, const oh_link *chair,
     return ONEHOP_OK;
 }
 
-onehop_status oh_mesh_listen(oh_meeting *meeting, const oh_link *chair)
+onehop_status oh_mesh_listen(oh_bootstrap *boot, const oh_link *root)
 {
-    oh_contact *contact = &meeting->card.contact;
+    oh_contact *contact = &boot->info.contact;
 
-    oh_door_close(&meeting->door);
-    meeting->door.kind = OH_KNOCK;
-    meeting->door.bytes = sizeof(oh_knock);
+    oh_listener_close(&boot->listener);
+    boot->listener.kind = OH_PEER_HELLO;
+    boot->listener.bytes = sizeof(oh_peer_hello);
 
     OH_TRY(oh_random(&contact->local));
     oh_endpoint endpoint = oh_endpoint_local(&contact->local);
     int fd = oh_listen(&endpoint);
     if (fd < 0)
         return oh_fail_system("listen on a Unix socket");
-    oh_door_add(&meeting->door, fd);
+    oh_listener_add(&boot->listener, fd);
 
-    OH_TRY(choose_tcp(meeting, chair, &endpoint));
+    OH_TRY(choose_tcp(boot, root, &endpoint));
     if (endpoint.any.sa_family != AF_UNSPEC) {
         fd = oh_listen(&endpoint);
         if (fd < 0)
             return oh_fail_system("listen on a TCP port");
-        oh_door_add(&meeting->door, fd);
+        oh_listener_add(&boot->listener, fd);
         endpoint = oh_endpoint_of(fd);
         if (endpoint.any.sa_family == AF_UNSPEC)
             return oh_fail_system("find the TCP port that it listens on");
@@ -73,27 +72,27 @@ static int reachability(const oh_contact *contact)
 }
 
 /* The one that is harder to reach dials; between equals, the higher rank. */
-static bool dials(const oh_roster *roster, int from, int to)
+static bool connects(const oh_contacts *contacts, int from, int to)
 {
-    const oh_contact *caller = &roster->contacts[from];
-    const oh_contact *callee = &roster->contacts[to];
+    const oh_contact *caller = &contacts->of[from];
+    const oh_contact *callee = &contacts->of[to];
 
     if (caller->host == callee->host || reachability(caller) == reachability(callee))
         return from > to;
     return reachability(caller) < reachability(callee);
 }
 
-static oh_digest knock_proof(const oh_meeting *meeting, int from, int to)
+static oh_digest peer_hello_proof(const oh_bootstrap *boot, int from, int to)
 {
     const struct {
         oh_digest session;
         int32_t from, to;
-    } claim = {meeting->roster.session, from, to};
+    } claim = {boot->contacts.session, from, to};
 
-    return oh_sign(&meeting->place.key, "knock", &claim, sizeof claim);
+    return oh_sign(&boot->address.key, "peer hello", &claim, sizeof claim);
 }
 
-static onehop_status dial_failure(const oh_endpoint *endpoint, int rank, int peer)
+static onehop_status connect_failure(const oh_endpoint *endpoint, int rank, int peer)
 {
     char text[OH_ENDPOINT_TEXT_BYTES];
     int error = errno;
@@ -103,7 +102,7 @@ static onehop_status dial_failure(const oh_endpoint *endpoint, int rank, int pee
     if (error == EACCES && endpoint->any.sa_family == AF_UNIX)
         return oh_fail(ONEHOP_ERR_SYSTEM, "rank %d runs on the same host as another user", peer);
     if (endpoint->any.sa_family == AF_UNIX)
-        return oh_fail_left_meeting(peer);
+        return oh_fail_left_early(peer);
     oh_endpoint_text(endpoint, text);
     errno = error;
     return oh_fail(ONEHOP_ERR_PEER_LOST,
@@ -112,87 +111,88 @@ static onehop_status dial_failure(const oh_endpoint *endpoint, int rank, int pee
                    peer, rank, text);
 }
 
-static onehop_status knock(oh_meeting *meeting, int peer)
+static onehop_status connect_to(oh_bootstrap *boot, int peer)
 {
-    const oh_card *card = &meeting->card;
-    const oh_contact *contact = &meeting->roster.contacts[peer];
+    const oh_rank_info *info = &boot->info;
+    const oh_contact *contact = &boot->contacts.of[peer];
     oh_endpoint endpoint =
-        contact->host == card->contact.host ? oh_endpoint_local(&contact->local) : tcp_of(contact);
-    oh_knock message = {knock_proof(meeting, card->rank, peer), card->rank};
+        contact->host == info->contact.host ? oh_endpoint_local(&contact->local) : tcp_of(contact);
+    oh_peer_hello message = {peer_hello_proof(boot, info->rank, peer), info->rank};
     int64_t pause_ns = 0;
     int fd;
 
-    while ((fd = oh_dial(&endpoint, meeting->deadline)) < 0) {
-        if (errno != EAGAIN || oh_now_ns() >= meeting->deadline)
-            return dial_failure(&endpoint, card->rank, peer);
-        oh_back_off(&pause_ns, meeting->deadline);
+    while ((fd = oh_connect(&endpoint, boot->deadline)) < 0) {
+        if (errno != EAGAIN || oh_now_ns() >= boot->deadline)
+            return connect_failure(&endpoint, info->rank, peer);
+        oh_back_off(&pause_ns, boot->deadline);
     }
-    meeting->links[peer] = oh_link_on(fd);
-    if (!oh_link_send(&meeting->links[peer], OH_KNOCK, &message, sizeof message, -1))
+    boot->links[peer] = oh_link_on(fd);
+    if (!oh_link_send(&boot->links[peer], OH_PEER_HELLO, &message, sizeof message, -1))
         return oh_fail_system("write to a peer");
     return ONEHOP_OK;
 }
 
-static bool is_unlinked(const oh_meeting *meeting, int peer)
+static bool is_unlinked(const oh_bootstrap *boot, int peer)
 {
-    return peer >= 0 && peer < meeting->card.world_size && peer != meeting->card.rank &&
-           meeting->links[peer].fd < 0;
+    return peer >= 0 && peer < boot->info.world_size && peer != boot->info.rank &&
+           boot->links[peer].fd < 0;
 }
 
-static int last_unlinked(const oh_meeting *meeting)
+static int last_unlinked(const oh_bootstrap *boot)
 {
-    int peer = meeting->card.world_size - 1;
+    int peer = boot->info.world_size - 1;
 
-    while (peer >= 0 && !is_unlinked(meeting, peer))
+    while (peer >= 0 && !is_unlinked(boot, peer))
         peer--;
     return peer;
 }
 
-static onehop_status answer(oh_meeting *meeting, struct pollfd *lifelines, int count)
+static onehop_status answer(oh_bootstrap *boot, struct pollfd *lifelines, int count)
 {
-    oh_visitor visitor;
-    oh_knock message;
+    oh_connection connection;
+    oh_peer_hello message;
 
-    OH_TRY(oh_door_wait(&meeting->door, lifelines, count, meeting->deadline, &visitor, &message));
-    if (visitor.link.ended)
+    OH_TRY(
+        oh_listener_wait(&boot->listener, lifelines, count, boot->deadline, &connection, &message));
+    if (connection.link.ended)
         return ONEHOP_OK;
-    oh_digest proof = knock_proof(meeting, message.rank, meeting->card.rank);
-    if (oh_digest_equal(&proof, &message.proof) && is_unlinked(meeting, message.rank))
-        meeting->links[message.rank] = visitor.link;
+    oh_digest proof = peer_hello_proof(boot, message.rank, boot->info.rank);
+    if (oh_digest_equal(&proof, &message.proof) && is_unlinked(boot, message.rank))
+        boot->links[message.rank] = connection.link;
     else
-        oh_link_close(&visitor.link);
+        oh_link_close(&connection.link);
     return ONEHOP_OK;
 }
 
 /* Each rank of this process needs a socket per peer, and for a moment as many passed descriptors.
  * The same limit also caps those in flight between all of a user's processes. */
-static void make_room(const oh_meeting *meeting)
+static void make_room(const oh_bootstrap *boot)
 {
-    const oh_contact *self = &meeting->card.contact;
-    size_t world_size = meeting->card.world_size;
+    const oh_contact *self = &boot->info.contact;
+    size_t world_size = boot->info.world_size;
     size_t in_process = 0;
     size_t on_host = 0;
 
     for (size_t rank = 0; rank < world_size; rank++) {
-        in_process += meeting->roster.contacts[rank].process == self->process;
-        on_host += meeting->roster.contacts[rank].host == self->host;
+        in_process += boot->contacts.of[rank].process == self->process;
+        on_host += boot->contacts.of[rank].host == self->host;
     }
     size_t held = 2 * in_process * (world_size + on_host + 4);
     oh_allow_descriptors(held > on_host * on_host ? held : on_host * on_host);
 }
 
-onehop_status oh_mesh_connect(oh_meeting *meeting, struct pollfd *lifelines, int count)
+onehop_status oh_mesh_connect(oh_bootstrap *boot, struct pollfd *lifelines, int count)
 {
-    make_room(meeting);
-    meeting->deadline = oh_deadline(meeting->settings->timeout_ms);
-    for (int peer = 0; peer < meeting->card.world_size; peer++)
-        if (dials(&meeting->roster, meeting->card.rank, peer))
-            OH_TRY(knock(meeting, peer));
+    make_room(boot);
+    boot->deadline = oh_deadline(boot->settings->timeout_ms);
+    for (int peer = 0; peer < boot->info.world_size; peer++)
+        if (connects(&boot->contacts, boot->info.rank, peer))
+            OH_TRY(connect_to(boot, peer));
 
-    while (last_unlinked(meeting) >= 0) {
-        if (oh_now_ns() >= meeting->deadline)
-            return oh_fail_unlinked(meeting, last_unlinked(meeting));
-        OH_TRY(answer(meeting, lifelines, count));
+    while (last_unlinked(boot) >= 0) {
+        if (oh_now_ns() >= boot->deadline)
+            return oh_fail_unlinked(boot, last_unlinked(boot));
+        OH_TRY(answer(boot, lifelines, count));
         for (int i = 0; i < count; i++)
             if (lifelines[i].revents)
                 return ONEHOP_OK;

@@ -1,16 +1,16 @@
 /* What ranks say to each other.
  *
- * One rank, the chair, listens at the address: rank 0 on TCP, the first to come on a Unix name.
+ * One rank, the root, listens at the address: rank 0 on TCP, the first to come on a Unix name.
  *
- *     chair -> guest  GREETING  a challenge
- *     guest -> chair  HELLO     the guest's card, signed together with the challenge
- *     chair -> guest  WELCOME   the chair's own proof; or REFUSAL
- *     chair -> guest  ROSTER    once all have come and agree: how to reach each; or a VERDICT
- *     rank  -> rank   KNOCK     on a new connection for each pair, signed for this meeting alone
- *     guest -> chair  VERDICT   linked to all, or why not; before the roster, "my time is up"
- *     chair -> guest  VERDICT   the same for everyone
+ *     root -> peer  CHALLENGE  a challenge
+ *     peer -> root  HELLO     the peer's info, signed together with the challenge
+ *     root -> peer  WELCOME   the root's own proof; or REFUSAL
+ *     root -> peer  ROSTER    once all have come and agree: how to reach each; or a OUTCOME
+ *     rank  -> rank   KNOCK     on a new connection for each pair, signed for this bootstrap alone
+ *     peer -> root  OUTCOME   linked to all, or why not; before the contacts, "my time is up"
+ *     root -> peer  OUTCOME   the same for everyone
  *
- * Then the meeting is over and all ranks are equal. Everything up to the first verdict must keep
+ * Then the bootstrap is over and all ranks are equal. Everything up to the first outcome must keep
  * its layout in every version, or two versions could not tell each other that they differ. */
 #ifndef OH_TEAM_PROTOCOL_H
 #define OH_TEAM_PROTOCOL_H
@@ -19,17 +19,18 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "base/settings.h"
+#include "team/link.h"
+#include "team/team.h"
 
 enum {
-    OH_GREETING = 0x6f680001,
+    OH_CHALLENGE = 0x6f680001,
     OH_HELLO,
     OH_WELCOME,
     OH_REFUSAL,
-    OH_VERDICT,
-    OH_ROSTER,
-    OH_KNOCK,
-    /* Between linked ranks, where a verdict is a relayed error: */
+    OH_OUTCOME,
+    OH_CONTACTS,
+    OH_PEER_HELLO,
+    /* Between linked ranks, where an outcome is a relayed error: */
     OH_RECORD,
     OH_ARRIVAL,
     OH_GOODBYE
@@ -48,12 +49,12 @@ typedef struct {
     int32_t rank, world_size;
     char terms[OH_TERMS][OH_TERM_BYTES]; /* what must agree, in words, the version first */
     oh_contact contact;
-} oh_card;
+} oh_rank_info;
 
 typedef struct {
     oh_digest proof; /* of all that follows */
     oh_digest challenge, counter_challenge;
-    oh_card card;
+    oh_rank_info info;
 } oh_hello;
 
 typedef struct {
@@ -65,17 +66,17 @@ typedef struct {
     uint32_t status;
     int32_t culprit;
     char text[OH_MESSAGE_BYTES];
-} oh_verdict;
+} oh_outcome;
 
 typedef struct {
     oh_digest session;
-    oh_contact contacts[ONEHOP_MAX_RANKS];
-} oh_roster;
+    oh_contact of[ONEHOP_MAX_RANKS];
+} oh_contacts;
 
 typedef struct {
     oh_digest proof;
     int32_t rank;
-} oh_knock;
+} oh_peer_hello;
 
 static inline oh_digest oh_hello_proof(const oh_digest *key, const oh_hello *hello)
 {
@@ -87,5 +88,25 @@ static inline oh_digest oh_welcome_proof(const oh_digest *key, const oh_hello *h
 {
     return oh_sign(key, "welcome", &hello->proof, sizeof hello->proof);
 }
+
+/* Everything but the listeners. */
+onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join);
+
+/* ONEHOP_ERR_MISMATCH, showing both sides, unless the two can be in one communicator. */
+onehop_status oh_rank_info_compare(const oh_rank_info *one, const oh_rank_info *other);
+
+/* A status with this thread's last error, and back. */
+oh_outcome oh_outcome_of(onehop_status status, int culprit);
+onehop_status oh_outcome_status(const oh_outcome *outcome);
+
+/* Brings a peer's outcome within what this version knows, since it reaches the application. */
+void oh_outcome_sanitize(oh_outcome *outcome);
+
+/* False unless the message (which may be NULL) is an outcome. */
+bool oh_outcome_read(const oh_message *message, oh_outcome *outcome);
+
+/* "30 s", "0.5 s". */
+#define OH_SECONDS_FORMAT "%.10g s"
+#define OH_SECONDS(milliseconds) ((double)(milliseconds) / 1000)
 
 #endif

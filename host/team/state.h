@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "team/card.h"
+#include "team/protocol.h"
 #include "team/team.h"
 
 typedef struct {
@@ -23,7 +23,7 @@ struct oh_team {
 
     pthread_mutex_t lock; /* guards all below; never held while a hook runs */
     pthread_cond_t changed;
-    oh_verdict first_error;
+    oh_outcome first_error;
     bool error_is_ours; /* not relayed */
     bool said_goodbye, stopping;
     uint64_t waits;
@@ -39,7 +39,7 @@ bool oh_broadcast(oh_team *self, uint32_t kind, const void *body, size_t bytes, 
 
 /* These take the lock. */
 void oh_run_hook(oh_team *self);
-void oh_record_error(oh_team *self, const oh_verdict *error, bool ours);
+void oh_record_error(oh_team *self, const oh_outcome *error, bool ours);
 
 onehop_status oh_watch_start(oh_team *self);
 void oh_watch_wake(oh_team *self);

@@ -4,20 +4,20 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
-#include "team/meeting.h"
+#include "team/bootstrap.h"
 #include "team/state.h"
 
 /* How long a leaving rank waits for a peer to make room for its last words. */
 #define LAST_WORDS_MS 200
 
-static void set_up(oh_team *self, const oh_meeting *meeting)
+static void set_up(oh_team *self, const oh_bootstrap *boot)
 {
-    const oh_contact *ours = &meeting->card.contact;
+    const oh_contact *ours = &boot->info.contact;
     pthread_condattr_t attributes;
 
-    self->rank = meeting->card.rank;
-    self->world_size = meeting->card.world_size;
-    self->health.timeout_ms = meeting->settings->timeout_ms;
+    self->rank = boot->info.rank;
+    self->world_size = boot->info.world_size;
+    self->health.timeout_ms = boot->settings->timeout_ms;
     self->first_error.culprit = -1;
     pthread_mutex_init(&self->lock, NULL);
     pthread_condattr_init(&attributes);
@@ -26,10 +26,10 @@ static void set_up(oh_team *self, const oh_meeting *meeting)
     pthread_condattr_destroy(&attributes);
 
     for (int rank = 0; rank < self->world_size; rank++) {
-        const oh_contact *theirs = &meeting->roster.contacts[rank];
+        const oh_contact *theirs = &boot->contacts.of[rank];
         oh_peer *peer = &self->peers[rank];
 
-        peer->link = meeting->links[rank];
+        peer->link = boot->links[rank];
         peer->same_host = theirs->host == ours->host;
         peer->same_process = peer->same_host && theirs->process == ours->process;
     }
@@ -59,35 +59,35 @@ static void release(oh_team *self)
     free(self);
 }
 
-static onehop_status meet(oh_meeting *meeting, const oh_join *join)
+static onehop_status meet(oh_bootstrap *boot, const oh_join *join)
 {
     oh_settings joining = *join->settings;
 
-    OH_TRY(oh_card_fill(&meeting->card, join));
-    OH_TRY(oh_place_find(join, &meeting->place));
+    OH_TRY(oh_rank_info_fill(&boot->info, join));
+    OH_TRY(oh_address_find(join, &boot->address));
     if (join->timeout_ms)
         joining.timeout_ms = join->timeout_ms;
-    meeting->settings = &joining;
-    onehop_status status = oh_meet(meeting);
-    meeting->settings = join->settings;
+    boot->settings = &joining;
+    onehop_status status = oh_bootstrap_run(boot);
+    boot->settings = join->settings;
     OH_TRY(status);
     if (join->world_size > 1)
         oh_log(OH_LOG_INFO, join->rank, "%d ranks joined at %s", join->world_size,
-               meeting->place.label);
+               boot->address.label);
     return ONEHOP_OK;
 }
 
 onehop_status oh_team_join(const oh_join *join, oh_team **team)
 {
-    oh_meeting *meeting = calloc(1, sizeof *meeting);
+    oh_bootstrap *boot = calloc(1, sizeof *boot);
     oh_team *self = calloc(1, sizeof *self + join->world_size * sizeof(oh_peer));
     onehop_status status =
-        meeting && self ? meet(meeting, join) : oh_fail_system("allocate memory to join");
+        boot && self ? meet(boot, join) : oh_fail_system("allocate memory to join");
 
     *team = NULL;
     if (!status)
-        set_up(self, meeting);
-    free(meeting);
+        set_up(self, boot);
+    free(boot);
     if (status) {
         free(self);
         return status;

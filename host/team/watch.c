@@ -27,7 +27,7 @@ static void note_departure(oh_team *self, int rank, bool orderly)
     oh_run_hook(self);
 }
 
-static void note_error(oh_team *self, int rank, const oh_verdict *error)
+static void note_error(oh_team *self, int rank, const oh_outcome *error)
 {
     if (!atomic_load(&self->health.status)) {
         oh_run_hook(self);
@@ -79,10 +79,10 @@ static void note_end(oh_team *self, int rank)
 static void read_peer(oh_team *self, int rank)
 {
     oh_peer *peer = &self->peers[rank];
-    oh_verdict error;
+    oh_outcome error;
 
     for (oh_message *message; (message = file_messages(self, peer)); oh_message_free(message)) {
-        if (oh_verdict_read(message, &error))
+        if (oh_outcome_read(message, &error))
             note_error(self, rank, &error);
         else if (message->header.kind == OH_GOODBYE)
             note_departure(self, rank, true);

@@ -1,6 +1,6 @@
 /* A rank that has joined, and a peer that sends what the input says and then dies.
  *
- * 'R' sends a record of a verdict's size and 'V' a verdict, each of which starts with the next
+ * 'R' sends a record of an outcome's size and 'V' an outcome, each of which starts with the next
  * eight bytes. 'D' sends an empty record, 'A' an arrival and 'G' a goodbye. Any other byte, and any
  * after a backslash, is sent as it is. */
 #include <string.h>
@@ -23,14 +23,14 @@ static void follow(connection *peer, const uint8_t *at, const uint8_t *end)
 {
     while (at < end) {
         uint8_t letter = *at++;
-        oh_verdict verdict;
+        oh_outcome outcome;
 
         if ((letter == 'R' || letter == 'V') && end - at >= 8) {
-            memset(&verdict, '%', sizeof verdict);
-            memcpy(&verdict, at, 8);
+            memset(&outcome, '%', sizeof outcome);
+            memcpy(&outcome, at, 8);
             at += 8;
-            say(peer, &(oh_header){letter == 'R' ? OH_RECORD : OH_VERDICT, sizeof verdict}, 8);
-            say(peer, &verdict, sizeof verdict);
+            say(peer, &(oh_header){letter == 'R' ? OH_RECORD : OH_OUTCOME, sizeof outcome}, 8);
+            say(peer, &outcome, sizeof outcome);
         } else if (letter == 'D' || letter == 'A' || letter == 'G') {
             uint32_t kind = letter == 'D' ? OH_RECORD : letter == 'A' ? OH_ARRIVAL : OH_GOODBYE;
             say(peer, &(oh_header){kind, 0}, 8);
@@ -44,7 +44,7 @@ static void follow(connection *peer, const uint8_t *at, const uint8_t *end)
 static oh_team *join(void)
 {
     oh_team *self = calloc(1, sizeof *self + 2 * sizeof(oh_peer));
-    int fd = oh_dial(&(oh_endpoint){.local = {AF_UNIX}}, 0);
+    int fd = oh_connect(&(oh_endpoint){.local = {AF_UNIX}}, 0);
 
     REQUIRE(self && fd >= 0);
     self->world_size = 2;

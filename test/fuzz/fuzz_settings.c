@@ -56,7 +56,7 @@ static void read_environment(void)
     char terms[OH_AGREED_SETTINGS][OH_TERM_BYTES];
     oh_settings settings;
     oh_launcher launcher;
-    oh_place place;
+    oh_address address;
 
     if (!is_accepted(oh_settings_read(&settings)))
         return;
@@ -66,9 +66,9 @@ static void read_environment(void)
     if (is_accepted(oh_launcher_detect(&launcher)))
         REQUIRE(launcher.rank >= 0 && launcher.rank < launcher.world_size);
 
-    if (is_accepted(oh_place_find(&(oh_join){0, 2, NULL, &settings, "", 0}, &place))) {
-        REQUIRE(place.count > 0 && !shows_secret(place.label));
-        REQUIRE(!place.tcp || *settings.token || strcasestr(settings.address, "onehop://"));
+    if (is_accepted(oh_address_find(&(oh_join){0, 2, NULL, &settings, "", 0}, &address))) {
+        REQUIRE(address.count > 0 && !shows_secret(address.label));
+        REQUIRE(!address.tcp || *settings.token || strcasestr(settings.address, "onehop://"));
     }
     REQUIRE(!shows_secret(fake.looked_up));
 }

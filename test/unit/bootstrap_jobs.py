@@ -64,7 +64,7 @@ def listening_names(process):
     return [row[7][1:] for row in rows if f"socket:[{row[6]}]" in sockets and int(row[3], 16)]
 
 
-def wait_for_chair(process):
+def wait_for_root(process):
     """The first rank to come listens at two names: the job's, and its own."""
     wait_until(lambda: len(listening_names(process)) == 2)
     return listening_names(process)

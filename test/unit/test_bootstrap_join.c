@@ -3,8 +3,7 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
-#include "team/interface.h"
-#include "team/meeting.h"
+#include "team/bootstrap.h"
 
 static void assert_all_fail(int count, onehop_status status, const char *one, const char *other)
 {
@@ -60,28 +59,28 @@ static void rank_0_twice_on_one_tcp_port_fails_all(void **state)
     assert_mismatch(3, "rank 0 joined twice", "");
 }
 
-static oh_meeting *prepare_meeting(const test_rank *self)
+static oh_bootstrap *prepare_bootstrap(const test_rank *self)
 {
     const oh_join join = {self->rank,      self->world_size, self->address,
                           &self->settings, self->terms,      0};
-    oh_meeting *meeting = calloc(1, sizeof *meeting);
+    oh_bootstrap *boot = calloc(1, sizeof *boot);
 
-    if (!meeting || oh_place_find(&join, &meeting->place))
+    if (!boot || oh_address_find(&join, &boot->address))
         abort();
-    meeting->settings = &self->settings;
-    meeting->deadline = oh_deadline(self->settings.timeout_ms);
-    oh_card_fill(&meeting->card, &join);
-    return meeting;
+    boot->settings = &self->settings;
+    boot->deadline = oh_deadline(self->settings.timeout_ms);
+    oh_rank_info_fill(&boot->info, &join);
+    return boot;
 }
 
 static void join_as_a_later_version(test_rank *self)
 {
-    oh_meeting *meeting = prepare_meeting(self);
+    oh_bootstrap *boot = prepare_bootstrap(self);
 
-    snprintf(meeting->card.terms[0], OH_TERM_BYTES, "version 99.0.0");
-    self->status = oh_meet(meeting);
+    snprintf(boot->info.terms[0], OH_TERM_BYTES, "version 99.0.0");
+    self->status = oh_bootstrap_run(boot);
     snprintf(self->error, sizeof self->error, "%s", onehop_last_error());
-    free(meeting);
+    free(boot);
 }
 
 static void different_versions_are_both_shown(void **state)
@@ -174,21 +173,21 @@ static void groups_at_their_own_names_make_communicators_one_after_another(void 
     run_ranks(6, join_many_times);
 }
 
-static int dial_patiently(const oh_endpoint *endpoint)
+static int connect_patiently(const oh_endpoint *endpoint)
 {
     int fd = -1;
 
-    for (int i = 0; i < 30000 && (fd = oh_dial(endpoint, oh_deadline(1000))) < 0; i++)
+    for (int i = 0; i < 30000 && (fd = oh_connect(endpoint, oh_deadline(1000))) < 0; i++)
         usleep(1000);
     assert_true(fd >= 0);
     return fd;
 }
 
 /* All that a stranger may get is a challenge and a refusal. */
-static void assert_turned_away(oh_link *stranger)
+static void assert_refused(oh_link *stranger)
 {
     for (oh_message *message; (message = oh_link_await(stranger, oh_deadline(30000)));) {
-        assert_true(message->header.kind == OH_GREETING || message->header.kind == OH_REFUSAL);
+        assert_true(message->header.kind == OH_CHALLENGE || message->header.kind == OH_REFUSAL);
         assert_int_equal(message->fd, -1);
         oh_message_free(message);
     }
@@ -196,16 +195,16 @@ static void assert_turned_away(oh_link *stranger)
     oh_link_close(stranger);
 }
 
-static void send_strangers(const oh_meeting *meeting, oh_link *strangers, int count)
+static void send_strangers(const oh_bootstrap *boot, oh_link *strangers, int count)
 {
     const oh_header huge = {OH_HELLO, UINT32_MAX};
     const oh_header unfinished = {OH_HELLO, sizeof(oh_hello)};
-    oh_hello unsigned_hello = {.card = meeting->card};
+    oh_hello unsigned_hello = {.info = boot->info};
     oh_hello replayed = unsigned_hello;
 
-    replayed.proof = oh_hello_proof(&meeting->place.key, &replayed);
+    replayed.proof = oh_hello_proof(&boot->address.key, &replayed);
     for (int i = 0; i < count; i++) {
-        int fd = dial_patiently(&meeting->place.endpoints[0]);
+        int fd = connect_patiently(&boot->address.endpoints[0]);
 
         strangers[i] = oh_link_on(fd);
         if (i == 0)
@@ -216,26 +215,26 @@ static void send_strangers(const oh_meeting *meeting, oh_link *strangers, int co
             oh_link_send(&strangers[i], OH_HELLO, i == 3 ? &unsigned_hello : &replayed,
                          sizeof replayed, -1);
         if (i < 5 && i != 2)
-            assert_turned_away(&strangers[i]);
+            assert_refused(&strangers[i]);
     }
 }
 
-static void strangers_are_turned_away_and_the_job_starts_anyway(void **state)
+static void strangers_are_refused_and_the_job_starts_anyway(void **state)
 {
-    enum { COUNT = OH_DOOR_WAITING + 20 };
+    enum { COUNT = OH_LISTENER_PENDING + 20 };
     oh_link strangers[COUNT];
 
     (void)state;
     for (int hosts = 1; hosts <= 2; hosts++) {
         plan_ranks(2, hosts);
-        oh_meeting *meeting = prepare_meeting(&ranks[1]);
+        oh_bootstrap *boot = prepare_bootstrap(&ranks[1]);
         start_rank(&ranks[0], join_rank);
-        send_strangers(meeting, strangers, COUNT);
-        free(meeting);
+        send_strangers(boot, strangers, COUNT);
+        free(boot);
         start_rank(&ranks[1], join_rank);
         finish_ranks(2);
         for (int i = 0; i < COUNT; i++)
-            assert_turned_away(&strangers[i]);
+            assert_refused(&strangers[i]);
         assert_int_equal(ranks[0].status | ranks[1].status, ONEHOP_OK);
         run_ranks(2, leave_rank);
     }
@@ -249,15 +248,15 @@ static void a_listener_without_the_secret_is_not_believed(void **state)
     plan_ranks(2, 2);
     ranks[0].rank = 1;
     ranks[0].settings.timeout_ms = 300;
-    oh_meeting *meeting = prepare_meeting(&ranks[0]);
-    int listener = oh_listen(&meeting->place.endpoints[0]);
-    oh_port_release(oh_endpoint_port(&meeting->place.endpoints[0]));
-    free(meeting);
+    oh_bootstrap *boot = prepare_bootstrap(&ranks[0]);
+    int listener = oh_listen(&boot->address.endpoints[0]);
+    oh_port_release(oh_endpoint_port(&boot->address.endpoints[0]));
+    free(boot);
 
     start_rank(&ranks[0], join_rank);
     oh_poll(&(struct pollfd){listener, POLLIN, 0}, 1, oh_deadline(30000));
-    oh_link link = oh_link_on(oh_answer(listener));
-    oh_link_send(&link, OH_GREETING, &welcome.proof, sizeof welcome.proof, -1);
+    oh_link link = oh_link_on(oh_accept(listener));
+    oh_link_send(&link, OH_CHALLENGE, &welcome.proof, sizeof welcome.proof, -1);
     oh_link_send(&link, OH_WELCOME, &welcome, sizeof welcome, -1);
     finish_ranks(1);
     oh_link_close(&link);
@@ -265,23 +264,23 @@ static void a_listener_without_the_secret_is_not_believed(void **state)
     assert_all_fail(1, ONEHOP_ERR_TIMEOUT, "does not answer as a rank of this job", "");
 }
 
-static void a_knock_from_outside_the_meeting_takes_no_place(void **state)
+static void a_knock_from_outside_the_boot_takes_no_place(void **state)
 {
     (void)state;
     plan_ranks(2, 1);
-    oh_meeting *meeting = prepare_meeting(&ranks[0]);
-    meeting->links[1] = oh_link_on(-1);
+    oh_bootstrap *boot = prepare_bootstrap(&ranks[0]);
+    boot->links[1] = oh_link_on(-1);
     ranks[0].settings.timeout_ms = 100;
-    assert_int_equal(oh_mesh_listen(meeting, NULL), ONEHOP_OK);
-    oh_endpoint door = oh_endpoint_local(&meeting->card.contact.local);
-    oh_link stranger = oh_link_on(dial_patiently(&door));
-    oh_link_send(&stranger, OH_KNOCK, &(oh_knock){.rank = 1}, sizeof(oh_knock), -1);
+    assert_int_equal(oh_mesh_listen(boot, NULL), ONEHOP_OK);
+    oh_endpoint listener = oh_endpoint_local(&boot->info.contact.local);
+    oh_link stranger = oh_link_on(connect_patiently(&listener));
+    oh_link_send(&stranger, OH_PEER_HELLO, &(oh_peer_hello){.rank = 1}, sizeof(oh_peer_hello), -1);
 
-    assert_int_equal(oh_mesh_connect(meeting, &(struct pollfd){-1, 0, 0}, 1), ONEHOP_ERR_TIMEOUT);
+    assert_int_equal(oh_mesh_connect(boot, &(struct pollfd){-1, 0, 0}, 1), ONEHOP_ERR_TIMEOUT);
     assert_contains(onehop_last_error(), "rank 1 came, but did not finish");
-    oh_door_close(&meeting->door);
-    free(meeting);
-    assert_turned_away(&stranger);
+    oh_listener_close(&boot->listener);
+    free(boot);
+    assert_refused(&stranger);
 }
 
 static void a_bad_address_is_refused_with_its_cause(void **state)
@@ -372,9 +371,9 @@ int main(void)
         RANKS_TEST(a_limit_on_joining_holds_where_calls_have_none),
         RANKS_TEST(a_missing_rank_0_is_named_over_tcp_and_the_secret_is_not),
         RANKS_TEST(groups_at_their_own_names_make_communicators_one_after_another),
-        RANKS_TEST(strangers_are_turned_away_and_the_job_starts_anyway),
+        RANKS_TEST(strangers_are_refused_and_the_job_starts_anyway),
         RANKS_TEST(a_listener_without_the_secret_is_not_believed),
-        RANKS_TEST(a_knock_from_outside_the_meeting_takes_no_place),
+        RANKS_TEST(a_knock_from_outside_the_boot_takes_no_place),
         RANKS_TEST(a_bad_address_is_refused_with_its_cause),
         RANKS_TEST(interfaces_are_chosen_as_nccl_chooses_them),
         cmocka_unit_test(the_digests_are_sha256_and_its_hmac),

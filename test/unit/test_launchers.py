@@ -5,7 +5,7 @@ import socket
 import uuid
 
 import pytest
-from bootstrap_jobs import by_hand, finish, free_port, wait_for_chair
+from bootstrap_jobs import by_hand, finish, free_port, wait_for_root
 
 MPIRUNS = {
     "Open MPI": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"],
@@ -81,7 +81,7 @@ def test_two_jobs_on_one_host_never_meet(start, rank_program, launcher):
         variables = {**launcher(job, rank, 2), "ONEHOP_TEST_TAG": job}
         processes[job, rank] = start([rank_program], variables)
         if len(processes) <= 2:
-            wait_for_chair(processes[job, rank])
+            wait_for_root(processes[job, rank])
     for (job, rank), process in processes.items():
         assert finish(process) == [report(launcher.__name__, 2, str(job))[rank]]
 
@@ -219,10 +219,10 @@ def test_a_long_join_gets_one_warning_and_goes_on(start, rank_program):
     def rank(number, size, place):
         return start([rank_program], by_hand(number, size, ONEHOP_TIMEOUT=60, **place))
 
-    chair = rank(0, 4, local)
-    wait_for_chair(chair)
+    root = rank(0, 4, local)
+    wait_for_root(root)
     early = {
-        "rank 1, rank 3": chair,
+        "rank 1, rank 3": root,
         "the other ranks": rank(2, 4, local),
         "rank 0": rank(1, 2, tcp),
     }

@@ -7,7 +7,7 @@ import socket
 import uuid
 
 import pytest
-from bootstrap_jobs import by_hand, finish, free_port, listening_names, wait_for_chair, wait_until
+from bootstrap_jobs import by_hand, finish, free_port, listening_names, wait_for_root, wait_until
 
 
 @pytest.fixture(params=["one host", "three hosts"])
@@ -95,7 +95,7 @@ def test_a_death_is_named_though_a_forked_child_lives_on(start, rank_program, pl
 def test_a_death_while_joining_is_named(start, rank_program, victim):
     name = uuid.uuid4().hex
     ranks = [start([rank_program], by_hand(0, 3, ONEHOP_ADDRESS=name))]
-    wait_for_chair(ranks[0])
+    wait_for_root(ranks[0])
     ranks.append(start([rank_program], by_hand(1, 3, ONEHOP_ADDRESS=name)))
     wait_until(lambda: listening_names(ranks[1]))
     wait_until(lambda: all(is_asleep(rank) for rank in ranks * 3))
@@ -144,7 +144,7 @@ def test_one_rank_out_of_descriptors_tells_all_the_cure(start, rank_program, lim
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     ranks = [start([rank_program, "barrier"], by_hand(0, 7, ONEHOP_ADDRESS=name))]
-    wait_for_chair(ranks[0])
+    wait_for_root(ranks[0])
     for rank in range(1, 7):
         variables = by_hand(rank, 7, ONEHOP_ADDRESS=name)
         ranks.append(

@@ -13,7 +13,7 @@ from bootstrap_jobs import (
     free_port,
     listening_names,
     listening_ports,
-    wait_for_chair,
+    wait_for_root,
     wait_until,
 )
 
@@ -35,7 +35,7 @@ def test_another_users_process_gets_nothing(start, rank_program):
     place = {"ONEHOP_ADDRESS": uuid.uuid4().hex}
     first = start([rank_program], by_hand(0, 2, **place))
     visit = "s.connect(name); print('in'); print(s.recvmsg(100, 100)[:2])"
-    visitors = [start(as_nobody(visit, name)) for name in wait_for_chair(first)]
+    visitors = [start(as_nobody(visit, name)) for name in wait_for_root(first)]
     assert [visitor.stdout.readline() for visitor in visitors] == ["in\n"] * 2
     assert finish(start([rank_program], by_hand(1, 2, **place)))[0].endswith("|yy")
     assert [visitor.stdout.readline() for visitor in visitors] == ["(b'', [])\n"] * 2
@@ -47,7 +47,7 @@ def test_another_user_who_has_the_jobs_name_is_told_nothing(start, rank_program)
     names = []
     for _ in range(2):
         earlier = start([rank_program], by_hand(0, 2, **place))
-        names.append(set(wait_for_chair(earlier)))
+        names.append(set(wait_for_root(earlier)))
         earlier.kill()
         earlier.wait()
     [name] = names[0] & names[1]
@@ -63,7 +63,7 @@ def test_another_user_who_has_the_jobs_name_is_told_nothing(start, rank_program)
 
 def test_a_job_within_a_host_opens_no_port(start, rank_program):
     first = start([rank_program], by_hand(0, 2, ONEHOP_ADDRESS=uuid.uuid4().hex))
-    wait_for_chair(first)
+    wait_for_root(first)
     assert listening_ports(first) == []
 
 

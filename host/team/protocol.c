@@ -1,4 +1,4 @@
-#include "team/card.h"
+#include "team/protocol.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -46,26 +46,26 @@ static uint64_t process_identity(void)
     return short_hash((const void *)getauxval(AT_RANDOM), 16) + getpid();
 }
 
-onehop_status oh_card_fill(oh_card *card, const oh_join *join)
+onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join)
 {
-    _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit on a card");
+    _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit on a info");
 
-    memset(card, 0, sizeof *card);
-    card->rank = join->rank;
-    card->world_size = join->world_size;
-    snprintf(card->terms[0], OH_TERM_BYTES, "version %d.%d.%d", ONEHOP_VERSION_MAJOR,
+    memset(info, 0, sizeof *info);
+    info->rank = join->rank;
+    info->world_size = join->world_size;
+    snprintf(info->terms[0], OH_TERM_BYTES, "version %d.%d.%d", ONEHOP_VERSION_MAJOR,
              ONEHOP_VERSION_MINOR, ONEHOP_VERSION_PATCH);
-    snprintf(card->terms[1], OH_TERM_BYTES, "a world size of %d", join->world_size);
-    snprintf(card->terms[2], OH_TERM_BYTES, "%s", join->terms ? join->terms : "");
-    oh_settings_agreed(join->settings, &card->terms[3]);
-    card->contact.process = process_identity();
-    return identify_host(join->settings->host_id, &card->contact.host);
+    snprintf(info->terms[1], OH_TERM_BYTES, "a world size of %d", join->world_size);
+    snprintf(info->terms[2], OH_TERM_BYTES, "%s", join->terms ? join->terms : "");
+    oh_settings_agreed(join->settings, &info->terms[3]);
+    info->contact.process = process_identity();
+    return identify_host(join->settings->host_id, &info->contact.host);
 }
 
-onehop_status oh_card_compare(const oh_card *one, const oh_card *other)
+onehop_status oh_rank_info_compare(const oh_rank_info *one, const oh_rank_info *other)
 {
-    const oh_card *low = one->rank <= other->rank ? one : other;
-    const oh_card *high = low == one ? other : one;
+    const oh_rank_info *low = one->rank <= other->rank ? one : other;
+    const oh_rank_info *high = low == one ? other : one;
 
     for (int i = 0; i < OH_TERMS; i++)
         if (strncmp(low->terms[i], high->terms[i], OH_TERM_BYTES))
@@ -79,35 +79,35 @@ onehop_status oh_card_compare(const oh_card *one, const oh_card *other)
     return ONEHOP_OK;
 }
 
-oh_verdict oh_verdict_of(onehop_status status, int culprit)
+oh_outcome oh_outcome_of(onehop_status status, int culprit)
 {
-    oh_verdict verdict = {.status = status, .culprit = culprit};
+    oh_outcome outcome = {.status = status, .culprit = culprit};
 
     if (status)
-        snprintf(verdict.text, sizeof verdict.text, "%s", onehop_last_error());
-    return verdict;
+        snprintf(outcome.text, sizeof outcome.text, "%s", onehop_last_error());
+    return outcome;
 }
 
-onehop_status oh_verdict_status(const oh_verdict *verdict)
+onehop_status oh_outcome_status(const oh_outcome *outcome)
 {
-    if (verdict->status)
-        oh_set_error("%s", verdict->text);
-    return (onehop_status)verdict->status;
+    if (outcome->status)
+        oh_set_error("%s", outcome->text);
+    return (onehop_status)outcome->status;
 }
 
-void oh_verdict_tame(oh_verdict *verdict)
+void oh_outcome_sanitize(oh_outcome *outcome)
 {
-    verdict->text[sizeof verdict->text - 1] = '\0';
-    if (verdict->status > ONEHOP_ERR_ABORTED)
-        verdict->status = ONEHOP_ERR_SYSTEM;
-    if (verdict->culprit < 0 || verdict->culprit >= ONEHOP_MAX_RANKS)
-        verdict->culprit = -1;
+    outcome->text[sizeof outcome->text - 1] = '\0';
+    if (outcome->status > ONEHOP_ERR_ABORTED)
+        outcome->status = ONEHOP_ERR_SYSTEM;
+    if (outcome->culprit < 0 || outcome->culprit >= ONEHOP_MAX_RANKS)
+        outcome->culprit = -1;
 }
 
-bool oh_verdict_read(const oh_message *message, oh_verdict *verdict)
+bool oh_outcome_read(const oh_message *message, oh_outcome *outcome)
 {
-    if (!oh_message_read(message, OH_VERDICT, verdict, sizeof *verdict))
+    if (!oh_message_read(message, OH_OUTCOME, outcome, sizeof *outcome))
         return false;
-    oh_verdict_tame(verdict);
+    oh_outcome_sanitize(outcome);
     return true;
 }

@@ -1,14 +1,14 @@
-/* One rank's whole meeting, as the chair or as a guest, with whoever the input describes.
+/* One rank's whole bootstrap, as the root or as a peer, with whoever the input describes.
  *
  * The first byte gives the role, rank and world size. Then 'C' starts a connection and 'X' hangs it
- * up. 'H', 'W', 'R', 'V' and 'K' send a well-formed hello, greeting and welcome, roster, verdict or
- * knock, for the rank in the next byte. Each 'p' after that changes a byte of it before it is
+ * up. 'H', 'W', 'R', 'V' and 'K' send a well-formed hello, challenge and welcome, contacts, outcome
+ * or knock, for the rank in the next byte. Each 'p' after that changes a byte of it before it is
  * signed. Any other byte, and any after a backslash, is sent as it is. */
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "team/meeting.h"
+#include "team/bootstrap.h"
 #include "test/fuzz/fuzz.h"
 #include "test/fuzz/network.h"
 
@@ -18,7 +18,7 @@ typedef struct {
 } script;
 
 static oh_settings settings = {.timeout_ms = 40};
-static oh_meeting meeting;
+static oh_bootstrap boot;
 static oh_digest not_random;
 
 static uint8_t take(script *input)
@@ -54,11 +54,10 @@ static void patch(script *input, void *body, size_t bytes)
 
 static oh_hello hello_of(int rank)
 {
-    oh_hello hello = {
-        .challenge = not_random, .counter_challenge = not_random, .card = meeting.card};
+    oh_hello hello = {.challenge = not_random, .counter_challenge = not_random, .info = boot.info};
 
-    hello.card.rank = rank;
-    hello.card.contact.local = not_random;
+    hello.info.rank = rank;
+    hello.info.contact.local = not_random;
     return hello;
 }
 
@@ -67,50 +66,51 @@ static void say_hello(script *input, int rank)
     oh_hello hello = hello_of(rank);
 
     patch(input, &hello, sizeof hello);
-    hello.proof = oh_hello_proof(&meeting.place.key, &hello);
+    hello.proof = oh_hello_proof(&boot.address.key, &hello);
     say_message(OH_HELLO, &hello, sizeof hello);
 }
 
 static void say_welcome(script *input, int rank)
 {
-    oh_hello hello = hello_of(meeting.card.rank);
+    oh_hello hello = hello_of(boot.info.rank);
 
-    hello.proof = oh_hello_proof(&meeting.place.key, &hello);
-    oh_welcome welcome = {oh_welcome_proof(&meeting.place.key, &hello), rank};
+    hello.proof = oh_hello_proof(&boot.address.key, &hello);
+    oh_welcome welcome = {oh_welcome_proof(&boot.address.key, &hello), rank};
     patch(input, &welcome, sizeof welcome);
-    say_message(OH_GREETING, &not_random, sizeof not_random);
+    say_message(OH_CHALLENGE, &not_random, sizeof not_random);
     say_message(OH_WELCOME, &welcome, sizeof welcome);
 }
 
-static void say_roster(script *input, int rank)
+static void say_contacts(script *input, int rank)
 {
-    oh_roster roster = {.session = not_random};
+    oh_contacts contacts = {.session = not_random};
 
-    for (int peer = 0; peer < meeting.card.world_size; peer++)
-        roster.contacts[peer] = hello_of(peer).card.contact;
-    patch(input, &roster.contacts[(unsigned)rank % 4], sizeof(oh_contact));
-    say_message(OH_ROSTER, &roster, sizeof roster);
+    for (int peer = 0; peer < boot.info.world_size; peer++)
+        contacts.of[peer] = hello_of(peer).info.contact;
+    patch(input, &contacts.of[(unsigned)rank % 4], sizeof(oh_contact));
+    say_message(OH_CONTACTS, &contacts, sizeof contacts);
 }
 
-static void say_verdict(script *input, int status)
+static void say_outcome(script *input, int status)
 {
-    oh_verdict verdict = {.status = status};
+    oh_outcome outcome = {.status = status};
 
-    memset(verdict.text, '%', sizeof verdict.text);
-    patch(input, &verdict, sizeof verdict);
-    say_message(OH_VERDICT, &verdict, sizeof verdict);
+    memset(outcome.text, '%', sizeof outcome.text);
+    patch(input, &outcome, sizeof outcome);
+    say_message(OH_OUTCOME, &outcome, sizeof outcome);
 }
 
-static void say_knock(script *input, int rank)
+static void say_peer_hello(script *input, int rank)
 {
     struct {
         oh_digest session;
         int32_t from, to;
-    } claim = {not_random, rank, meeting.card.rank};
+    } claim = {not_random, rank, boot.info.rank};
 
     patch(input, &claim, sizeof claim);
-    oh_knock knock = {oh_sign(&meeting.place.key, "knock", &claim, sizeof claim), claim.from};
-    say_message(OH_KNOCK, &knock, sizeof knock);
+    oh_peer_hello peer_hello = {oh_sign(&boot.address.key, "peer hello", &claim, sizeof claim),
+                                claim.from};
+    say_message(OH_PEER_HELLO, &peer_hello, sizeof peer_hello);
 }
 
 static void start_connection(void)
@@ -126,8 +126,8 @@ static void start_connection(void)
 static void follow(script *input)
 {
     static const char letters[] = "HWKRV";
-    static void (*const steps[])(script *, int) = {say_hello, say_welcome, say_knock, say_roster,
-                                                   say_verdict};
+    static void (*const steps[])(script *, int) = {say_hello, say_welcome, say_peer_hello,
+                                                   say_contacts, say_outcome};
 
     start_connection();
     while (input->at < input->end) {
@@ -147,8 +147,8 @@ static void follow(script *input)
     }
 }
 
-/* A chair gives a stranger a challenge and a refusal; a guest gives it a hello. */
-static void check_what_strangers_heard(bool is_guest)
+/* A root gives a stranger a challenge and a refusal; a peer gives it a hello. */
+static void check_what_strangers_heard(bool is_peer)
 {
     for (int i = 0; i < fake.used; i++) {
         oh_link link = oh_link_on(fake.connections[i].far_end);
@@ -156,7 +156,7 @@ static void check_what_strangers_heard(bool is_guest)
         for (oh_message *message; (message = oh_link_receive(&link, OH_LONGEST_MESSAGE));
              oh_message_free(message)) {
             uint32_t kind = message->header.kind;
-            REQUIRE(kind == OH_GREETING || kind == OH_REFUSAL || (is_guest && kind == OH_HELLO));
+            REQUIRE(kind == OH_CHALLENGE || kind == OH_REFUSAL || (is_peer && kind == OH_HELLO));
             REQUIRE(message->fd < 0);
         }
         oh_message_free(link.arriving);
@@ -180,36 +180,36 @@ static onehop_status meet(const uint8_t *data, size_t bytes)
     const oh_join join = {(role >> 1 & 3) % world_size, world_size, "fuzz", &settings, "a test", 0};
     const int free_descriptors = count_free_descriptors();
 
-    meeting = (oh_meeting){.settings = &settings};
-    REQUIRE(!oh_card_fill(&meeting.card, &join) && !oh_place_find(&join, &meeting.place));
+    boot = (oh_bootstrap){.settings = &settings};
+    REQUIRE(!oh_rank_info_fill(&boot.info, &join) && !oh_address_find(&join, &boot.address));
     fake.address_is_taken = role & 1;
     follow(&input);
 
-    onehop_status status = oh_meet(&meeting);
+    onehop_status status = oh_bootstrap_run(&boot);
     REQUIRE((unsigned)status <= ONEHOP_ERR_ABORTED);
     if (!input.has_secret) {
         REQUIRE(status);
         check_what_strangers_heard(role & 1);
     }
     for (int peer = 0; !status && peer < world_size; peer++)
-        oh_link_close(&meeting.links[peer]);
+        oh_link_close(&boot.links[peer]);
     network_reset();
     REQUIRE(count_free_descriptors() == free_descriptors);
     return status;
 }
 
-/* Unless the scripts can take a rank all the way in, the fuzzing would stop at the door. */
+/* Unless the scripts can take a rank all the way in, the fuzzing would stop at the listener. */
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
-    static const uint8_t as_chair[] = "0H1V0CK1", as_guest[] = "3W0R0V0C";
+    static const uint8_t as_root[] = "0H1V0CK1", as_peer[] = "3W0R0V0C";
 
     (void)argc, (void)argv;
     clearenv();
     oh_log_set_level(OH_LOG_OFF);
     memset(&not_random, RANDOM_BYTE, sizeof not_random);
     fake.skips_waits = true;
-    REQUIRE(meet(as_chair, sizeof as_chair - 1) == ONEHOP_OK);
-    REQUIRE(meet(as_guest, sizeof as_guest - 1) == ONEHOP_OK);
+    REQUIRE(meet(as_root, sizeof as_root - 1) == ONEHOP_OK);
+    REQUIRE(meet(as_peer, sizeof as_peer - 1) == ONEHOP_OK);
     return 0;
 }
 

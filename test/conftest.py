@@ -21,3 +21,19 @@ def clean_env():
         for name, value in os.environ.items()
         if not name.startswith(OUR_PREFIXES + LAUNCHER_PREFIXES) and name not in LAUNCHER_NAMES
     }
+
+
+@pytest.fixture(scope="session")
+def simulated_gpus(build):
+    """Gives the variables that put PyTorch on the simulator, with these folders on its path."""
+
+    def variables(*folders):
+        if not (build / "sim/python").exists():
+            pytest.skip("this build has no simulated driver")
+        return {
+            "LD_LIBRARY_PATH": str(build / "sim"),
+            "PYTHONPATH": os.pathsep.join(map(str, [build / "sim/python", *folders])),
+            "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
+        }
+
+    return variables

@@ -1,6 +1,7 @@
 """The tests run the wheel, installed outside the checkout, in a Python that has PyTorch."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -35,28 +36,29 @@ def site(wheel, pip, tmp_path_factory):
 
 
 @pytest.fixture
-def torch_python(build, site, clean_env, tmp_path):
-    """Runs that Python, and gives what it printed."""
-    python = os.environ.get("TORCH_PYTHON")
-    if not python:
-        pytest.skip("no PyTorch 2.11 or later: set TORCH_PYTHON, or put micromamba on PATH")
+def torch_python(build, site, clean_env, simulated_gpus, tmp_path):
+    """Runs that Python, and gives what it printed. It sees no GPU, unless `simulated`."""
+    python = os.environ.get("TORCH_PYTHON", build / "torch-env/bin/python")
+    if not shutil.which(python):
+        pytest.skip(f"there is no {python}: run `make torch-env`, or set TORCH_PYTHON")
     env = clean_env | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    env.pop("CC", None)  # Triton takes it for one word.
     if Path(python).is_relative_to(build):  # Our own installation comes without bytecode.
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         env["PYTHONPYCACHEPREFIX"] = str(build / "torch-env/bytecode")
 
-    def run(*arguments, path=site, **variables):
-        command = ["timeout", "-k", "5", "570", python, *arguments]
+    def run(*arguments, path=site, simulated=False, status=0, before=(), **variables):
+        machine = simulated_gpus(path) if simulated else {"PYTHONPATH": str(path)}
         done = subprocess.run(
-            command,
-            env=env | {"PYTHONPATH": str(path)} | variables,
+            ["timeout", "-k", "5", "570", *before, python, *arguments],
+            env=env | machine | variables,
             cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         print(done.stdout)
-        assert done.returncode == 0
+        assert done.returncode == status
         return done.stdout
 
     return run
@@ -66,24 +68,21 @@ def torch_python(build, site, clean_env, tmp_path):
 def run_checks(torch_python):
     """Runs modules of ranks/, all in one launch, since importing PyTorch is slow."""
 
-    def run(ranks, *arguments, **variables):
-        torch_python(HERE / "ranks/run.py", "-n", str(ranks), *arguments, **variables)
+    def run(ranks, *arguments, **keywords):
+        device = "cuda" if keywords.get("simulated") else "cpu"
+        options = "-n", str(ranks), "--device", device
+        return torch_python(HERE / "ranks/run.py", *options, *arguments, **keywords)
 
     return run
 
 
 @pytest.fixture
 def run_example(torch_python):
-    def run(*arguments):
-        if "None" in torch_python(
-            "-c", "import importlib.util as u; print(u.find_spec('transformers'))"
-        ):
-            pytest.skip("this Python has no transformers")
+    def run(ranks, *arguments, **keywords):
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         example = ROOT / "examples/tensor_parallel.py"
-        output = torch_python(*torchrun, "--nproc-per-node", "2", example, *arguments)
-        assert "the tokens are the same" in output
-        assert "tokens/s" in output and "in collectives" in output
-        return output
+        return torch_python(
+            *torchrun, "--nproc-per-node", str(ranks), example, *arguments, **keywords
+        )
 
     return run

@@ -46,4 +46,4 @@ def test_one_rank(run_checks):
 
 
 def test_the_example_on_gloo(run_example):
-    run_example("--random-weights", "--backend", "gloo")
+    assert "the tokens are the same" in run_example(2, "--random-weights", "--backend", "gloo")

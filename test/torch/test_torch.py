@@ -44,12 +44,6 @@ def test_three_ranks(run_checks):
     run_checks(3, *EAGER, "operators/*[!k]")  # All but opcheck, which is slow.
 
 
-def test_the_extension_on_simulated_gpus(run_checks, build):
-    if not (build / "sim/libcuda.so.1").exists():
-        pytest.skip("this build has no simulated driver")
-    run_checks(2, "simulated", LD_LIBRARY_PATH=str(build / "sim"), CUDA_VISIBLE_DEVICES="0,1")
-
-
 def test_a_spawned_script_needs_only_the_name_and_hears_of_a_killed_rank(torch_python, tmp_path):
     output = torch_python(Path(__file__).parent / "ranks/killed.py", tmp_path / "meeting")
     assert "rank 0 has 3.0" in output and "rank 1 has 3.0" in output
@@ -66,6 +60,7 @@ def test_compiled_code_is_reused_by_a_second_launch_and_right_at_other_sizes(run
 
 
 def test_the_example_under_torchrun(run_example):
-    output = run_example("--random-weights", "--backend", "onehop", "--tokens", "24")
+    output = run_example(2, "--random-weights", "--backend", "onehop", "--tokens", "24")
+    assert "the tokens are the same" in output
     tokens = ast.literal_eval(re.search(r"^\[\d+, .*\]$", output, re.M)[0])
     assert len(tokens) == 24 and len(set(tokens)) > 8

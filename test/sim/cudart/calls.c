@@ -1,5 +1,6 @@
 /* Memory, streams, events and graphs: one driver call each. */
 #include "runtime.h"
+#include "test/sim/driver/corrupt.h"
 
 #define ADDRESS(pointer) ((CUdeviceptr)(pointer))
 
@@ -7,7 +8,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
     if (devPtr)
         *devPtr = NULL;
-    FORWARD(size || !devPtr ? cuMemAlloc((CUdeviceptr *)devPtr, size) : CUDA_SUCCESS);
+    FORWARD(size || !devPtr ? cudasim_runtime_allocate((CUdeviceptr *)devPtr, size) : CUDA_SUCCESS);
 }
 
 cudaError_t cudaFree(void *devPtr)

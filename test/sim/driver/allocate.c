@@ -153,6 +153,9 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
         context = mapping->memory->charged;
     if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
         *(unsigned *)data = mapping->memory ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+    else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+        *(CUdeviceptr *)data =
+            mapping->host && !space_find(ptr) ? mapping->base + ((char *)ptr - mapping->host) : ptr;
     else if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
         *(bool *)data = mapping->object.kind == ALLOCATION && !mapping->pooled;
     else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && context)

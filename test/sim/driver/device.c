@@ -58,6 +58,9 @@ static int attribute_value(CUdevice_attribute attribute, CUdevice device)
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, sm.shared_bytes - sm.reserved_shared_bytes);
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, sm.shared_bytes);
     ATTRIBUTE(RESERVED_SHARED_MEMORY_PER_BLOCK, sm.reserved_shared_bytes);
+    ATTRIBUTE(CLOCK_RATE, 1980000); /* these three are an H100's */
+    ATTRIBUTE(MEMORY_CLOCK_RATE, 2619000);
+    ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH, 5120);
     ATTRIBUTE(PCI_DOMAIN_ID, 0);
     ATTRIBUTE(PCI_BUS_ID, bus_of(device));
     ATTRIBUTE(PCI_DEVICE_ID, 0);

@@ -60,6 +60,7 @@ struct operation {
 
     struct operation *prerequisite; /* the one of `before` that it may overlap */
     ptx_grid *grid;
+    struct samples *samples; /* see corrupt.h */
     bool triggered, exited;
     uint32_t turns, news; /* the latter as of its last turn */
 };

@@ -67,7 +67,7 @@ static bool take_failure(char *item)
     char *error = item;
     strsep(&error, ":");
     char *end = "";
-    const char *call = entry_point_name(item);
+    const char *call = strcasecmp(item, KERNEL_RESULT) ? entry_point_name(item) : KERNEL_RESULT;
     if (nth)
         failure.nth = strtol(nth, &end, 10);
     if (!call)
@@ -85,7 +85,7 @@ static bool take_failure(char *item)
     return false;
 }
 
-static CUresult planned_failure(const char *call)
+CUresult planned_failure(const char *call)
 {
     CUresult code = CUDA_SUCCESS;
     for (size_t i = 0; i < failure_count; i++) {
@@ -97,6 +97,11 @@ static CUresult planned_failure(const char *call)
             code = REFUSE(failure->code, "CUDASIM_FAIL asks for it");
     }
     return code;
+}
+
+bool has_planned_failures(void)
+{
+    return failure_count;
 }
 
 CUresult enter(const char *call, int needs)

@@ -39,6 +39,11 @@ CUresult enter(const char *call, int needs);
 void leave(const CUresult *entered);
 void log_refusal(CUresult code, const char *reason);
 
+/* Counts one occurrence of a call, or of KERNEL_RESULT, and returns its error from CUDASIM_FAIL. */
+#define KERNEL_RESULT "kernelResult"
+CUresult planned_failure(const char *call);
+bool has_planned_failures(void);
+
 /* False before cuInit, and in a forked child. */
 bool driver_is_up(void);
 

@@ -1,6 +1,7 @@
 #include "launch.h"
 
 #include "base.h"
+#include "corrupt.h"
 #include "device.h"
 #include "entry.h"
 #include "module.h"
@@ -93,9 +94,12 @@ bool launch_advance(struct operation *operation, uint64_t budget, uint64_t seed)
     const struct context *context = operation->work.context;
     if (!operation->grid && !context->fault)
         start(operation, seed);
+    corrupt_prepare(operation);
     ptx_state state = context->fault ? PTX_FAULTED : run(operation, budget);
-    if (state == PTX_FINISHED || state == PTX_FAULTED)
+    if (state == PTX_FINISHED || state == PTX_FAULTED) {
+        corrupt_result(operation);
         finish(operation);
+    }
     return state != PTX_SPINNING;
 }
 

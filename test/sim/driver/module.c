@@ -5,8 +5,10 @@
 #include "device.h"
 #include "entry.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
+#include <sys/stat.h>
 
 enum { MOST_REGISTERS = 128, REGISTER_UNIT = 8 };
 
@@ -65,6 +67,21 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     loaded->code = code;
     *module = object_add(&loaded->object, MODULE, context_current(), unload);
     return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoad(CUmodule *module, const char *fname)
+{
+    FILE *file = fname ? fopen(fname, "rb") : NULL;
+    if (!file)
+        return fname ? CUDA_ERROR_FILE_NOT_FOUND : CUDA_ERROR_INVALID_VALUE;
+    struct stat status = {0};
+    fstat(fileno(file), &status);
+    char *image = allocate(status.st_size + 1);
+    bool whole = fread(image, 1, status.st_size, file) == (size_t)status.st_size;
+    fclose(file);
+    CUresult result = whole ? cuModuleLoadData(module, image) : CUDA_ERROR_FILE_NOT_FOUND;
+    free(image);
+    return result;
 }
 
 static CUresult find_module(CUmodule handle, struct module **module)
@@ -214,4 +231,12 @@ CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int v
     REQUIRE(value >= 0 && value <= most, INVALID_VALUE, "more shared memory than a block can have");
     function->max_dynamic_shared_bytes = value;
     return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetCacheConfig(CUfunction hfunc, CUfunc_cache config)
+{
+    ENTER(NEEDS_CONTEXT);
+    struct function *function;
+    REQUIRE(config <= CU_FUNC_CACHE_PREFER_EQUAL, INVALID_VALUE, "not a configuration");
+    return function_find(hfunc, &function); /* only a hint */
 }

@@ -15,6 +15,7 @@ struct mapping {
     struct memory *memory; /* a reference; NULL for host memory */
     char *host;            /* host memory only */
     unsigned host_flags;   /* CU_MEMHOSTREGISTER_ */
+    bool of_runtime;       /* by cudaMalloc */
     bool pooled, freeing;  /* by cuMemAllocAsync and cuMemFreeAsync */
     bool absent; /* a graph's, outside the span from its allocation node to its free node */
     void *graph; /* the handle of the capture that allocated it */

@@ -15,6 +15,7 @@ import pickle
 import signal
 import socket
 import struct
+import sys
 import threading
 import traceback
 import warnings
@@ -356,6 +357,19 @@ def launches_kernels(name):
     return not any(each.alias_info and not each.alias_info.is_write for each in returns)  # a view
 
 
+class Untimed:
+    """The compiler must not choose by timing: that takes minutes here, and the times mean nothing.
+
+    Its settings take seconds to import, so this waits until the compiler itself is imported.
+    """
+
+    def find_spec(self, name, *_):
+        if name == "torch._inductor.compile_fx":
+            from torch._inductor import config
+
+            config.triton.autotune_pointwise = config.shape_padding = False
+
+
 def install():
     aten = torch.library.Library("aten", "IMPL")
     registrations.append(aten)
@@ -373,3 +387,4 @@ def install():
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.backends.cudnn.enabled = False
+    sys.meta_path.insert(0, Untimed())

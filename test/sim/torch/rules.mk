@@ -2,7 +2,7 @@
 
 SIM_TORCH_KERNELS := $(SIM_DIR)/libcudasim-torch.so
 SIM_TORCH_PLUGIN  := $(SIM_DIR)/python/cudasim_torch-0.dist-info/entry_points.txt
-SIM_TORCH         := $(SIM_TORCH_KERNELS) $(SIM_TORCH_PLUGIN) \
+SIM_TORCH         := $(SIM_TORCH_KERNELS) $(SIM_TORCH_PLUGIN) $(SIM_DIR)/ptxas \
                      $(patsubst test/sim/torch/%,$(SIM_DIR)/python/%,$(wildcard test/sim/torch/*.py))
 SIM_FILES         += $(SIM_TORCH)
 TEST_BUILDS       += $(SIM_TORCH)
@@ -12,6 +12,9 @@ $(SIM_TORCH_KERNELS): $(call objects,test/sim/torch/kernels.c test/sim/driver/ba
 
 $(SIM_DIR)/python/%.py: test/sim/torch/%.py
 	install -D -m 644 $< $@
+
+$(SIM_DIR)/ptxas: test/sim/torch/ptxas
+	install -D $< $@
 
 # PyTorch calls the entry points of this group at the end of its import.
 $(SIM_TORCH_PLUGIN):

@@ -1,15 +1,25 @@
-"""Loads the stand-in runtime and NCCL when Python starts.
-
-PyTorch's libraries find the real ones by their RPATH, which comes before LD_LIBRARY_PATH. But the
-loader prefers a library of that name that is loaded already.
-"""
+"""What must be settled before PyTorch is imported. Python runs this file when it starts."""
 
 import ctypes
 import os
 from pathlib import Path
 
-for name in ("libcudart.so.13", "libnccl.so.2"):
-    ctypes.CDLL(str(Path(__file__).parent.parent / name))
+SIMULATOR = Path(__file__).resolve().parent.parent
 
-# PyTorch would replace some operators with machine code from other compilers.
-os.environ.update(TORCH_DISABLE_NATIVE_JIT="1", TORCH_DISABLE_NATIVE_AOT="1")
+# PyTorch's libraries find the real ones by their RPATH, which comes before LD_LIBRARY_PATH. But the
+# loader prefers a library of that name that is loaded already.
+for name in ("libcudart.so.13", "libnccl.so.2"):
+    ctypes.CDLL(str(SIMULATOR / name))
+
+os.environ.update(
+    # PyTorch would replace some operators with machine code from other compilers.
+    TORCH_DISABLE_NATIVE_JIT="1",
+    TORCH_DISABLE_NATIVE_AOT="1",
+    TRITON_LIBCUDA_PATH=str(SIMULATOR),
+    TRITON_PTXAS_PATH=str(SIMULATOR / "ptxas"),
+    TRITON_PTXAS_BLACKWELL_PATH=str(SIMULATOR / "ptxas"),
+    TRITON_DISABLE_LINE_INFO="1",
+)
+# What is compiled here must not be found by a run on a real GPU.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(SIMULATOR / "cache/inductor"))
+os.environ.setdefault("TRITON_CACHE_DIR", str(SIMULATOR / "cache/triton"))

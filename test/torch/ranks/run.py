@@ -4,6 +4,7 @@ It needs only PyTorch and onehop. After a failure it makes a new process group a
 """
 
 import argparse
+import ctypes
 import faulthandler
 import fnmatch
 import importlib
@@ -94,6 +95,10 @@ def run_rank(rank, options, folder):
         sys.exit(bool(failed or not passed))
 
 
+def cuda_has_started():
+    return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", help="MODULE, or MODULE/GLOB")
@@ -105,10 +110,10 @@ def main():
     if torch.__version__ < "2.11.0a0" or options.device == "cuda" and not torch.version.cuda:
         print(f"rank 0: skipped: PyTorch {torch.__version__} is too old, or has no CUDA")
         sys.exit(SKIPPED)
-    # Imports are slow, and forked ranks share them. But some start CUDA, which a fork spoils.
-    start = "fork" if options.device == "cpu" else "spawn"
-    if start == "fork":
-        list(find_checks(options.checks))
+    # Imports are slow, and forked ranks share them. But CUDA must not have started by then.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    list(find_checks(options.checks))
+    start = "spawn" if options.device == "cuda" and cuda_has_started() else "fork"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = options.cache or f"{folder}/cache"
         try:

@@ -5,7 +5,7 @@
 /* How many things of one kind this process holds, or -1 for an unknown kind. The kinds are
  * "allocations", "host allocations", "host registrations", "ipc mappings", "mappings",
  * "reservations", "handles", "multicast bindings", "streams", "events", "graphs",
- * "graph executables", "modules" and "contexts". NULL gives their sum. */
+ * "graph executables", "user objects", "modules" and "contexts". NULL gives their sum. */
 long cudasim_live(const char *kind);
 
 /* These are in the stand-in libnccl.so.2. */

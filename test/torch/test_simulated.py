@@ -75,7 +75,7 @@ def nccl_job(torch_python, build, tmp_path):
 def test_process_group_nccl_runs_on_our_kernels_under_the_drop_in(nccl_job):
     output = nccl_job()
     assert output.count("right with PyTorch") == 2
-    reached_nccl = set(re.findall(r"\bnccl[A-Z]\w+", output))
+    reached_nccl = set(re.findall(r"NCCL count: (\w+)", output))
     assert "ncclCommInitRankConfig" in reached_nccl
     assert not [name for name in reached_nccl if re.search("AllReduce|AllGather|Scatter", name)]
 

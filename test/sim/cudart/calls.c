@@ -251,3 +251,20 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec)
 {
     FORWARD(cuGraphExecDestroy(graphExec));
 }
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t *object_out, void *ptr, cudaHostFn_t destroy,
+                                 unsigned int initialRefcount, unsigned int flags)
+{
+    FORWARD(cuUserObjectCreate(object_out, ptr, destroy, initialRefcount, flags));
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned int count)
+{
+    FORWARD(cuUserObjectRelease(object, count));
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object,
+                                      unsigned int count, unsigned int flags)
+{
+    FORWARD(cuGraphRetainUserObject(graph, object, count, flags));
+}

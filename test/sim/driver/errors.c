@@ -49,6 +49,7 @@ static const struct error errors[] = {
     ERROR(HOST_MEMORY_NOT_REGISTERED, "the memory is not registered"),
     ERROR(ILLEGAL_INSTRUCTION, "an illegal instruction"),
     ERROR(MISALIGNED_ADDRESS, "a misaligned address"),
+    ERROR(ASSERT, "a device-side assert was triggered"),
     ERROR(LAUNCH_FAILED, "the kernel failed"),
     ERROR(NOT_PERMITTED, "operation not permitted"),
     ERROR(NOT_SUPPORTED, "operation not supported"),

@@ -60,6 +60,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
     void *handle =
         object_add(&executable->object, GRAPH_EXECUTABLE, context_current(), graph_destroy);
     copy_in_order(executable, graph);
+    graph_share_user_objects(graph, executable);
     if (executable->node_count < graph->node_count) {
         graph_destroy(executable);
         return REFUSE(CUDA_ERROR_INVALID_VALUE, "the graph has a cycle");

@@ -66,6 +66,7 @@ void graph_destroy(void *pointer)
         free(graph->nodes[i].dependencies);
     }
     free(graph->nodes);
+    graph_release_user_objects(graph);
     operation_release(graph->last_launch);
     object_remove(&graph->object);
     free(graph);

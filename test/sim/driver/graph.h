@@ -34,6 +34,9 @@ struct graph {
     struct node *nodes; /* in an executable, each comes after all that it depends on */
     int node_count;
 
+    void **user_objects; /* a handle for each reference that it holds */
+    size_t user_object_count;
+
     int allocations, frees; /* nodes */
     void *executable;       /* the handle of the latest made from it */
 
@@ -53,5 +56,9 @@ int graph_add_node(struct graph *graph, struct work work); /* takes the payload 
 void node_depend(struct node *node, struct dependency dependency);
 CUgraphNode node_handle(const struct graph *graph, int node);
 void graph_destroy(void *graph);
+
+/* In user_object.c. The release comes once the graph's last launch is done. */
+void graph_share_user_objects(const struct graph *graph, struct graph *executable);
+void graph_release_user_objects(struct graph *graph);
 
 #endif

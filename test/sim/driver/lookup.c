@@ -95,6 +95,7 @@ static const struct entry_point entry_points[] = {
     CALL(GraphLaunch, 10000),
     LEGACY(GraphRemoveDependencies, 10000),
     CALL(GraphRemoveDependencies, 12030),
+    CALL(GraphRetainUserObject, 11030),
     CALL(Init, 2000),
     CALL(IpcCloseMemHandle, 4010),
     CALL(IpcGetMemHandle, 4010),
@@ -183,6 +184,8 @@ static const struct entry_point entry_points[] = {
     CALL(StreamSynchronize, 2000),
     CALL(StreamWaitEvent, 3020),
     CALL(ThreadExchangeStreamCaptureMode, 10010),
+    CALL(UserObjectCreate, 11030),
+    CALL(UserObjectRelease, 11030),
 };
 
 const char *entry_point_name(const char *name)

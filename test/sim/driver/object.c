@@ -31,6 +31,7 @@ static const char *const kind_names[] = {
     [EVENT] = "events",
     [GRAPH] = "graphs",
     [GRAPH_EXECUTABLE] = "graph executables",
+    [USER_OBJECT] = "user objects",
     [MODULE] = "modules",
     [CONTEXT] = "contexts",
 };

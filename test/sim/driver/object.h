@@ -19,6 +19,7 @@ enum kind {
     EVENT,
     GRAPH,
     GRAPH_EXECUTABLE,
+    USER_OBJECT,
     MODULE,
     CONTEXT,
     FUNCTION, /* part of its module, so never a leak of its own */

@@ -1,6 +1,7 @@
 #include "support.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #define GLOBAL CU_STREAM_CAPTURE_MODE_GLOBAL
 #define THREAD_LOCAL CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -335,4 +336,28 @@ TEST(a_graph_s_allocation_is_fresh_at_each_launch_and_gone_between_them)
     assert_int_equal(cudasim_live("allocations"), 2);
     OK(cuGraphExecDestroy(executable));
     assert_int_equal(cudasim_live("allocations"), 1);
+}
+
+static void post(void *semaphore)
+{
+    sem_post(semaphore);
+}
+
+TEST(a_user_object_lives_as_long_as_its_graph_or_an_executable_of_that)
+{
+    static sem_t destroyed;
+    sem_init(&destroyed, 0, 0);
+    begin(GLOBAL);
+    CUuserObject object;
+    OK(cuUserObjectCreate(&object, &destroyed, post, 2, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    OK(cuGraphRetainUserObject(capture_of(stream).graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE));
+    FAILS(INVALID_VALUE, cuUserObjectRelease(object, 2));
+    OK(cuUserObjectRelease(object, 1));
+    OK(LAUNCH(.kernel = "store", .to = words, .value = 7, .stream = stream));
+    CUgraphExec executable = instantiate();
+    assert_int_equal(cudasim_live("user objects"), 1);
+    OK(cuGraphLaunch(executable, stream));
+    OK(cuGraphExecDestroy(executable));
+    assert_int_equal(sem_wait(&destroyed), 0);
+    assert_int_equal(cudasim_live("user objects"), 0);
 }

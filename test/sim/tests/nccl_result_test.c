@@ -224,5 +224,5 @@ TEST(nccl_faults_on_a_buffer_that_is_too_short)
     open_connected_ranks(2);
     IN_GROUP(ncclAllReduce(r->in, r->out, 17, ncclInt32, ncclSum, r->comm, r->stream));
     FAILS(ILLEGAL_ADDRESS, cuStreamSynchronize(ranks[0].stream));
-    assert_true(printed("a kernel of NCCL"));
+    assert_true(printed("a stand-in kernel"));
 }

@@ -8,7 +8,7 @@ SONAME       := libonehop.so.0
 $(STATIC_LIB): $(LIB_OBJECTS)
 	mkdir -p $(@D) && rm -f $@ && $(AR) qcs $@ $^
 
-# Watch threads and parked buffers can outlive a dlclose, hence nodelete.
+# Watch threads and deferred frees can outlive a dlclose, hence nodelete.
 $(BUILD)/lib/$(SONAME): $(LIB_OBJECTS) host/onehop.map
 	$(LINK) -shared -Wl,-soname,$(SONAME),--version-script=host/onehop.map,-z,defs,-z,nodelete \
 	    $(LIB_OBJECTS)

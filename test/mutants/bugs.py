@@ -136,10 +136,10 @@ BUGS = [
         on_gpus("rmsnorm/batches_of_any_number_of_rows_are_right"), WRONG,
         kernels="rmsnorm_bf16"),
 
-    Bug("peers may push before a buffer's fill has run", f"{CUDA}/ladder.c",
+    Bug("peers may push before a buffer's fill has run", f"{CUDA}/connect.c",
         "return OH_CU(StreamSynchronize, cuda->stream);", "return ONEHOP_OK;",
         scenario("a slow rank is not taken for a broken link"), "did not reach"),
-    Bug("a handle is used before its owner has filled the buffer", f"{CUDA}/ladder.c",
+    Bug("a handle is used before its owner has filled the buffer", f"{CUDA}/connect.c",
         "onehop_status status = oh_agree(world, reset(cuda));",
         "onehop_status status = reset(cuda);",
         scenario("no push reaches a buffer before its owner has filled it"), "did not reach"),

@@ -39,7 +39,7 @@ static onehop_status open_device(oh_world *world, oh_cuda *cuda)
 {
     CUcontext context = NULL;
 
-    OH_TRY(oh_cuda_reserve_parking(cuda));
+    OH_TRY(oh_cuda_reserve_deferred(cuda));
     OH_TRY(oh_cuda_open());
     OH_TRY(choose_device(world));
     OH_TRY(OH_CU(DeviceGet, &cuda->device, world->device));

@@ -14,7 +14,7 @@
 /* Host memory that the device maps. */
 typedef struct {
     oh_mailbox mailbox;
-    _Alignas(OH_VECTOR_BYTES) uint32_t proof[ONEHOP_MAX_RANKS][4];
+    _Alignas(OH_VECTOR_BYTES) uint32_t link_test[ONEHOP_MAX_RANKS][4];
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1];
 } oh_pinned;
 
@@ -39,7 +39,7 @@ typedef struct {
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
     bool sealed;                              /* under the same lock */
     atomic_bool warned;
-    struct oh_parked *parking_place;
+    struct oh_deferred *deferred;
 } oh_cuda;
 
 static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
@@ -62,29 +62,29 @@ const char *oh_cuda_kernel(int id, int *shared_bytes);
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
 oh_signature oh_cuda_read_header(const oh_header *header);
 
-/* ladder.c. Collective: shares the buffers in the best mode that proves to work, or gives
+/* connect.c. Collective: shares the buffers in the best mode that passes the link test, or gives
  * ONEHOP_ERR_UNSUPPORTED. If the communicator fails meanwhile, they may stay shared, since a peer's
  * kernel may still push. */
 onehop_status oh_cuda_connect(oh_cuda *cuda);
 
-/* proof.c. Collective, on emptied buffers. Unless the communicator has failed, all ranks get the
- * same answer, and all their kernels have ended. */
-onehop_status oh_cuda_prove(oh_cuda *cuda);
+/* link_test.c. Collective, on emptied buffers. Unless the communicator has failed, all ranks get
+ * the same answer, and all their kernels have ended. */
+onehop_status oh_cuda_test_links(oh_cuda *cuda);
 
 /* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure, and
  * tells the kernels of any other; `relay` also tells them who has left. */
 void oh_cuda_poll(void *state);
 void oh_cuda_relay(void *state);
 
-/* parking.c. Takes over the buffer, the bootstrap and a reference to the primary context, and lets
+/* deferred_free.c. Takes over the buffer, the team and a reference to the primary context, and lets
  * go of them once no peer can touch the buffer. */
-void oh_cuda_park(const oh_cuda *cuda);
-/* Comes first, so that parking cannot fail. A rank that is never parked frees the place. */
-onehop_status oh_cuda_reserve_parking(oh_cuda *cuda);
-/* Counts a rank that will be parked one day. Both also free what is parked and no longer needed. */
-void oh_cuda_arrive(void);
+void oh_cuda_defer_free(const oh_cuda *cuda);
+/* Comes first, so that deferring cannot fail. A rank that never defers frees the record. */
+onehop_status oh_cuda_reserve_deferred(oh_cuda *cuda);
+/* Counts a rank that will defer its free. Both also free the buffers that no peer still needs. */
+void oh_cuda_count_rank(void);
 
-/* facts.c. Both are collective. */
+/* agreement.c. Both are collective. */
 onehop_status oh_cuda_agree_on_machine(const oh_cuda *cuda, onehop_sharing sharing,
                                        oh_machine *machine);
 onehop_status oh_cuda_agree_on_limits(oh_world *world);

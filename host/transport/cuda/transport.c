@@ -10,14 +10,14 @@
 static void abandon(oh_world *world, oh_cuda *cuda)
 {
     if (oh_cuda_has_buffer(cuda)) {
-        oh_cuda_arrive();
+        oh_cuda_count_rank();
         oh_team_goodbye(world->team);
-        oh_cuda_park(cuda);
+        oh_cuda_defer_free(cuda);
         world->team = NULL;
     } else {
         if (cuda->context)
             oh_cu.DevicePrimaryCtxRelease(cuda->device);
-        free(cuda->parking_place);
+        free(cuda->deferred);
     }
     free(cuda);
 }
@@ -35,7 +35,7 @@ static onehop_status create(oh_world *world, void **state)
         abandon(world, cuda);
         return status;
     }
-    oh_cuda_arrive();
+    oh_cuda_count_rank();
     oh_team_watch(world->team, oh_cuda_relay, cuda, WATCH_PERIOD_MS);
     *state = cuda;
     return ONEHOP_OK;
@@ -69,7 +69,7 @@ static void destroy(void *state)
         oh_cuda_leave(mode);
     }
     oh_team_goodbye(team);
-    oh_cuda_park(cuda);
+    oh_cuda_defer_free(cuda);
     free(cuda);
 }
 

@@ -1,5 +1,5 @@
 /* A cudaIpc, fabric or multicast buffer must outlive its importers, and destroy must not need them.
- * So the buffer waits here, with its bootstrap to tell when they have left, for a later create or
+ * So the buffer waits here, with its team to tell when they have left, for a later create or
  * destroy to free it. */
 #include "transport/cuda/state.h"
 
@@ -15,19 +15,19 @@
 /* A rank that is cut off may be alive, and needs a moment to hear of that and end its kernels. */
 #define CUT_OFF_MS 300
 
-typedef struct oh_parked {
-    struct oh_parked *next;
+typedef struct oh_deferred {
+    struct oh_deferred *next;
     oh_shared shared;
     oh_team *team;
     CUcontext context;
     int64_t since_ns;
-} parked;
+} deferred;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static parked *lot;
-static int alive; /* ranks in this process that are not yet parked */
+static deferred *waiting;
+static int alive; /* ranks in this process that are not yet deferred */
 
-static bool has_peer(const parked *entry, int departure)
+static bool has_peer(const deferred *entry, int departure)
 {
     const oh_health *health = oh_team_health(entry->team);
 
@@ -37,14 +37,14 @@ static bool has_peer(const parked *entry, int departure)
     return false;
 }
 
-static bool is_needed(const parked *entry)
+static bool is_needed(const deferred *entry)
 {
     return has_peer(entry, OH_PRESENT) ||
            (has_peer(entry, OH_CUT_OFF) &&
             oh_now_ns() - entry->since_ns < CUT_OFF_MS * INT64_C(1000000));
 }
 
-static void let_go(parked *entry)
+static void let_go(deferred *entry)
 {
     CUstreamCaptureMode mode;
 
@@ -59,8 +59,8 @@ static void let_go(parked *entry)
 /* Under the lock. */
 static void sweep(void)
 {
-    for (parked **link = &lot; *link;) {
-        parked *entry = *link;
+    for (deferred **link = &waiting; *link;) {
+        deferred *entry = *link;
         if (is_needed(entry)) {
             link = &entry->next;
             continue;
@@ -71,7 +71,7 @@ static void sweep(void)
     }
 }
 
-void oh_cuda_arrive(void)
+void oh_cuda_count_rank(void)
 {
     pthread_mutex_lock(&lock);
     alive++;
@@ -79,23 +79,22 @@ void oh_cuda_arrive(void)
     pthread_mutex_unlock(&lock);
 }
 
-onehop_status oh_cuda_reserve_parking(oh_cuda *cuda)
+onehop_status oh_cuda_reserve_deferred(oh_cuda *cuda)
 {
-    cuda->parking_place = malloc(sizeof(parked));
-    return cuda->parking_place ? ONEHOP_OK
-                               : oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
+    cuda->deferred = malloc(sizeof(deferred));
+    return cuda->deferred ? ONEHOP_OK : oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
 }
 
-void oh_cuda_park(const oh_cuda *cuda)
+void oh_cuda_defer_free(const oh_cuda *cuda)
 {
-    parked entry = {NULL, cuda->shared, cuda->world->team, cuda->context, oh_now_ns()};
-    parked *kept = NULL;
+    deferred entry = {NULL, cuda->shared, cuda->world->team, cuda->context, oh_now_ns()};
+    deferred *kept = NULL;
 
     if (oh_shared_must_outlive_peers(&entry.shared)) {
-        kept = cuda->parking_place;
+        kept = cuda->deferred;
     } else {
         let_go(&entry);
-        free(cuda->parking_place);
+        free(cuda->deferred);
     }
 
     int grace_ms = GRACE_MS(entry.shared.world_size);
@@ -104,12 +103,12 @@ void oh_cuda_park(const oh_cuda *cuda)
     if (kept) {
         grace_ms += has_peer(&entry, OH_CUT_OFF) ? CUT_OFF_MS : 0;
         *kept = entry;
-        kept->next = lot;
-        lot = kept;
+        kept->next = waiting;
+        waiting = kept;
     }
     alive--;
     sweep();
-    for (int waited = 0; kept && lot && !alive && waited < grace_ms; waited++) {
+    for (int waited = 0; kept && waiting && !alive && waited < grace_ms; waited++) {
         usleep(1000);
         sweep();
     }

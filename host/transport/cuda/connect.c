@@ -113,7 +113,7 @@ static onehop_status try_multicast(oh_cuda *cuda)
         status = oh_share_multicast(world, &cuda->shared);
     bool mapped = !status;
     if (mapped)
-        status = oh_cuda_prove(cuda);
+        status = oh_cuda_test_links(cuda);
     if (!status || is_fatal(cuda, status))
         return status;
 
@@ -134,7 +134,7 @@ static onehop_status try_mode(oh_cuda *cuda, onehop_sharing mode, bool *advertis
     *advertised = true;
     onehop_status status = oh_agree(world, reset(cuda));
     if (!status)
-        status = oh_cuda_prove(cuda);
+        status = oh_cuda_test_links(cuda);
     /* With one peer, multicast would save no store, and would echo ours back to us. */
     if (!status && mode <= ONEHOP_SHARING_VMM && world->world_size > 2)
         status = try_multicast(cuda);

@@ -15,14 +15,14 @@
 static onehop_status launch(oh_cuda *cuda)
 {
     const oh_world *world = cuda->world;
-    uint32_t(*words)[4] = cuda->pinned->proof;
-    char *gathered = (char *)(uintptr_t)cuda->pinned_on_device + offsetof(oh_pinned, proof);
+    uint32_t(*words)[4] = cuda->pinned->link_test;
+    char *gathered = (char *)(uintptr_t)cuda->pinned_on_device + offsetof(oh_pinned, link_test);
     const oh_call call = {{4, OH_ALL_GATHER, .dtype = ONEHOP_U32},
                           .send = gathered + world->rank * sizeof *words,
                           .recv = gathered,
                           .stream = cuda->stream};
 
-    memset(words, 0, sizeof cuda->pinned->proof);
+    memset(words, 0, sizeof cuda->pinned->link_test);
     words[world->rank][0] = world->rank + 1;
     words[world->rank][3] = OH_EMPTY;
     /* The host ends the wait, unless CUDA_LAUNCH_BLOCKING keeps it in the launch. */
@@ -62,7 +62,7 @@ static CUresult end_kernel(const oh_cuda *cuda)
 static onehop_status judge(const oh_cuda *cuda)
 {
     const oh_world *world = cuda->world;
-    uint32_t(*words)[4] = cuda->pinned->proof;
+    uint32_t(*words)[4] = cuda->pinned->link_test;
 
     onehop_status waited = wait_patiently(cuda);
     OH_TRY(oh_cuda_check("StreamSynchronize", end_kernel(cuda)));
@@ -79,7 +79,7 @@ static onehop_status judge(const oh_cuda *cuda)
     return ONEHOP_OK;
 }
 
-onehop_status oh_cuda_prove(oh_cuda *cuda)
+onehop_status oh_cuda_test_links(oh_cuda *cuda)
 {
     const oh_world *world = cuda->world;
 

@@ -17,7 +17,7 @@
 
 typedef struct {
     const char *peer, *setting;
-    bool collectives[OH_LIMITS];
+    bool collectives[OH_COLLECTIVES];
     uint64_t sizes[MOST_SIZES];
     int size_count;
 } request;
@@ -101,7 +101,7 @@ static void compare(const request *wanted, oh_collective collective)
         if (strcmp(wanted->peer, "types") != 0) {
             compare_with_mpi(wanted, job, true);
             compare_with_mpi(wanted, job, false);
-        } else if (collective != OH_ALL_GATHER) {
+        } else if (oh_reduces(collective)) {
             compare_types(collective, job.bytes);
         }
     }
@@ -132,19 +132,21 @@ static int by_size(const void *left, const void *right)
 
 static void read_word(request *wanted, const char *word)
 {
-    static const oh_unit units[] = {
-        {"b", 1}, {"k kb kib", 1 << 10}, {"m mb mib", 1 << 20}, {"g gb gib", 1 << 30}, {0}};
     uint64_t bytes;
 
-    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++) {
-        if (oh_is_one_of(oh_trim(word), oh_collective_name(collective))) {
+    for (oh_collective collective = 0; collective < OH_COLLECTIVES; collective++) {
+        if (!oh_traits_of(collective)->is_uneven &&
+            oh_is_one_of(oh_trim(word), oh_collective_name(collective))) {
             wanted->collectives[collective] = true;
             return;
         }
     }
-    if (!oh_parse_quantity(oh_trim(word), 1, units, &bytes) || bytes < sizeof(float) * world_size ||
+    if (!oh_parse_size(oh_trim(word), &bytes) || bytes < sizeof(float) * world_size ||
         bytes > 1 << 30)
-        error(2, 0, "\"%s\" is neither a collective nor a size from 4 bytes a rank to 1 GiB", word);
+        error(2, 0,
+              "\"%s\" is neither a collective with even parts nor a size from 4 bytes a rank to 1 "
+              "GiB",
+              word);
     if (wanted->size_count == MOST_SIZES)
         error(2, 0, "there are more than %d sizes", MOST_SIZES);
     wanted->sizes[wanted->size_count++] = bytes;
@@ -152,7 +154,6 @@ static void read_word(request *wanted, const char *word)
 
 int main(int argc, char **argv)
 {
-    const oh_collective order[] = {OH_ALL_REDUCE, OH_REDUCE_SCATTER, OH_ALL_GATHER};
     request wanted = {0};
 
     MPI_Init(&argc, &argv);
@@ -170,9 +171,9 @@ int main(int argc, char **argv)
     join_onehop();
     if (world_size == 2)
         prepare_limit();
-    for (int i = 0; i <= OH_REDUCE_SCATTER; i++)
-        if (wanted.collectives[order[i]])
-            compare(&wanted, order[i]);
+    for (oh_collective collective = 0; collective < OH_COLLECTIVES; collective++)
+        if (wanted.collectives[collective])
+            compare(&wanted, collective);
     leave_onehop();
     MPI_Finalize();
     return 0;

@@ -84,10 +84,10 @@ static double median(const double *values, int count)
     return sorted[count / 2];
 }
 
-/* With two ranks, an all-reduce brings each rank a whole buffer's worth, and the others half. */
+/* With two ranks, a rank takes in half of the larger buffer if that is in parts, else all of it. */
 static size_t crossing_bytes(const work *job)
 {
-    return job->collective == OH_ALL_REDUCE ? job->bytes : job->bytes / 2;
+    return oh_is_sharded(job->collective) ? job->bytes / 2 : job->bytes;
 }
 
 void run_rounds(contender *contenders, int count, bool rewrite)

@@ -4,12 +4,13 @@
 
 #include "core/call.h"
 
-/* A sum or a gather. Only fp32 goes to MPI, which has no 16-bit floats. */
+/* Only fp32 goes to MPI, which has no 16-bit floats. */
 typedef struct {
     oh_collective collective;
     onehop_dtype dtype;
     size_t bytes; /* of the larger buffer */
-    int send_count, recv_count;
+    int count;    /* the call's argument */
+    int send_count;
     char *send, *recv;
 } work;
 

@@ -41,12 +41,15 @@ def test_a_short_run_checks_its_results_and_fills_every_column(build, tmp_path, 
         pytest.skip("MPICH is not installed")
     for program in ("mpich", "report"):
         (tmp_path / program).symlink_to(build.resolve() / "compare" / program)
-    narrow = {"SIZES": "1KiB", "PARTS": "pairs,types", "COLLECTIVES": "Reduce-Scatter"}
+    collectives = ["Reduce-Scatter", "broadcast", "all_to_all"]
+    narrow = {"SIZES": "1KiB", "PARTS": "pairs,types", "COLLECTIVES": ",".join(collectives)}
+    narrow["SETTINGS"] = "default"
     subprocess.run([RUN, tmp_path, "mpich"], env=clean_env | narrow, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert [(row["input"], row["bytes"]) for row in results["rows"]] == [
-        ("rewritten", 1024),
-        ("untouched", 1024),
+    assert [(row["collective"], row["input"], row["bytes"]) for row in results["rows"]] == [
+        (collective, kind, 1024)
+        for collective in ("reduce-scatter", "broadcast", "all-to-all")
+        for kind in ("rewritten", "untouched")
     ]
     assert all({"ratio", "limit_us", "over_limit"} <= row.keys() for row in results["rows"])
     assert [{"bf16", "fp16"} <= row.keys() for row in results["types"]] == [True]

@@ -11,7 +11,7 @@
 #include "bench/measure.h"
 #include "bench/tune.h"
 #include "team/launcher.h"
-#include "tools/spawn.h"
+#include "tools/run/spawn.h"
 
 #ifdef OH_WITH_CUDA
 #include "bench/nccl.h"

@@ -1,6 +1,6 @@
 """Times an all-reduce of bf16 from Python on CPU ranks, beside its floors and its peers.
 
-torchrun --standalone --nproc-per-node 2 bench/pytorch.py [--deepspeed] [--oneccl]
+torchrun --standalone --nproc-per-node 2 bench/peers/pytorch.py [--deepspeed] [--oneccl]
 """
 
 import argparse

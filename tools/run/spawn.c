@@ -1,7 +1,7 @@
 /* The caller forks a keeper, which forks the ranks. A process that is killed cannot clean up after
  * itself, so each of the two does it for the other. All stay in the caller's process group, where
  * the terminal treats them as one job. */
-#include "tools/spawn.h"
+#include "tools/run/spawn.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* Which CPUs each rank of a job may run on. Its memory follows, since Linux puts a page on the NUMA
  * node that first touches it. */
-#ifndef OH_TOOLS_BINDING_H
-#define OH_TOOLS_BINDING_H
+#ifndef TOOLS_RUN_BINDING_H
+#define TOOLS_RUN_BINDING_H
 
 #include <stdbool.h>
 

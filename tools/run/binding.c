@@ -1,4 +1,4 @@
-#include "tools/binding.h"
+#include "tools/run/binding.h"
 
 #include <err.h>
 #include <hwloc.h>

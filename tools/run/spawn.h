@@ -1,8 +1,8 @@
 /* Starting the ranks of a job on this host, as onehop-run does. */
-#ifndef OH_TOOLS_SPAWN_H
-#define OH_TOOLS_SPAWN_H
+#ifndef TOOLS_RUN_SPAWN_H
+#define TOOLS_RUN_SPAWN_H
 
-#include "tools/binding.h"
+#include "tools/run/binding.h"
 
 /* The exit status after a fault of our own, as env and timeout have it. */
 #define CANNOT_START 125

@@ -1,4 +1,4 @@
-#include "tools/preload.h"
+#include "tools/run/preload.h"
 
 #include <err.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/settings.h"
-#include "tools/spawn.h"
+#include "tools/run/spawn.h"
 
 #define SEPARATORS ": " /* of LD_PRELOAD, which has no way to escape them */
 

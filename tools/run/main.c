@@ -9,8 +9,8 @@
 
 #include "base/text.h"
 #include "onehop.h"
-#include "tools/preload.h"
-#include "tools/spawn.h"
+#include "tools/run/preload.h"
+#include "tools/run/spawn.h"
 #include "tools/version.h"
 
 const char *argp_program_version = "onehop-run " OH_VERSION_TEXT;

@@ -208,18 +208,3 @@ CUresult cuCtxDisablePeerAccess(CUcontext peerContext)
     ENTER(NEEDS_CONTEXT);
     return set_peer_access(peerContext, false);
 }
-
-/* Triton links these two. */
-CUresult cuCtxGetLimit(size_t *pvalue, CUlimit limit)
-{
-    (void)pvalue;
-    return cuCtxSetLimit(limit, 0);
-}
-
-CUresult cuCtxSetLimit(CUlimit limit, size_t value)
-{
-    ENTER(NEEDS_CONTEXT);
-    (void)limit;
-    (void)value;
-    return REFUSE(CUDA_ERROR_UNSUPPORTED_LIMIT, "limits are not simulated");
-}

@@ -62,6 +62,12 @@ nvmlReturn_t nvmlInit_v2(void)
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlInitWithFlags(unsigned flags)
+{
+    (void)flags; /* they only allow a start with no GPU */
+    return nvmlInit_v2();
+}
+
 nvmlReturn_t nvmlShutdown(void)
 {
     ENTER(true);
@@ -81,6 +87,13 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length)
 {
     ENTER(version);
     return give_text(version, length, "0.0 (simulated)");
+}
+
+nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state)
+{
+    ENTER(state);
+    *state = (nvmlConfComputeSystemState_t){.ccFeature = NVML_CC_SYSTEM_FEATURE_DISABLED};
+    return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *deviceCount)
@@ -121,6 +134,36 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length)
 {
     ENTER_WITH_DEVICE(name);
     return give_text(name, length, machine.name);
+}
+
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index)
+{
+    ENTER_WITH_DEVICE(index);
+    *index = position_of(device);
+    return NVML_SUCCESS;
+}
+
+/* It does not see what is allocated. */
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
+{
+    ENTER_WITH_DEVICE(memory);
+    *memory = (nvmlMemory_t){.total = machine.memory_bytes, .free = machine.memory_bytes};
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t device1, nvmlDevice_t device2,
+                                    nvmlGpuP2PCapsIndex_t p2pIndex, nvmlGpuP2PStatus_t *p2pStatus)
+{
+    int a = position_of(device1);
+    int b = position_of(device2);
+    ENTER(a >= 0 && b >= 0 && p2pStatus && p2pIndex < NVML_P2P_CAPS_INDEX_UNKNOWN);
+    int group = machine.nvlink_group;
+    bool linked = machine.nvlinks && (!group || a / group == b / group);
+    bool needs_link =
+        p2pIndex == NVML_P2P_CAPS_INDEX_NVLINK || p2pIndex == NVML_P2P_CAPS_INDEX_ATOMICS;
+    *p2pStatus = machine.peer_access && (linked || !needs_link) ? NVML_P2P_STATUS_OK
+                                                                : NVML_P2P_STATUS_NOT_SUPPORTED;
+    return NVML_SUCCESS;
 }
 
 static void give_address(nvmlPciInfo_t *pci, unsigned domain, unsigned bus, unsigned slot)

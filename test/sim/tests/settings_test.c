@@ -176,6 +176,22 @@ TEST(nvml_shows_no_cluster_on_a_single_host)
                         (char[16]){0}, 16);
 }
 
+TEST(nvml_shows_which_gpus_an_nvlink_joins)
+{
+    set("CUDASIM_MACHINE", "nvlink-pairs");
+    assert_int_equal(nvmlInitWithFlags(0), NVML_SUCCESS);
+    nvmlDevice_t first;
+    nvmlDevice_t other;
+    nvmlGpuP2PStatus_t status;
+    nvmlDeviceGetHandleByIndex(0, &first);
+    for (unsigned index = 1; index < 4; index++) {
+        nvmlDeviceGetHandleByIndex(index, &other);
+        assert_int_equal(nvmlDeviceGetP2PStatus(first, other, NVML_P2P_CAPS_INDEX_NVLINK, &status),
+                         NVML_SUCCESS);
+        assert_int_equal(status == NVML_P2P_STATUS_OK, index == 1);
+    }
+}
+
 TEST(nvml_shows_the_cluster_and_clique_of_this_hosts_gpus)
 {
     set_machine_file("{\"name\": \"X\", \"architecture\": 100, \"sms\": 1, \"memory_mib\": 8,"

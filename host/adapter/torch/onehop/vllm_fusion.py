@@ -1,0 +1,176 @@
+"""vLLM's fusion of all-reduce, RMSNorm and static FP8, ending in onehop's kernel.
+
+vLLM's compile pass and its eager models both call one operator, which it defines only if FlashInfer
+is installed. The operator becomes ours either way, and hands FlashInfer what onehop declines.
+"""
+
+import functools
+import importlib
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import vllm as defaults
+from vllm.distributed import get_tp_group
+
+from .plugin import Group, check_parameters
+from .vllm import VLLM
+
+_OPERATOR = "flashinfer_trtllm_fused_allreduce_norm"
+_NO_WORKSPACE = 0  # as the operator's max_token_num: FlashInfer cannot run the call
+
+_library = torch.library.Library("vllm", "FRAGMENT")
+
+
+def turn_on_by_default() -> None:
+    """vLLM turns the pass on only where FlashInfer can serve. onehop can on any GPU."""
+
+    def is_on(config: Any) -> bool:
+        return config.parallel_config.tensor_parallel_size > 1 and not envs.VLLM_BATCH_INVARIANT
+
+    for level in defaults.OPTIMIZATION_LEVEL_TO_CONFIG.values():
+        passes = level["compilation_config"]["pass_config"]
+        if passes["fuse_allreduce_rms"] is defaults.enable_allreduce_rms_fusion:
+            passes["fuse_allreduce_rms"] = is_on
+
+
+def install(group: Group, config: Any) -> None:
+    """For a worker whose tensor-parallel group has been made. The imports may start CUDA."""
+    _hook()
+    if config and config.model_config and config.compilation_config.pass_config.fuse_allreduce_rms:
+        # vLLM compiles one graph for each range of batch sizes, and fuses in whole ranges.
+        compilation, tokens = config.compilation_config, _most_tokens(group, config)
+        if 0 < tokens < max(compilation.compile_ranges_endpoints):
+            ends = {*compilation.compile_ranges_endpoints, tokens}
+            compilation.compile_ranges_endpoints = sorted(ends)
+
+
+def _most_tokens(group: Group, config: Any) -> int:
+    """The largest batch that onehop fuses: one that it takes, within vLLM's limit for fusing."""
+    hidden_size, dtype = config.model_config.get_hidden_size(), config.model_config.dtype
+    rows = group.most_fused_rows(hidden_size, dtype)
+    limit = config.compilation_config.pass_config.flashinfer_max_size(group.size)
+    return rows if limit is None else min(rows, int(limit // (hidden_size * dtype.itemsize)))
+
+
+def _group() -> Group:
+    group: Group = get_tp_group().device_communicator.onehop
+    return group
+
+
+@functools.cache
+def _hook() -> None:
+    fusion = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
+    eager = importlib.import_module("vllm.model_executor.layers.fused_allreduce_gemma_rms_norm")
+    has_flashinfer = fusion.flashinfer_comm is not None
+    if not has_flashinfer:  # The patterns take only these two constants from it.
+        codes = SimpleNamespace(kARResidualRMSNorm=1, kARResidualRMSNormFP8Quant=2)
+        fusion.flashinfer_comm = SimpleNamespace(AllReduceFusionPattern=codes)
+    _hook_operator(fusion, has_flashinfer)
+    _hook_pass(fusion, has_flashinfer)
+    _hook_eager_models(eager, fusion)
+
+
+def _hook_operator(fusion: Any, has_flashinfer: bool) -> None:
+    codes = fusion.flashinfer_comm.AllReduceFusionPattern
+    norm_code, fp8_code = codes.kARResidualRMSNorm, codes.kARResidualRMSNormFP8Quant
+
+    def fused(
+        allreduce_in: Tensor,
+        residual: Tensor,
+        rms_gamma: Tensor,
+        rms_eps: float,
+        world_size: int,
+        launch_with_pdl: bool,
+        fp32_acc: bool,
+        max_token_num: int,
+        pattern_code: int,
+        norm_out: Tensor | None = None,
+        quant_out: Tensor | None = None,
+        scale_out: Tensor | None = None,
+        scale_factor: Tensor | None = None,
+        weight_bias: float = 0.0,
+    ) -> None:
+        group, hidden_size = _group(), allreduce_in.shape[-1]
+        most = group.most_fused_rows(hidden_size, allreduce_in.dtype) * hidden_size
+        fits = max_token_num == _NO_WORKSPACE or allreduce_in.numel() <= most
+        if fits and pattern_code in (norm_code, fp8_code):
+            # With a norm_out, `residual` may be shared zeros, and is only read.
+            in_place = allreduce_in, residual
+            output, residual_out = in_place if norm_out is None else (norm_out, allreduce_in)
+            group.all_reduce_rmsnorm(
+                *(allreduce_in, residual, rms_gamma, rms_eps, weight_bias),
+                residual_out=residual_out,
+                output=quant_out if pattern_code == fp8_code else output,
+                scale=scale_factor if pattern_code == fp8_code else None,
+            )
+            return
+        with group.leave():
+            fusion.call_trtllm_fused_allreduce_norm(
+                *(allreduce_in, residual, rms_gamma, rms_eps, world_size, launch_with_pdl),
+                *(fp32_acc, max_token_num, pattern_code, norm_out, quant_out, scale_out),
+                *(scale_factor, weight_bias),
+            )
+
+    if has_flashinfer:
+        check_parameters(fusion.call_trtllm_fused_allreduce_norm, fused)
+    else:
+        written = "allreduce_in", "residual", "norm_out", "quant_out", "scale_out"
+        _library.define(_OPERATOR + torch.library.infer_schema(fused, mutates_args=written))
+        setattr(fusion, _OPERATOR, getattr(torch.ops.vllm, _OPERATOR).default)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _library.impl(_OPERATOR, fused, "CUDA", allow_override=True)
+
+
+def _hook_pass(fusion: Any, has_flashinfer: bool) -> None:
+    theirs: Any = fusion.AllReduceFusionPass
+
+    class AllReduceFusionPass(theirs):
+        """vLLM's pass. Where that would turn itself off, it runs with onehop's kernel alone."""
+
+        def __init__(self, config: Any) -> None:
+            if has_flashinfer and defaults.enable_allreduce_rms_fusion(config):
+                super().__init__(config)
+                if not self.disabled:
+                    return
+            fusion.VllmPatternMatcherPass.__init__(self, config)
+            self.disabled: bool = True
+            self.patterns = fusion.PatternMatcherPass(pass_name="all_reduce_fusion_pass")
+            if get_tp_group().world_size == 1 or not config.model_config:
+                return
+            self.max_token_num = _most_tokens(_group(), config)
+            self.supports_quant_fusion = True
+            parameters = fusion.FlashInferFusedAllReduceParams
+            self.allreduce_params = parameters(_group().size, _NO_WORKSPACE)
+            for name in vars(fusion):
+                if name.endswith("NVFP4Pattern"):  # Only FlashInfer has their kernel.
+                    getattr(fusion, name).register = lambda *arguments: None
+            self.register_patterns()
+
+    check_parameters(theirs.__init__, AllReduceFusionPass.__init__)
+    VLLM.replace(fusion, "AllReduceFusionPass", AllReduceFusionPass)
+
+
+def _hook_eager_models(eager: Any, fusion: Any) -> None:
+    """Models that are not compiled, such as DeepSeek V3.2, ask before they call the operator."""
+    flashinfer_takes = eager._can_use_flashinfer
+
+    def can_fuse(hidden_states: Tensor, tp_size: int) -> tuple[bool, int]:
+        """Also gives the most tokens of any call, for which the caller keeps a zero residual."""
+        group, size, dtype = _group(), hidden_states.shape[-1], hidden_states.dtype
+        if not envs.VLLM_BATCH_INVARIANT and tp_size == group.size and hidden_states.dim() == 2:
+            rows = group.most_fused_rows(size, dtype)
+            most = eager._max_token_num(tp_size, size, dtype) or rows
+            if 0 < len(hidden_states) <= min(rows, most) and hidden_states.is_contiguous():
+                return True, most
+        return flashinfer_takes(hidden_states, tp_size)  # type: ignore[no-any-return]
+
+    check_parameters(flashinfer_takes, can_fuse)
+    VLLM.replace(eager, "_can_use_flashinfer", can_fuse)
+    VLLM.replace(eager, _OPERATOR, getattr(fusion, _OPERATOR))
+    code = fusion.flashinfer_comm.AllReduceFusionPattern.kARResidualRMSNorm
+    VLLM.replace(eager, "_AR_RESIDUAL_RMS_NORM", code)

@@ -62,6 +62,10 @@ nvmlReturn_t nvmlInit_v2(void)
     return NVML_SUCCESS;
 }
 
+/* PyTorch counts GPUs through the old name, so as not to start CUDA before a fork. */
+#undef nvmlInit
+nvmlReturn_t nvmlInit(void) __attribute__((alias("nvmlInit_v2")));
+
 nvmlReturn_t nvmlInitWithFlags(unsigned flags)
 {
     (void)flags; /* they only allow a start with no GPU */

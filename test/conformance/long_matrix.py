@@ -25,6 +25,10 @@ def test_72_ranks_on_the_cpu(suite):
     )
 
 
+def test_the_order_in_every_world_on_the_cpu(suite):
+    suite.on_cpu("-n 72 --effort quick worlds values/sums*")
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_counts_past_2_to_the_31_on_the_cpu(suite, algorithm):
     suite.on_cpu("-n 2 --timeout 600 huge", algorithm)
@@ -52,6 +56,11 @@ def test_many_schedules(suite, seed):
 )
 def test_larger_worlds_of_gpus(suite, gpus, ranks, algorithm):
     suite.on_gpus(gpus, f"-n {ranks} {SMALL} --effort quick {DATA} mismatch failures", algorithm)
+
+
+def test_the_order_in_every_world_of_gpus(suite):
+    gpus = Gpus("h100x8", "ipc", forced=True, sms=16)
+    suite.on_gpus(gpus, "-n 34 --effort quick --max-buffer-bytes 256K --timeout 600 worlds")
 
 
 def test_the_default_buffer(suite):

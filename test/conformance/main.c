@@ -5,7 +5,7 @@
 
 #include "test/conformance/suite.h"
 
-#define MAX_TESTS 128
+#define MAX_TESTS 160
 
 static const struct {
     const char *name;
@@ -25,6 +25,7 @@ static const struct {
     {"full-graphs", full_graphs_tests, true},
     {"huge", huge_tests, true},
     {"fallback", fallback_tests, true},
+    {"worlds", worlds_tests, true},
     {"epochs", epochs_tests},
     {"mismatch", mismatch_tests},
     {"failures", failures_tests},

@@ -150,7 +150,7 @@ void parse_options(int argc, char **argv)
         known, parse, "[GROUP | GLOB]...",
         "Checks onehop against its definition, on ranks that it starts itself.\v"
         "A GLOB is matched against GROUP/TEST. With neither, all groups run but huge, full-graphs, "
-        "fallback and workload. onehop's settings come from the environment."};
+        "fallback, workload and worlds. onehop's settings come from the environment."};
 
     argp_parse(&parser, argc, argv, 0, NULL, NULL);
 }

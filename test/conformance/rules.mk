@@ -2,7 +2,7 @@ include test/support/rules.mk
 
 CONFORMANCE        := $(BUILD)/test/conformance/conformance
 REFERENCE_LIB      := $(BUILD)/test/conformance/numbers.so
-CONFORMANCE_NEEDS  := $(CONFORMANCE) $(REFERENCE_LIB) $(if $(NVCC),sim)
+CONFORMANCE_NEEDS  := $(CONFORMANCE) $(REFERENCE_LIB) $(SHARED_LIB) $(if $(NVCC),sim)
 CONFORMANCE_PYTEST  = ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest
 
 $(CONFORMANCE): $(call objects,$(wildcard test/conformance/*.c)) $(SUPPORT_OBJECTS) $(STATIC_LIB)

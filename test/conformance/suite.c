@@ -61,8 +61,7 @@ static void print_mode(const rank *self)
     printf("mode: %d ranks, sharing %s, multicast %s, %zu bytes each\n", info.world_size,
            sharing_names[info.sharing], info.multicast ? "on" : "off", info.buffer_bytes);
     for (const call *sample = samples; sample < samples + LENGTH(samples); sample++)
-        printf("path: %s of %zu bytes: %s\n",
-               sample->kind == ALL_REDUCE ? "all-reduce" : "all-gather", 2 * sample->count,
+        printf("path: %s of %zu bytes: %s\n", call_kinds[sample->kind].name, call_bytes(sample),
                call_path(self, sample));
 }
 
@@ -94,6 +93,18 @@ size_t bytes_for_rounds(const rank *self, int rounds)
     return (slot_bytes < bound ? slot_bytes : bound) / 16 * 16 * rounds;
 }
 
+call call_of_turn(int turn, size_t count, onehop_dtype dtype)
+{
+    call one = {turn % ALL_KINDS, count, dtype};
+
+    if (one.kind == RMSNORM) {
+        one.norm.hidden_size = count < 264 ? count ?: 1 : 264;
+        one.count /= one.norm.hidden_size;
+        one.dtype = dtype == ONEHOP_BF16 || dtype == ONEHOP_F16 ? dtype : ONEHOP_F32;
+    }
+    return call_varied(one, options.world.seed << 32 | (unsigned)turn);
+}
+
 void queue_run(call_queue *queue)
 {
     calls_run(queue->self, queue->calls, queue->count);
@@ -107,6 +118,11 @@ void queue_add(call_queue *queue, call one)
     queue->calls[queue->count++] = one;
     if (queue->count == LENGTH(queue->calls) || queue->bytes > QUEUE_BYTES)
         queue_run(queue);
+}
+
+void queue_add_varied(call_queue *queue, call one)
+{
+    queue_add(queue, call_varied(one, rank_next_seed(queue->self)));
 }
 
 onehop_status failing_call(const rank *self, const call *one)

@@ -37,7 +37,7 @@ typedef struct {
 extern const suite_test types_tests[], values_tests[], shapes_tests[], huge_tests[], reuse_tests[],
     epochs_tests[], buffers_tests[], graphs_tests[], full_graphs_tests[], workload_tests[],
     rmsnorm_tests[], groups_tests[], input_tests[], mismatch_tests[], failures_tests[],
-    aftermath_tests[], fallback_tests[];
+    aftermath_tests[], fallback_tests[], worlds_tests[];
 
 typedef enum { EFFORT_QUICK, EFFORT_NORMAL, EFFORT_WIDE } effort_level;
 
@@ -83,6 +83,10 @@ void the_world_forms_in_the_expected_mode(rank *self);
 /* A message, per rank, that takes a one-shot call about `rounds` rounds; bounded by the effort. */
 size_t bytes_for_rounds(const rank *self, int rounds);
 
+/* As `turn` goes up, each kind in turn, with all manner of roots, counts, tensors and parts.
+ * RMSNorm has about `count` elements, in rows of up to 264. */
+call call_of_turn(int turn, size_t count, onehop_dtype dtype);
+
 /* Collects calls, and runs them in batches of bounded length and memory. */
 typedef struct {
     rank *self;
@@ -92,6 +96,8 @@ typedef struct {
 } call_queue;
 
 void queue_add(call_queue *queue, call one);
+/* The same, after call_varied with a new variant. */
+void queue_add_varied(call_queue *queue, call one);
 void queue_run(call_queue *queue);
 
 /* Makes a call that cannot succeed, and gives its error. If it was enqueued, it must leave NaN. */

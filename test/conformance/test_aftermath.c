@@ -41,7 +41,7 @@ static void so_is_rank_0_in_a_barrier(rank *self)
     lose(self, 0, true);
 }
 
-#define MOST_CALLS 64
+#define MOST_CALLS 128
 
 /* Each kernel, and each way in which it finds its outputs. */
 static int list_calls(const rank *self, call *calls)
@@ -56,8 +56,10 @@ static int list_calls(const rank *self, call *calls)
     };
     int count = 0;
 
-    for (collective kind = ALL_REDUCE; kind < RMSNORM; kind++) {
-        for (int i = 0; i < LENGTH(floats); i++) {
+    for (collective kind = 0; kind < PLAIN_KINDS; kind++) {
+        /* The first three kinds try every format, and the others two each. */
+        for (int i = kind < BROADCAST ? 0 : kind % 3; i < LENGTH(floats);
+             i += kind < BROADCAST ? 1 : 3) {
             calls[count++] = (call){kind, 64, floats[i], .in_place = i % 2};
             calls[count++] = (call){kind, 1 + 18 * i, floats[i], ONEHOP_MAX, .misalign = 1 + i};
         }
@@ -66,6 +68,8 @@ static int list_calls(const rank *self, call *calls)
     for (int i = 0; i < 3; i++)
         for (int form = 0; form < LENGTH(forms); form++)
             calls[count++] = (call){RMSNORM, 1 + (i + form) % 4, floats[i], .norm = forms[form]};
+    for (int i = 0; i < count; i++)
+        calls[i] = call_varied(calls[i], i);
     return count;
 }
 

@@ -14,13 +14,16 @@ typedef struct {
 /* The input ends with the block, so a read past it faults wherever nothing is mapped there. */
 static void run_on_fresh_blocks(rank *self, allocator from)
 {
-    for (int turn = 0; turn < (int)by_effort(3, 9, 30); turn++) {
-        call one = {turn % 3, turn % 2 ? 1024 : 1001, turn % 4 ? ONEHOP_BF16 : ONEHOP_U8};
+    for (int turn = 0; turn < (int)by_effort(1, 2, 4) * PLAIN_KINDS; turn++) {
+        call one = call_varied(
+            (call){turn % PLAIN_KINDS, turn % 2 ? 1024 : 1001, turn % 4 ? ONEHOP_BF16 : ONEHOP_U8},
+            turn);
+        const buffer *last = &one.buffers[INPUT + 2 * (one.tensors ? one.tensors - 1 : 0)];
         rank_meet(self);
         char *block = from.allocate(self);
         rank_meet(self);
         call_place(self, &one, NULL);
-        one.footprint = one.buffers[INPUT].offset + one.buffers[INPUT].bytes;
+        one.footprint = last->offset + last->bytes;
         one.memory = block + BLOCK_BYTES - one.footprint;
         calls_fill(self, &one, 1);
         calls_submit(self, &one, 1);

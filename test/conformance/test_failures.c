@@ -122,7 +122,7 @@ static void a_paused_rank_only_delays_the_job(rank *self)
     call calls[8];
 
     for (int i = 0; i < LENGTH(calls); i++)
-        calls[i] = (call){i % 3, 2000, ONEHOP_BF16};
+        calls[i] = call_of_turn(i, 2000, ONEHOP_BF16);
     if (!stops && self->number == last_rank(self))
         calls[4].delay_ms = resume.delay_ms;
     calls_place(self, calls, LENGTH(calls));

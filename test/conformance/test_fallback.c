@@ -60,7 +60,8 @@ static void large_calls_go_to_nccl_between_small_ones(rank *self)
 {
     call calls[] = {{ALL_REDUCE, 7168, ONEHOP_BF16},
                     {ALL_REDUCE, 4 * MIB, ONEHOP_F32, .values = VALUES_SMALL},
-                    {ALL_GATHER, 100, ONEHOP_U8}};
+                    {ALL_GATHER, 100, ONEHOP_U8},
+                    {ALL_TO_ALL, 100, ONEHOP_U8}};
     onehop_plan plan = ONEHOP_PLAN_INIT;
 
     connect_with_nccl(self, rank_config(self));
@@ -83,6 +84,36 @@ static void hosts_with_no_link_go_through_nccl(rank *self)
     connect_across_hosts(self);
     run_and_replay(self, calls, LENGTH(calls), LENGTH(calls));
     calls_run(self, &misaligned, 1);
+}
+
+static void every_collective_goes_through_nccl(rank *self)
+{
+    static const onehop_dtype types[] = {ONEHOP_BF16, ONEHOP_I32};
+    call calls[2 * UNFUSED_KINDS];
+
+    for (int turn = 0; turn < LENGTH(calls); turn++) {
+        const int form = turn / UNFUSED_KINDS;
+        const call one = {turn % UNFUSED_KINDS, 512 + form, types[form], .in_place = form,
+                          .misalign = form * turn};
+        calls[turn] = call_exact_in_any_order(call_varied(one, turn + options.world.seed));
+    }
+    connect_across_hosts(self);
+    run_and_replay(self, calls, LENGTH(calls), LENGTH(calls));
+}
+
+/* NCCL would give other bits. */
+static void no_fusion_goes_to_nccl(rank *self)
+{
+    call calls[] = {call_of_turn(PARTIALS, 64, ONEHOP_F32), call_of_turn(RMSNORM, 64, ONEHOP_F32)};
+
+    connect_across_hosts(self);
+    calls_place(self, calls, LENGTH(calls));
+    calls_fill(self, calls, LENGTH(calls));
+    for (int i = 0; i < LENGTH(calls); i++) {
+        CHECK_STATUS(self, call_start(self, &calls[i]), ONEHOP_ERR_UNSUPPORTED);
+        call_check_untouched(self, &calls[i]);
+    }
+    calls_run(self, &(call){ALL_GATHER, 8, ONEHOP_U8}, 1);
 }
 
 static void an_abort_ends_a_call_of_nccl(rank *self)
@@ -111,6 +142,8 @@ static void an_abort_ends_a_call_of_nccl(rank *self)
 const suite_test fallback_tests[] = {
     TEST(large_calls_go_to_nccl_between_small_ones, ON_GPUS),
     TEST(hosts_with_no_link_go_through_nccl, ON_GPUS),
+    TEST(every_collective_goes_through_nccl, ON_GPUS),
+    TEST(no_fusion_goes_to_nccl, ON_GPUS),
     TEST(an_abort_ends_a_call_of_nccl, ON_GPUS),
     {0},
 };

@@ -61,6 +61,22 @@ static void graphs_of_1_2_and_3_calls_replay_between_eager_calls(rank *self)
         graph_destroy(self, &graphs[i].made);
 }
 
+/* call_start wipes the counts and the lists, so a graph must hold copies. */
+static void a_graph_of_every_kind_of_call_replays(rank *self)
+{
+    call calls[2 * ALL_KINDS];
+    recording all = {calls, LENGTH(calls)};
+
+    for (int turn = 0; turn < LENGTH(calls); turn++)
+        calls[turn] = call_of_turn(turn, turn < ALL_KINDS ? 528 : 37, ONEHOP_BF16);
+    calls_place(self, calls, LENGTH(calls));
+    capture(self, &all);
+    graph_instantiate(self, &all.made);
+    replay(self, &all, 1);
+    replay(self, &all, 2);
+    graph_destroy(self, &all.made);
+}
+
 static void one_rank_may_replay_what_the_others_call(rank *self)
 {
     call calls[] = {{ALL_REDUCE, 4096, ONEHOP_BF16}, {ALL_GATHER, 100, ONEHOP_U8}};
@@ -103,8 +119,9 @@ static void check_no_growth(const rank *self, size_t free_before, const char *du
                   during);
 }
 
-/* Each collective at rows, 2 x rows and 4 x rows, in nine graphs with one output buffer. The driver
- * takes memory of its own for an instantiated graph, so that step is left out of the count. */
+/* Three collectives at rows, 2 x rows and 4 x rows, in nine graphs with one output buffer. The
+ * driver takes memory of its own for an instantiated graph, so that step is left out of the count.
+ */
 static void share_one_output(rank *self, size_t rows, int replays)
 {
     enum { GRAPHS = 9 };
@@ -157,6 +174,7 @@ static void graphs_that_share_an_output_replay_in_any_order(rank *self)
 
 const suite_test graphs_tests[] = {
     TEST(graphs_of_1_2_and_3_calls_replay_between_eager_calls, NEEDS_GPU),
+    TEST(a_graph_of_every_kind_of_call_replays, NEEDS_GPU),
     TEST(one_rank_may_replay_what_the_others_call, NEEDS_GPU),
     TEST(capturing_16384_rows_takes_no_device_memory, NEEDS_GPU),
     TEST(graphs_that_share_an_output_replay_in_any_order, NEEDS_GPU),

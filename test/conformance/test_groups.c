@@ -35,7 +35,7 @@ static void nested_groups_hold_many_calls_and_barriers(rank *self)
     call calls[24];
 
     for (int i = 0; i < LENGTH(calls); i++)
-        calls[i] = (call){i % 4, 3 + i, ONEHOP_BF16, .norm = {24}};
+        calls[i] = call_of_turn(i, 3 + i, ONEHOP_BF16);
     calls_place(self, calls, LENGTH(calls));
     calls_fill(self, calls, LENGTH(calls));
     CHECK_OK(self, onehop_group_start());

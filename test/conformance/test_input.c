@@ -7,13 +7,12 @@
 
 #define REFUSED(expression, ...) CHECK_STATUS(self, expression, ONEHOP_ERR_ARGUMENT, __VA_ARGS__)
 
-/* Only rank 0 errs, so a refused call that reached its peers would put it out of step. */
+/* Every rank errs alike, which does no harm. */
 static void refuse_then_run(rank *self, call one, void (*err)(const rank *, const call *))
 {
     calls_place(self, &one, 1);
     calls_fill(self, &one, 1);
-    if (self->number == 0)
-        err(self, &one);
+    err(self, &one);
     call_check_untouched(self, &one);
     calls_submit(self, &one, 1);
     calls_check(self, &one, 1);
@@ -27,6 +26,7 @@ static void make_bad_plain_calls(const rank *self, const call *one)
     void *stream = self->stream;
     const onehop_dtype f32 = ONEHOP_F32;
     const onehop_op sum = ONEHOP_SUM;
+    char *next_share = out + 16 * (size_t)((self->number + 1) % self->world_size);
 
     REFUSED(onehop_all_reduce(NULL, out, 4, f32, sum, comm, stream), "send", "null");
     REFUSED(onehop_all_gather(in, NULL, 4, f32, comm, stream), "recv", "null");
@@ -38,9 +38,9 @@ static void make_bad_plain_calls(const rank *self, const call *one)
     REFUSED(onehop_all_gather(out + 1, out, 4, f32, comm, stream), "overlap");
     REFUSED(onehop_reduce_scatter(out, out + 1, 4, f32, sum, comm, stream), "overlap");
     if (self->world_size > 1) {
-        /* In place, but as rank 1 would be. */
-        REFUSED(onehop_all_gather(out + 16, out, 4, f32, comm, stream), "overlap");
-        REFUSED(onehop_reduce_scatter(out, out + 16, 4, f32, sum, comm, stream), "overlap");
+        /* In place, but as the next rank would be. */
+        REFUSED(onehop_all_gather(next_share, out, 4, f32, comm, stream), "overlap");
+        REFUSED(onehop_reduce_scatter(out, next_share, 4, f32, sum, comm, stream), "overlap");
         REFUSED(onehop_all_gather(in, out, SIZE_MAX / 2 + 1, ONEHOP_U8, comm, stream), "overflow");
     }
 
@@ -53,9 +53,97 @@ static void make_bad_plain_calls(const rank *self, const call *one)
         REFUSED(onehop_all_reduce(in, out, 4, f32, sum, comm, in), "stream");
 }
 
+static void make_bad_roots_and_counts(const rank *self, const call *one)
+{
+    char *in = call_buffer(one, INPUT);
+    char *out = call_buffer(one, OUTPUT);
+    onehop_comm *comm = self->comm;
+    void *stream = self->stream;
+    const onehop_dtype f32 = ONEHOP_F32;
+    size_t counts[ONEHOP_MAX_RANKS];
+
+    REFUSED(onehop_broadcast(in, out, 4, f32, -1, comm, stream), "root -1");
+    REFUSED(onehop_broadcast(in, out, 4, f32, self->world_size, comm, stream), "root", "range");
+    REFUSED(onehop_broadcast(in, out, 4, f32, 256, comm, stream), "root 256");
+    REFUSED(onehop_broadcast(in, NULL, 4, f32, 0, comm, stream), "recv", "null");
+    REFUSED(onehop_broadcast(NULL, out, 4, f32, self->number, comm, stream), "send", "null");
+    REFUSED(onehop_broadcast(out + 4, out, 4, f32, self->number, comm, stream), "overlap");
+    REFUSED(onehop_broadcast(in, out, 4, f32, 0, NULL, stream), "communicator");
+    REFUSED(onehop_all_to_all(out, out, 4, f32, comm, stream), "overlap");
+    REFUSED(onehop_all_to_all(out + 16 * (size_t)self->world_size - 1, out, 4, f32, comm, stream),
+            "overlap");
+    REFUSED(onehop_all_to_all(in, out, SIZE_MAX / 4, f32, comm, stream), "overflow");
+
+    for (int number = 0; number < self->world_size; number++)
+        counts[number] = 2;
+    REFUSED(onehop_all_gather_v(in, out, NULL, f32, comm, stream), "counts", "null");
+    REFUSED(onehop_all_gather_v(NULL, out, counts, f32, comm, stream), "send", "null");
+    REFUSED(onehop_all_gather_v(out + 1, out, counts, f32, comm, stream), "overlap", "counts");
+    REFUSED(onehop_all_gather_v(in, out, counts, (onehop_dtype)12, comm, stream), "type 12");
+    REFUSED(onehop_all_gather_v(in, out, counts, f32, NULL, stream), "communicator");
+    REFUSED(onehop_reduce_scatter_v(in, NULL, counts, f32, ONEHOP_SUM, comm, stream), "recv");
+    REFUSED(onehop_reduce_scatter_v(out, out + 1, counts, f32, ONEHOP_SUM, comm, stream),
+            "overlap");
+    REFUSED(onehop_reduce_scatter_v(in, out, counts, f32, (onehop_op)5, comm, stream), "operation");
+    counts[self->world_size - 1] = SIZE_MAX;
+    REFUSED(onehop_all_gather_v(in, out, counts, ONEHOP_U8, comm, stream), "overflow");
+}
+
+static void make_bad_lists_of_tensors(const rank *self, const call *one)
+{
+    char *in = call_buffer(one, INPUT);
+    char *out = call_buffer(one, OUTPUT);
+    const void *send[ONEHOP_MAX_TENSORS + 1] = {in, in};
+    void *recv[ONEHOP_MAX_TENSORS + 1] = {out, out + 1024};
+    size_t row_bytes[ONEHOP_MAX_TENSORS + 1] = {4, 8};
+    size_t rows[ONEHOP_MAX_RANKS];
+
+#define GATHER(...) onehop_all_gather_many(__VA_ARGS__, self->comm, self->stream)
+    for (int number = 0; number < self->world_size; number++)
+        rows[number] = 1;
+    REFUSED(GATHER(send, recv, row_bytes, 0, rows), "0 tensors");
+    REFUSED(GATHER(send, recv, row_bytes, ONEHOP_MAX_TENSORS + 1, rows), "9 tensors");
+    REFUSED(GATHER(NULL, recv, row_bytes, 2, rows), "send", "null");
+    REFUSED(GATHER(send, NULL, row_bytes, 2, rows), "recv", "null");
+    REFUSED(GATHER(send, recv, NULL, 2, rows), "row sizes", "null");
+    REFUSED(GATHER(send, recv, row_bytes, 2, NULL), "null");
+    REFUSED(GATHER(send, (void *[]){out, NULL}, row_bytes, 2, rows), "recv", "null");
+    REFUSED(GATHER(send, (void *[]){out, out + 3}, row_bytes, 2, rows), "tensors 0 and 1");
+    REFUSED(GATHER((const void *[]){in, out}, recv, row_bytes, 2, rows), "tensors 0 and 1");
+    REFUSED(GATHER(send, recv, (size_t[]){SIZE_MAX, 1}, 2, rows), "overflow");
+#undef GATHER
+}
+
+static void make_bad_partial_sums(const rank *self, const call *one)
+{
+    char *in = call_buffer(one, INPUT);
+    char *out = call_buffer(one, OUTPUT);
+    const onehop_dtype f32 = ONEHOP_F32;
+
+#define SUM(...) onehop_all_reduce_partials(__VA_ARGS__, self->comm, self->stream)
+    REFUSED(SUM(in, out, 4, 0, f32, f32), "0 parts");
+    REFUSED(SUM(in, out, 4, -2, f32, f32), "-2 parts");
+    REFUSED(SUM(in, out, 4, 12, f32, f32), "12 parts", "power of two");
+    REFUSED(SUM(in, out, 4, 2 * ONEHOP_MAX_PARTS, f32, f32), "128 parts");
+    REFUSED(SUM(NULL, out, 4, 2, f32, f32), "send", "null");
+    REFUSED(SUM(in, NULL, 4, 2, f32, f32), "recv", "null");
+    REFUSED(SUM(out, out, 4, 1, f32, f32), "overlap");
+    REFUSED(SUM(out, out + 31, 4, 2, f32, ONEHOP_BF16), "overlap");
+    REFUSED(SUM(in, out, 4, 2, (onehop_dtype)40, f32), "type 40");
+    REFUSED(SUM(in, out, (size_t)1 << 52, 64, f32, f32), "overflow");
+    CHECK_STATUS(self, SUM(in, out, 4, 2, ONEHOP_F64, f32), ONEHOP_ERR_UNSUPPORTED, "fp64");
+    CHECK_STATUS(self, SUM(in, out, 4, 2, f32, ONEHOP_I32), ONEHOP_ERR_UNSUPPORTED, "int32");
+#undef SUM
+}
+
 static void bad_calls_are_refused_and_change_nothing(rank *self)
 {
-    refuse_then_run(self, (call){ALL_REDUCE, 512, ONEHOP_F32}, make_bad_plain_calls);
+    const call one = {ALL_REDUCE, 1024, ONEHOP_F32};
+
+    refuse_then_run(self, one, make_bad_plain_calls);
+    refuse_then_run(self, one, make_bad_roots_and_counts);
+    refuse_then_run(self, one, make_bad_lists_of_tensors);
+    refuse_then_run(self, one, make_bad_partial_sums);
 }
 
 #define NORM_REFUSED(change, status, ...)                                                          \
@@ -89,6 +177,9 @@ static void make_bad_norms(const rank *self, const call *one)
     NORM_REFUSED(norm.output = (char *)norm.input + 2, bad, "input", "overlap");
     NORM_REFUSED(norm.output_fp8 = (void *)norm.input, bad, "output_fp8", "overlap");
     NORM_REFUSED(norm.weight = norm.output, bad, "weight", "overlap");
+    NORM_REFUSED(norm.parts = 3, bad, "3 parts");
+    NORM_REFUSED((norm.parts = 1, norm.parts_dtype = ONEHOP_U8), ONEHOP_ERR_UNSUPPORTED, "uint8");
+    NORM_REFUSED((norm.parts = 1, norm.output = (void *)norm.input), bad, "input", "overlap");
 }
 
 static void bad_norms_are_refused_and_change_nothing(rank *self)
@@ -139,6 +230,7 @@ static void bad_configs_are_refused(rank *self)
     CONFIG_REFUSED(config.device = ONEHOP_DEVICE_UNSET, "no device");
     CONFIG_REFUSED(config.device = -9, "device -9");
     CONFIG_REFUSED(config.timeout_ms = -2, "timeout_ms");
+    CONFIG_REFUSED(config.join_timeout_ms = -2, "join_timeout_ms");
     CONFIG_REFUSED(config.fallback = (onehop_fallback)9, "fallback");
     CONFIG_REFUSED(config.max_buffer_bytes = 1, "max_buffer_bytes");
     if (self->cuda)
@@ -148,8 +240,10 @@ static void bad_configs_are_refused(rank *self)
     REFUSED(onehop_comm_create_all(NULL, 1, on_the_cpu, &comm), "CPU");
     REFUSED(onehop_comm_status(NULL), "null");
     REFUSED(onehop_comm_abort(NULL), "null");
+    REFUSED(onehop_comm_set_timeout(NULL, 1), "null");
+    REFUSED(onehop_comm_set_timeout(self->comm, 0), "timeout_ms");
     REFUSED(onehop_barrier(NULL), "null");
-    REFUSED(onehop_comm_info(self->comm, NULL), "ONEHOP_INFO_INIT");
+    REFUSED(onehop_comm_info(self->comm, NULL), "onehop_info", "null");
     CHECK_OK(self, onehop_comm_destroy(NULL));
 }
 

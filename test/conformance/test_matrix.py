@@ -33,6 +33,10 @@ def test_each_world_size_on_the_cpu(suite, ranks, algorithm):
     suite.on_cpu(f"-n {ranks} {QUICK} --seed {ranks} {DATA if ranks < 8 else some}", algorithm)
 
 
+def test_the_order_in_every_world_of_up_to_17_on_the_cpu(suite):
+    suite.on_cpu(f"-n 18 {QUICK} worlds")
+
+
 def test_large_messages_on_the_cpu(suite):
     suite.on_cpu("-n 3 huge/ten* huge/several*")
 
@@ -76,6 +80,14 @@ def test_a_world_of_one_gpu(suite, algorithm):
 def test_larger_worlds_of_gpus(suite, ranks, algorithm):
     tests = "values/sums* shapes/each* shapes/*one_misaligned* reuse/*random* rmsnorm/batches*"
     suite.on_gpus(NVSWITCH, f"-n {ranks} {SMALL} {tests}", algorithm, seed=ranks)
+
+
+def test_the_order_in_every_world_of_up_to_12_gpus(suite):
+    suite.on_gpus(Gpus("h100x8", "ipc", forced=True, sms=4), f"-n 13 {SMALL} worlds")
+
+
+def test_calls_that_go_to_nccl(suite):
+    suite.on_gpus(NVSWITCH, "-n 3 fallback/every* fallback/no_fusion*")
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

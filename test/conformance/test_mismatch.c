@@ -57,6 +57,74 @@ static void different_collectives_or_hidden_sizes_are_an_error(rank *self)
         (call){RMSNORM, 2, ONEHOP_BF16, .norm = {136}}, "hidden size 128", "hidden size 136");
 }
 
+static void different_roots_are_an_error(rank *self)
+{
+    const call usual = {BROADCAST, 64, ONEHOP_F32, .root = 0};
+    call odd = usual;
+
+    /* Each side takes itself for the root, and so needs no data; then each waits for the other. */
+    odd.root = self->world_size - 1;
+    disagree(self, usual, odd, "root 0", "broadcast");
+    disagree(self, odd, usual, "root 0", "broadcast");
+}
+
+static void different_uneven_counts_are_an_error(rank *self)
+{
+    const int last = self->world_size - 1;
+    size_t usual[ONEHOP_MAX_RANKS] = {40};
+    size_t shifted[ONEHOP_MAX_RANKS] = {0};
+    size_t longer[ONEHOP_MAX_RANKS] = {40};
+
+    /* With three ranks or more, `longer` is right about the odd rank's own count. */
+    shifted[last] = 40;
+    longer[1] = 1;
+    for (collective kind = ALL_GATHER_V; kind <= REDUCE_SCATTER_V; kind++)
+        for (int i = 0; i < 2; i++)
+            disagree(self, (call){kind, 40, ONEHOP_F32, .counts = usual},
+                     (call){kind, 40, ONEHOP_F32, .counts = i ? longer : shifted},
+                     call_kinds[kind].name, "counts");
+}
+
+/* Every rank sends as many bytes as the others expect. */
+static void different_row_sizes_are_an_error(rank *self)
+{
+    const call usual = {ALL_GATHER_MANY, 4, ONEHOP_U8, .tensors = 2, .widths = {16, 32}};
+    call odd = {ALL_GATHER_MANY, 4, ONEHOP_U8, .tensors = 2, .widths = {32, 16}};
+
+    disagree(self, usual, odd, "all-gather", "counts");
+    odd.tensors = 1;
+    odd.widths[0] = 48;
+    disagree(self, usual, odd, "all-gather", "counts");
+}
+
+/* The same number of fp32 values cross the link in each. */
+static void different_parts_are_an_error(rank *self)
+{
+    const call two = {PARTIALS, 64, ONEHOP_F32, .parts = 2, .parts_dtype = ONEHOP_BF16};
+    call odd = two;
+
+    odd.parts = 64;
+    disagree(self, two, odd, "2 bf16 parts", "64 bf16 parts");
+    odd = two;
+    odd.parts_dtype = ONEHOP_F16;
+    disagree(self, two, odd, "2 bf16 parts", "2 fp16 parts");
+    disagree(self, two, (call){ALL_REDUCE, 64, ONEHOP_F32}, "partials", "all-reduce (");
+    disagree(self, (call){RMSNORM, 2, ONEHOP_F32, .norm = {32}},
+             (call){RMSNORM, 2, ONEHOP_F32, .norm = {32}, .parts = 1, .parts_dtype = ONEHOP_F32},
+             "rmsnorm", "1 fp32 parts");
+}
+
+/* In each pair, every rank is sent what it expects, or more. */
+static void collectives_that_move_the_same_bytes_are_told_apart(rank *self)
+{
+    static const collective pairs[][2] = {
+        {ALL_GATHER, ALL_TO_ALL}, {BROADCAST, ALL_GATHER}, {ALL_GATHER_V, REDUCE_SCATTER_V}};
+
+    for (int i = 0; i < LENGTH(pairs); i++)
+        disagree(self, (call){pairs[i][0], 64, ONEHOP_F32}, (call){pairs[i][1], 64, ONEHOP_F32},
+                 call_kinds[pairs[i][0]].name, call_kinds[pairs[i][1]].name);
+}
+
 static void a_graph_replayed_after_a_failure_gives_nan(rank *self)
 {
     call calls[] = {{ALL_REDUCE, 4096, ONEHOP_BF16},
@@ -136,6 +204,11 @@ const suite_test mismatch_tests[] = {
     TEST(different_counts_are_an_error, IN_A_CALL),
     TEST(different_types_or_operations_are_an_error, IN_A_CALL),
     TEST(different_collectives_or_hidden_sizes_are_an_error, IN_A_CALL),
+    TEST(different_roots_are_an_error, IN_A_CALL),
+    TEST(different_uneven_counts_are_an_error, IN_A_CALL),
+    TEST(different_row_sizes_are_an_error, IN_A_CALL),
+    TEST(different_parts_are_an_error, IN_A_CALL),
+    TEST(collectives_that_move_the_same_bytes_are_told_apart, IN_A_CALL),
     TEST(a_graph_replayed_after_a_failure_gives_nan, IN_A_CALL | NEEDS_GPU),
     TEST(the_same_rank_twice_is_an_error, AT_CREATION),
     TEST(different_world_sizes_are_an_error, AT_CREATION),

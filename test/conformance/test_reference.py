@@ -1,11 +1,11 @@
 """The suite's own arithmetic, against NumPy and ml_dtypes."""
 
 import ctypes
-import functools
 
 import ml_dtypes
 import numpy as np
 import pytest
+from invariance import pairwise
 
 # In the order of onehop_dtype and onehop_op.
 TYPES = (
@@ -33,7 +33,7 @@ def reduce(build):
 
 
 def expected_integers(op, operands):
-    result = functools.reduce(FOLDS[op], operands)
+    result = pairwise(FOLDS[op], operands)
     if op != AVG:
         return result
     return (result - np.fmod(result, len(operands))) // len(operands)
@@ -41,7 +41,7 @@ def expected_integers(op, operands):
 
 def expected_floats(op, operands):
     wide = operands.astype(np.float64 if operands.itemsize == 8 else np.float32)
-    result = functools.reduce(FOLDS[op], wide)
+    result = pairwise(FOLDS[op], wide)
     if op == AVG:
         result /= len(operands)
     if op in (MAX, MIN):
@@ -69,7 +69,7 @@ def random_operands(dtype, ranks):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_operation_agrees(reduce, dtype):
-    for ranks in (1, 2, 7):
+    for ranks in (1, 2, 7, 12):
         operands = random_operands(dtype, ranks)
         integer = np.issubdtype(dtype, np.integer)
         for op in FOLDS:
@@ -81,6 +81,8 @@ def test_every_operation_agrees(reduce, dtype):
             assert actual[~nan].tobytes() == expected[~nan].tobytes(), (ranks, op)
 
 
-def test_sums_go_in_rank_order_and_round_once(reduce):
-    assert reduce(SUM, np.array([[2**24], [1], [-(2**24)], [1]], np.float32))[0] == 1
+def test_sums_are_pairwise_and_round_once(reduce):
+    # From left to right, the first would lose every 1; in halves, the second would give 2.
+    assert reduce(SUM, np.array([[2**24], [1], [1], [1]], np.float32))[0] == 2**24 + 2
+    assert reduce(SUM, np.array([[2**24], [0], [0], [1], [1], [-(2**24)]], np.float32))[0] == 1
     assert reduce(SUM, np.array([[256]] + [[1]] * 7, ml_dtypes.bfloat16))[0] == 264

@@ -9,10 +9,10 @@ static void large_and_small_calls_alternate_with_one_rank_late(rank *self)
     const size_t counts[] = {large, 8, 8, large, 24};
     call_queue queue = {self};
 
-    for (int turn = 0; turn < (int)by_effort(15, 60, 600); turn++) {
+    for (int turn = 0; turn < (int)by_effort(18, 90, 900); turn++) {
         bool late = turn % 4 == 1 && turn / 4 % self->world_size == self->number;
-        queue_add(&queue, (call){turn % 3, counts[turn % LENGTH(counts)], ONEHOP_BF16,
-                                 .delay_ms = late ? 2 : 0});
+        queue_add_varied(&queue, (call){turn % PLAIN_KINDS, counts[turn % LENGTH(counts)],
+                                        ONEHOP_BF16, .delay_ms = late ? 2 : 0});
     }
     queue_run(&queue);
 }
@@ -20,7 +20,7 @@ static void large_and_small_calls_alternate_with_one_rank_late(rank *self)
 static call random_call(uint64_t bits)
 {
     call one = {
-        .kind = bits % 3,
+        .kind = bits % PLAIN_KINDS,
         .dtype = (bits >> 8) % TYPE_COUNT,
         .op = (bits >> 16) % OP_COUNT,
         .values = (bits >> 20) % (VALUES_RESERVED_SUM + 1),
@@ -37,7 +37,7 @@ static call random_call(uint64_t bits)
         one.op = ONEHOP_SUM;
     }
     one.count = elements_in(bytes, one.dtype);
-    return one;
+    return call_varied(one, bits);
 }
 
 static void run_random_calls(rank *self, size_t count)
@@ -51,7 +51,7 @@ static void run_random_calls(rank *self, size_t count)
 
 static void a_random_run_of_calls_is_right(rank *self)
 {
-    run_random_calls(self, by_effort(40, 400, 2000));
+    run_random_calls(self, by_effort(60, 600, 4000));
 }
 
 /* Each call reads what the one before it wrote, with nothing between their kernels. */

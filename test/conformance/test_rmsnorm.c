@@ -62,6 +62,8 @@ static void every_optional_field_and_aliasing_form_is_right(rank *self)
                 one.norm.fp8_dtype = ONEHOP_F8E4M3;
             if (form_is_allowed(&one.norm))
                 queue_add(&queue, one);
+            if (form_is_allowed(&one.norm) && variant % 2 == (size_t)form % 2)
+                queue_add_varied(&queue, one);
         }
     }
     queue_run(&queue);
@@ -76,11 +78,31 @@ static void batches_of_any_number_of_rows_are_right(rank *self)
     for (int i = 0; i < (int)by_effort(5, LENGTH(rows), LENGTH(rows)); i++) {
         queue_add(&queue, norm_call(i, rows[i], 40));
         queue_add(&queue, norm_call(i + 1, rows[i], 5));
+        queue_add_varied(&queue, norm_call(i + 2, rows[i], 24));
     }
     for (int turn = 0; turn < (int)by_effort(1, 2, 6); turn++) {
         call one = norm_call(turn, many_rounds / 4096 + 1, 2048 - turn % 2);
         one.norm.output = OVER_INPUT;
         one.norm.residual_out = OVER_RESIDUAL;
+        queue_add(&queue, one);
+    }
+    queue_run(&queue);
+}
+
+/* Partial sums travel as fp32, so a row takes twice the room that its type suggests. */
+static void partial_sums_go_before_the_norm_at_any_size(rank *self)
+{
+    static const size_t sizes[] = {7168, 1001, ONEHOP_MAX_HIDDEN_SIZE, 1, 4096, 16383};
+    const size_t many_rows = bytes_for_rounds(self, 2) / 2048 + 1;
+    call_queue queue = {self};
+    int turn = (int)options.world.seed;
+
+    for (size_t i = 0; i <= by_effort(3, LENGTH(sizes), LENGTH(sizes)); i++, turn++) {
+        call one =
+            i ? norm_call(turn, by_effort(1, 3, 9), sizes[i - 1]) : norm_call(turn, many_rows, 512);
+        one.parts = 2;
+        one.parts_dtype = norm_types[(turn + turn / 3) % 3];
+        one.norm.residual_out = i % 2 ? OVER_RESIDUAL : APART;
         queue_add(&queue, one);
     }
     queue_run(&queue);
@@ -200,6 +222,7 @@ const suite_test rmsnorm_tests[] = {
     TEST(hidden_sizes_from_1_to_16384_are_right, 0),
     TEST(every_optional_field_and_aliasing_form_is_right, 0),
     TEST(batches_of_any_number_of_rows_are_right, 0),
+    TEST(partial_sums_go_before_the_norm_at_any_size, 0),
     TEST(a_nan_spoils_its_own_row_and_no_other, 0),
     TEST(a_row_has_the_same_bits_in_any_batch_and_on_every_rank, 0),
     TEST(the_cpu_agrees_within_one_unit_in_the_last_place, NEEDS_GPU | NEEDS_ONE_HOST),

@@ -9,18 +9,19 @@ static call varied_call(int turn, size_t bytes, int extra_elements)
 {
     onehop_dtype dtype = one_of_each_kind[turn % LENGTH(one_of_each_kind)];
 
-    return (call){turn % 3, elements_in(bytes, dtype) + extra_elements, dtype,
-                  .in_place = turn / 3 % 2, .misalign = turn % 4 == 3 ? turn : 0};
+    return call_varied((call){turn % PLAIN_KINDS, elements_in(bytes, dtype) + extra_elements, dtype,
+                              .in_place = turn / PLAIN_KINDS % 2,
+                              .misalign = turn % 4 == 3 ? turn : 0},
+                       turn);
 }
 
 static void a_small_call_of_each_collective_is_right(rank *self)
 {
-    call calls[] = {{ALL_REDUCE, 256, ONEHOP_BF16},
-                    {ALL_GATHER, 17, ONEHOP_U8},
-                    {REDUCE_SCATTER, 8, ONEHOP_F32},
-                    {RMSNORM, 2, ONEHOP_BF16, .norm = {64}}};
+    call calls[ALL_KINDS];
     uint64_t before = rank_info(self).calls;
 
+    for (int kind = 0; kind < ALL_KINDS; kind++)
+        calls[kind] = call_of_turn(kind, kind % 2 ? 17 : 64, kind % 2 ? ONEHOP_U8 : ONEHOP_BF16);
     calls_run(self, calls, LENGTH(calls));
     CHECK(self, rank_info(self).calls == before + LENGTH(calls));
 }
@@ -30,13 +31,12 @@ static void start_empty_calls(rank *self, void *unused)
     onehop_rmsnorm norm = ONEHOP_RMSNORM_INIT;
 
     (void)unused;
+    for (int kind = 0; kind < PLAIN_KINDS; kind++) {
+        const call unplaced = call_of_turn(kind, 0, ONEHOP_F32);
+        CHECK_OK(self, call_start(self, &unplaced));
+    }
     norm.hidden_size = 64;
     norm.output_fp8 = &norm; /* asks for an output, with no scale to read */
-    CHECK_OK(self,
-             onehop_all_reduce(NULL, NULL, 0, ONEHOP_F32, ONEHOP_SUM, self->comm, self->stream));
-    CHECK_OK(self, onehop_all_gather(NULL, NULL, 0, ONEHOP_U8, self->comm, self->stream));
-    CHECK_OK(self, onehop_reduce_scatter(NULL, NULL, 0, ONEHOP_I64, ONEHOP_MIN, self->comm,
-                                         self->stream));
     CHECK_OK(self, onehop_all_reduce_rmsnorm(&norm, self->comm, self->stream));
 }
 
@@ -54,9 +54,9 @@ static void every_small_count_is_right(rank *self)
     call_queue queue = {self};
 
     for (size_t count = 0; count <= by_effort(17, 130, 600); count++) {
-        for (collective kind = ALL_REDUCE; kind <= REDUCE_SCATTER; kind++) {
-            queue_add(&queue, (call){kind, count, ONEHOP_BF16, .in_place = count % 2});
-            queue_add(&queue, (call){kind, count, ONEHOP_I8, .in_place = count % 3 == 0});
+        for (collective kind = 0; kind < PLAIN_KINDS; kind++) {
+            queue_add_varied(&queue, (call){kind, count, ONEHOP_BF16, .in_place = count % 2});
+            queue_add_varied(&queue, (call){kind, count, ONEHOP_I8, .in_place = count % 3 == 0});
         }
     }
     queue_run(&queue);
@@ -67,9 +67,9 @@ static void each_rank_may_be_misaligned_differently(rank *self)
     call_queue queue = {self};
 
     for (int misalign = 1; misalign <= 11; misalign++) {
-        for (int turn = 0; turn < (int)by_effort(3, 30, 30); turn++) {
+        for (int turn = 0; turn < (int)by_effort(5, 45, 90); turn++) {
             /* With whole vectors, the aligned ranks take their fast path beside the others. */
-            call one = varied_call(turn + 3 * misalign, 272, misalign % 3 == 0);
+            call one = varied_call(turn + 5 * misalign, 272, misalign % 3 == 0);
             one.misalign = misalign;
             queue_add(&queue, one);
         }
@@ -86,10 +86,11 @@ static void one_misaligned_rank_splits_uneven_messages_as_the_others_do(rank *se
     for (int i = 0; i < (int)by_effort(3, LENGTH(vectors), LENGTH(vectors)); i++) {
         /* The skew is picked by the sum of this and the rank's number, and is 1 byte at 11. */
         int misalign = self->number == i % self->world_size ? 77 - self->number : 0;
-        for (collective kind = ALL_REDUCE; kind <= REDUCE_SCATTER; kind++)
-            queue_add(&queue, (call){kind, 8 * vectors[i], ONEHOP_BF16, .misalign = misalign});
-        queue_add(&queue, (call){RMSNORM, vectors[i] / 100 + 1, ONEHOP_BF16, .misalign = misalign,
-                                 .norm = {264}});
+        for (int kind = 0; kind < ALL_KINDS; kind++) {
+            call one = call_of_turn(i * ALL_KINDS + kind, 8 * vectors[i], ONEHOP_BF16);
+            one.misalign = misalign;
+            queue_add(&queue, one);
+        }
     }
     queue_run(&queue);
 }
@@ -101,7 +102,7 @@ static void counts_around_powers_of_two_are_right(rank *self)
 
     for (size_t bytes = 32; bytes <= by_effort(16 * KIB, 2 * MIB, 16 * MIB); bytes *= 2) {
         for (int extra = -1; extra <= 1; extra++) {
-            for (size_t variant = 0; variant < by_effort(1, 3, 6); variant++)
+            for (size_t variant = 0; variant < by_effort(1, 3, 9); variant++)
                 queue_add(&queue, varied_call(turn++, variant < 3 ? bytes : bytes / 2 * 3, extra));
         }
         turn++;
@@ -113,7 +114,7 @@ static void counts_around_powers_of_two_are_right(rank *self)
 static void counts_around_the_end_of_a_round_are_right(rank *self)
 {
     size_t lines = bytes_for_rounds(self, 1) / 128 + 2;
-    size_t steps = by_effort(6, 24, lines < 2048 ? lines : 96);
+    size_t steps = by_effort(9, 27, lines < 2048 ? lines : 96);
     call_queue queue = {self};
     int turn = (int)options.world.seed;
 
@@ -130,13 +131,70 @@ static void messages_of_many_rounds_are_right(rank *self)
     size_t two_shot_bytes = bytes_for_rounds(self, self->world_size + 1);
     call_queue queue = {self};
 
-    for (int turn = 0; turn < (int)by_effort(3, 6, 30); turn++) {
-        bool fast = turn / 3 % 2 == (int)(options.world.seed % 2);
-        queue_add(&queue, (call){turn % 3, bytes / 2 + !fast, ONEHOP_BF16, .in_place = turn % 2,
-                                 .misalign = fast ? 0 : turn + 1});
+    for (int turn = 0; turn < PLAIN_KINDS * (int)by_effort(1, 2, 8); turn++) {
+        bool fast = turn / PLAIN_KINDS % 2 == (int)(options.world.seed % 2);
+        queue_add_varied(&queue, (call){turn % PLAIN_KINDS, bytes / 2 + !fast, ONEHOP_BF16,
+                                        .in_place = turn % 2, .misalign = fast ? 0 : turn + 1});
     }
     queue_add(&queue, (call){ALL_REDUCE, two_shot_bytes / 4, ONEHOP_F32, .in_place = true});
     queue_add(&queue, (call){ALL_REDUCE, two_shot_bytes / 8 + 1, ONEHOP_I64, .misalign = 1});
+    queue_run(&queue);
+}
+
+static void any_rank_may_be_the_root(rank *self)
+{
+    call_queue queue = {self};
+
+    for (unsigned root = 0; root < (unsigned)self->world_size; root++) {
+        queue_add(&queue, (call){BROADCAST, 1 + root, ONEHOP_F16, .root = root});
+        queue_add(&queue, (call){BROADCAST, 1024, ONEHOP_U8, .in_place = root % 2, .root = root});
+    }
+    queue_run(&queue);
+}
+
+/* A rank with nothing to send, or to receive, must still keep pace through every round. */
+static void one_rank_may_have_all_of_an_uneven_call_or_none(rank *self)
+{
+    const size_t count = bytes_for_rounds(self, 2) / 4 + 3;
+    size_t counts[2][ONEHOP_MAX_RANKS];
+    call_queue queue = {self};
+
+    for (int turn = 0; turn < (int)by_effort(1, 3, 8); turn++) {
+        const int chosen = (int)(rank_next_seed(self) % self->world_size);
+        for (int number = 0; number < self->world_size; number++) {
+            counts[0][number] = number == chosen ? count : 0;
+            counts[1][number] = number == chosen ? 0 : 40;
+        }
+        for (int form = 0; form < 2; form++) {
+            for (collective kind = ALL_GATHER_V; kind <= ALL_GATHER_MANY; kind++)
+                queue_add(&queue,
+                          (call){kind, form ? 40 : count, ONEHOP_F16, .in_place = (turn + form) % 2,
+                                 .counts = counts[form], .tensors = kind == ALL_GATHER_MANY ? 2 : 0,
+                                 .widths = {1, 2}});
+        }
+        queue_run(&queue);
+    }
+}
+
+/* As in expert-parallel decoding: activations, expert numbers, weights and scales. */
+static void tensors_of_any_number_and_width_are_gathered_at_once(rank *self)
+{
+    static const unsigned short widths[] = {1024, 32, 32, 7, 0, 1, 48, 333};
+    call_queue queue = {self};
+
+    for (int turn = 0; turn < ONEHOP_MAX_TENSORS * (int)by_effort(1, 4, 16); turn++) {
+        call one = {ALL_GATHER_MANY,
+                    1 + turn % 5 * 2,
+                    ONEHOP_U8,
+                    .values = turn % 2 ? VALUES_RESERVED : VALUES_ANY_BITS,
+                    .in_place = turn % 3 == 1,
+                    .misalign = turn % 5 == 4 ? turn : 0,
+                    .spread = (unsigned)rank_next_seed(self),
+                    .tensors = 1 + turn % ONEHOP_MAX_TENSORS};
+        for (int tensor = 0; tensor < one.tensors; tensor++)
+            one.widths[tensor] = widths[(tensor + turn / ONEHOP_MAX_TENSORS) % LENGTH(widths)];
+        queue_add(&queue, one);
+    }
     queue_run(&queue);
 }
 
@@ -149,23 +207,34 @@ const suite_test shapes_tests[] = {
     TEST(counts_around_powers_of_two_are_right, 0),
     TEST(counts_around_the_end_of_a_round_are_right, 0),
     TEST(messages_of_many_rounds_are_right, 0),
+    TEST(any_rank_may_be_the_root, 0),
+    TEST(one_rank_may_have_all_of_an_uneven_call_or_none, 0),
+    TEST(tensors_of_any_number_and_width_are_gathered_at_once, 0),
     {0},
 };
 
 static void ten_million_elements_are_right(rank *self)
 {
-    for (collective kind = ALL_REDUCE; kind <= REDUCE_SCATTER; kind++)
-        calls_run(self, &(call){kind, 10556587, ONEHOP_BF16, .misalign = 1}, 1);
+    for (int kind = 0; kind < PLAIN_KINDS; kind++) {
+        call one = call_of_turn(kind, 10556587, ONEHOP_BF16);
+        one.misalign = 1;
+        calls_run(self, &one, 1);
+    }
 }
 
 /* Outputs that outgrow the caches are written with other instructions. */
 static void several_megabytes_of_each_type_are_right(rank *self)
 {
-    for (onehop_dtype dtype = 0; dtype < (int)TYPE_COUNT; dtype++)
-        calls_run(self,
-                  &(call){dtype % 3, elements_in(5 * MIB, dtype) + dtype / 6, dtype,
-                          dtype % OP_COUNT, .in_place = dtype % 2, .misalign = dtype / 8},
-                  1);
+    call_queue queue = {self};
+
+    for (onehop_dtype dtype = 0; dtype < (int)TYPE_COUNT; dtype++) {
+        const collective kinds[] = {dtype % 3, BROADCAST + dtype % (PLAIN_KINDS - BROADCAST)};
+        for (int i = 0; i < LENGTH(kinds); i++)
+            queue_add_varied(&queue, (call){kinds[i], elements_in(5 * MIB, dtype) + dtype / 6,
+                                            dtype, dtype % OP_COUNT, .in_place = dtype % 2,
+                                            .misalign = dtype / 8});
+    }
+    queue_run(&queue);
 }
 
 /* Each takes 2 GiB times the world size on every rank, or 4 GiB if that is more. */
@@ -174,7 +243,10 @@ static void counts_past_2_to_the_31_are_right(rank *self)
     size_t count = ((size_t)1 << 31) + 5;
     call calls[] = {{ALL_GATHER, count, ONEHOP_U8, .in_place = true},
                     {REDUCE_SCATTER, count, ONEHOP_U8, .in_place = true},
-                    {ALL_REDUCE, count, ONEHOP_BF16, .in_place = true}};
+                    {ALL_REDUCE, count, ONEHOP_BF16, .in_place = true},
+                    {BROADCAST, count, ONEHOP_BF16, .in_place = true},
+                    {ALL_GATHER_V, count, ONEHOP_U8, .in_place = true},
+                    {REDUCE_SCATTER_V, count, ONEHOP_U8, .in_place = true}};
 
     for (int i = 0; i < LENGTH(calls); i++)
         calls_run(self, &calls[i], 1);

@@ -9,23 +9,6 @@
 
 static const onehop_dtype fast_types[] = {ONEHOP_BF16, ONEHOP_F16, ONEHOP_F32};
 
-size_t call_bytes(const call *one)
-{
-    size_t elements = one->count * (one->kind == RMSNORM ? one->norm.hidden_size : 1);
-
-    return elements * number_types[one->dtype].bytes;
-}
-
-onehop_path call_route(const rank *self, const call *one)
-{
-    static const oh_collective kinds[] = {OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER,
-                                          OH_ALL_REDUCE};
-    const oh_shape shape = {one->count, kinds[one->kind], one->dtype, one->op,
-                            .hidden_size = one->kind == RMSNORM ? one->norm.hidden_size : 0};
-
-    return oh_route(&self->comm->world.routes, &shape);
-}
-
 /* The size of a whole number of lanes, each full by one of the planner's measures; or 0. */
 static size_t lane_edge(const rank *self, dice *roll)
 {
@@ -46,7 +29,9 @@ static size_t lane_edge(const rank *self, dice *roll)
 static size_t limit_edge(const rank *self, const call *one, dice *roll)
 {
     const oh_limits *limits = &self->comm->world.routes.limits;
-    const size_t fallback = one->kind == RMSNORM ? 0 : limits->fallback_bytes[one->kind];
+    const oh_collective kind = one->kind == ALL_GATHER_MANY ? OH_ALL_GATHER_V : (int)one->kind;
+    const size_t fallback =
+        one->kind < UNFUSED_KINDS ? limits->fallback_bytes[oh_traits_of(kind)->limit] : 0;
     const size_t edges[] = {limits->one_shot_bytes, fallback, fallback / OH_GENERAL_DIVISOR};
 
     return PICK(roll, edges);
@@ -79,35 +64,19 @@ static size_t draw_bytes(const rank *self, const call *one, size_t most, dice *r
     }
 }
 
-/* NCCL rounds at every hop, so it is given what comes out the same in any order. */
-static void make_exact_in_any_order(call *one)
-{
-    const number_type *type = &number_types[one->dtype];
-
-    if (one->kind == ALL_GATHER)
-        return;
-    if (type->mantissa_bits)
-        one->values = VALUES_SMALL;
-    if (one->op == ONEHOP_AVG || (type->mantissa_bits && one->op == ONEHOP_PROD) ||
-        one->dtype >= ONEHOP_F8E4M3)
-        one->op = ONEHOP_MAX;
-}
-
 static void draw_plain(const rank *self, call *one, size_t most, dice *roll)
 {
-    static const value_kind kinds[] = {VALUES_ORDINARY, VALUES_ORDINARY, VALUES_ORDINARY,
-                                       VALUES_ANY_BITS, VALUES_SPECIAL,  VALUES_NANS,
-                                       VALUES_RESERVED, VALUES_RESERVED, VALUES_RESERVED_SUM};
+    static const value_kind kinds[] = {
+        VALUES_ORDINARY, VALUES_ORDINARY, VALUES_ORDINARY, VALUES_ANY_BITS,     VALUES_SPECIAL,
+        VALUES_NANS,     VALUES_RESERVED, VALUES_RESERVED, VALUES_RESERVED_SUM, VALUES_CANCELLING};
     const bool is_fast = one_in(roll, 2);
 
     one->dtype = is_fast ? PICK(roll, fast_types) : below(roll, TYPE_COUNT);
-    one->op = is_fast || one->kind == ALL_GATHER ? ONEHOP_SUM : below(roll, OP_COUNT);
+    one->op = is_fast ? ONEHOP_SUM : below(roll, OP_COUNT);
     one->values = PICK(roll, kinds);
     one->in_place = one_in(roll, 3);
     size_t bytes = draw_bytes(self, one, most, roll);
     one->count = (one_in(roll, 3) ? roundup(bytes, 16) : bytes) / number_types[one->dtype].bytes;
-    if (call_route(self, one) == ONEHOP_PATH_NCCL)
-        make_exact_in_any_order(one);
 }
 
 static void draw_outputs(norm_form *form, dice *roll)
@@ -148,12 +117,14 @@ static void draw_rmsnorm(const rank *self, call *one, size_t most, dice *roll)
 
 call call_draw(const rank *self, size_t most_bytes, dice *roll)
 {
-    static const collective kinds[] = {ALL_REDUCE, ALL_REDUCE,     ALL_REDUCE,     ALL_GATHER,
-                                       ALL_GATHER, REDUCE_SCATTER, REDUCE_SCATTER, RMSNORM};
+    static const collective kinds[] = {ALL_REDUCE,       ALL_REDUCE,      ALL_REDUCE, ALL_GATHER,
+                                       REDUCE_SCATTER,   BROADCAST,       ALL_TO_ALL, ALL_GATHER_V,
+                                       REDUCE_SCATTER_V, ALL_GATHER_MANY, PARTIALS,   RMSNORM};
     call one = {PICK(roll, kinds)};
 
     one.misalign = one_in(roll, 4) ? 1 + (int)below(roll, 11) : 0;
     (one.kind == RMSNORM ? draw_rmsnorm : draw_plain)(self, &one, most_bytes / self->world_size,
                                                       roll);
-    return one;
+    one = call_varied(one, below(roll, SIZE_MAX));
+    return call_route(self, &one) == ONEHOP_PATH_NCCL ? call_exact_in_any_order(one) : one;
 }

@@ -11,7 +11,7 @@
 
 /* What has been run and found right. A call counts once, however many ranks make it. */
 typedef struct {
-    uint64_t calls, kinds[RMSNORM + 1], paths[PATHS], sizes[SIZE_CLASSES];
+    uint64_t calls, kinds[ALL_KINDS], paths[PATHS], sizes[SIZE_CLASSES];
     uint64_t in_graphs, in_groups, after_events, late, reserved, misaligned, in_place;
     uint64_t programs, layouts[LAYOUT_ONE_THREAD + 1], sharings[ONEHOP_SHARING_HOST + 1];
     uint64_t multicast, several_hosts, wrapping, crowded, worlds[ONEHOP_MAX_RANKS + 1];
@@ -42,9 +42,6 @@ void program_connect(rank *self, const program *given, dice *roll);
 
 /* The same call on every rank. `most_bytes` is for all ranks together. */
 call call_draw(const rank *self, size_t most_bytes, dice *roll);
-/* Per rank, for all-gather and reduce-scatter. */
-size_t call_bytes(const call *one);
-onehop_path call_route(const rank *self, const call *one);
 
 /* batch.c. A rank_body, whose argument is a program. */
 void program_run(rank *self, const void *argument);

@@ -69,13 +69,16 @@ static void print_worlds(const tally *counts, bool cuda)
 
 void tally_print(const tally *counts, bool cuda)
 {
+    const char *kinds[ALL_KINDS + 1] = {0};
+
+    for (int kind = 0; kind < ALL_KINDS; kind++)
+        kinds[kind] = call_kinds[kind].name;
     printf("%" PRIu64 " programs passed\n", counts->programs);
     print_worlds(counts, cuda);
     printf("%" PRIu64 " calls, each checked on every rank\n", counts->calls);
     print_row("bytes", NAMES("0", "to 16", "to 256", "to 4K", "to 64K", "to 1M", "more"),
               counts->sizes);
-    print_row("collectives", NAMES("all-reduce", "all-gather", "reduce-scatter", "rmsnorm"),
-              counts->kinds);
+    print_row("collectives", kinds, counts->kinds);
     print_row("paths", NAMES("one-shot", "two-shot", cuda ? "NCCL" : NULL, "declined"),
               counts->paths);
     print_row("data", NAMES("reserved words", "misaligned", "in place"),

@@ -4,21 +4,145 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "test/support/device.h"
 #include "test/support/image.h"
 
-static void size_plain_buffers(const rank *self, call *one)
-{
-    size_t part = one->count * number_types[one->dtype].bytes;
-    size_t whole = one->kind == ALL_REDUCE ? part : part * self->world_size;
-    bool gathers = one->kind == ALL_GATHER;
+const call_kind call_kinds[ALL_KINDS] = {
+    [ALL_REDUCE] = {"all-reduce", .reduces = true},
+    [ALL_GATHER] = {"all-gather", .gathers = true},
+    [REDUCE_SCATTER] = {"reduce-scatter", .reduces = true, .scatters = true},
+    [BROADCAST] = {"broadcast"},
+    [ALL_TO_ALL] = {"all-to-all", .gathers = true, .scatters = true},
+    [ALL_GATHER_V] = {"all-gather-v", .gathers = true, .is_uneven = true},
+    [REDUCE_SCATTER_V] = {"reduce-scatter-v", .reduces = true, .scatters = true, .is_uneven = true},
+    [ALL_GATHER_MANY] = {"all-gather-many", .gathers = true, .is_uneven = true},
+    [PARTIALS] = {"all-reduce-partials", .reduces = true},
+    [RMSNORM] = {"all-reduce-rmsnorm", .reduces = true},
+};
 
-    one->buffers[INPUT] = (buffer){0, gathers ? part : whole, true, one->in_place && gathers};
-    one->buffers[OUTPUT] = (buffer){0, gathers ? whole : part, true, one->in_place && !gathers};
+/* Half the time every row is whole vectors of 16 bytes, which have code of their own. */
+static void vary_tensors(call *one, uint64_t bits)
+{
+    static const unsigned short widths[] = {1, 1, 2, 3, 0, 8, 5, 1};
+    const int unit = bits & 1 ? 16 / number_types[one->dtype].bytes : 1;
+    size_t row = 0;
+
+    one->tensors = 1 + (int)((bits >> 1) % ONEHOP_MAX_TENSORS);
+    for (int tensor = 0; tensor < one->tensors; tensor++)
+        row += one->widths[tensor] = unit * widths[bits >> (8 + 3 * tensor) & 7];
+    one->count = howmany(one->count, MAX(row, 1));
 }
 
-static void size_rmsnorm_buffers(call *one)
+/* The reference's time goes with the number of parts, so only short calls have many. */
+static void vary_parts(call *one, uint64_t bits)
+{
+    static const onehop_dtype types[] = {ONEHOP_F32, ONEHOP_BF16, ONEHOP_F16};
+    const size_t elements = one->count * (one->norm.hidden_size ?: 1);
+
+    one->parts = 1 << bits % (elements <= 64 ? 7 : elements <= 1024 ? 4 : 2);
+    one->parts_dtype = types[(bits >> 8) % 3];
+    if (one->dtype != ONEHOP_BF16 && one->dtype != ONEHOP_F16)
+        one->dtype = ONEHOP_F32;
+    one->op = ONEHOP_SUM;
+    one->in_place = false;
+    if (one->norm.output == OVER_INPUT)
+        one->norm.output = APART;
+    if (one->norm.residual_out == OVER_INPUT)
+        one->norm.residual_out = APART;
+}
+
+call call_varied(call one, uint64_t variant)
+{
+    const uint64_t bits = scramble(variant);
+
+    one.root = one.spread = bits >> 40;
+    one.op = call_kinds[one.kind].reduces ? one.op : ONEHOP_SUM;
+    one.in_place &= one.kind != ALL_TO_ALL;
+    if (one.kind != RMSNORM)
+        one.norm = (norm_form){0};
+    if (one.kind == ALL_GATHER_MANY)
+        vary_tensors(&one, bits);
+    if (one.kind == PARTIALS || (one.kind == RMSNORM && bits >> 32 & 1))
+        vary_parts(&one, bits);
+    return one;
+}
+
+call call_exact_in_any_order(call one)
+{
+    const bool is_float = number_types[one.dtype].mantissa_bits;
+
+    if (!call_kinds[one.kind].reduces)
+        return one;
+    if (is_float)
+        one.values = VALUES_SMALL;
+    if (one.op == ONEHOP_AVG || (is_float && one.op == ONEHOP_PROD) || one.dtype >= ONEHOP_F8E4M3)
+        one.op = ONEHOP_MAX;
+    return one;
+}
+
+size_t call_count_of(const rank *self, const call *one, int number)
+{
+    if (one->counts)
+        return one->counts[number];
+    if (!call_kinds[one->kind].is_uneven || number == (int)(one->spread % self->world_size))
+        return one->count;
+
+    const uint64_t bits = scramble((uint64_t)one->spread << 8 | number);
+    const size_t any = (bits >> 8) % (one->count + 1);
+    const size_t counts[] = {0, one->count, any, one->count - (one->count > 0), 0, any / 8, any};
+    const size_t count = counts[bits % (sizeof counts / sizeof *counts)];
+    /* Where the largest is whole vectors, all are, half the time. */
+    return one->count % 16 == 0 && one->spread & 64 ? count / 16 * 16 : count;
+}
+
+size_t share_start(const rank *self, const call *one, int number)
+{
+    size_t start = 0;
+
+    for (int lower = 0; lower < number; lower++)
+        start += call_count_of(self, one, lower);
+    return start;
+}
+
+size_t call_bytes(const call *one)
+{
+    size_t row = one->kind == RMSNORM ? one->norm.hidden_size : 0;
+
+    for (int tensor = 0; one->kind != RMSNORM && tensor < tensor_count(one); tensor++)
+        row += row_elements(one, tensor);
+    return one->count * row * number_types[one->parts ? ONEHOP_F32 : one->dtype].bytes;
+}
+
+static size_t row_bytes(const call *one, int tensor)
+{
+    return row_elements(one, tensor) * number_types[one->dtype].bytes;
+}
+
+/* A buffer that the library has no reason to touch is null half the time. */
+static void size_tensor(const rank *self, call *one, int tensor)
+{
+    const call_kind *kind = &call_kinds[one->kind];
+    const size_t row = row_bytes(one, tensor);
+    const size_t all = share_start(self, one, self->world_size) * row;
+    const buffer whole = {.bytes = all, .present = true, .room = all};
+    const buffer share = {.bytes = call_count_of(self, one, self->number) * row,
+                          .present = true,
+                          .room = one->count * row};
+    buffer *output = &one->buffers[OUTPUT + 2 * tensor];
+    buffer *input = output + 1;
+
+    *output = kind->gathers ? whole : share;
+    *input = kind->scatters ? whole : share;
+    (kind->gathers ? input : output)->aliased = one->in_place;
+    if (one->in_place || !((one->spread | one->root) & 128))
+        return;
+    output->present = output->bytes;
+    input->present = input->bytes && (one->kind != BROADCAST || root_of(self, one) == self->number);
+}
+
+static void size_rmsnorm(call *one)
 {
     const norm_form *form = &one->norm;
     size_t row = form->hidden_size * number_types[one->dtype].bytes;
@@ -33,16 +157,34 @@ static void size_rmsnorm_buffers(call *one)
         (buffer){0, bytes, form->residual_out != ABSENT, form->residual_out >= OVER_INPUT};
     buffers[OUTPUT_FP8] = (buffer){0, one->count * form->hidden_size, form->fp8_dtype};
     buffers[FP8_SCALE] = (buffer){0, sizeof(float), form->fp8_dtype};
+    for (buffer *own = buffers; own < buffers + BUFFER_COUNT; own++)
+        own->room = own->present ? own->bytes : 0;
+}
+
+static void size_buffers(const rank *self, call *one)
+{
+    buffer *input = &one->buffers[INPUT];
+
+    memset(one->buffers, 0, sizeof one->buffers);
+    if (one->kind == RMSNORM)
+        size_rmsnorm(one);
+    for (int tensor = 0; one->kind != RMSNORM && tensor < tensor_count(one); tensor++)
+        size_tensor(self, one, tensor);
+    if (one->parts)
+        input->room = input->bytes = input->bytes / number_types[one->dtype].bytes * one->parts *
+                                     number_types[one->parts_dtype].bytes;
 }
 
 static size_t aliased_offset(const rank *self, const call *one, buffer_role role)
 {
+    const call_kind *kind = &call_kinds[one->kind];
+
     if (one->kind == RMSNORM) {
         placement where = role == OUTPUT ? one->norm.output : one->norm.residual_out;
         return one->buffers[where == OVER_INPUT ? INPUT : RESIDUAL_IN].offset;
     }
-    size_t shard = one->kind == ALL_REDUCE ? 0 : self->number * one->buffers[role].bytes;
-    return one->buffers[role == INPUT ? OUTPUT : INPUT].offset + shard;
+    const size_t start = kind->gathers || kind->scatters ? share_start(self, one, self->number) : 0;
+    return one->buffers[role ^ 1].offset + start * row_bytes(one, (int)role / 2);
 }
 
 /* Every power of two up to 16 turns up as an alignment, next to peers with other ones. */
@@ -60,16 +202,12 @@ size_t call_place(const rank *self, call *one, char *memory)
 {
     size_t end = GUARD_BYTES;
 
-    memset(one->buffers, 0, sizeof one->buffers);
-    if (one->kind == RMSNORM)
-        size_rmsnorm_buffers(one);
-    else
-        size_plain_buffers(self, one);
+    size_buffers(self, one);
     for (buffer_role role = 0; role < BUFFER_COUNT; role++) {
         buffer *own = &one->buffers[role];
-        if (own->present && !own->aliased) {
+        if ((own->present || (int)role < 2 * tensor_count(one)) && !own->aliased) {
             own->offset = end + skew(self, one, role);
-            end += (own->bytes / GUARD_BYTES + 2) * GUARD_BYTES;
+            end += (own->room / GUARD_BYTES + 2) * GUARD_BYTES;
         }
     }
     for (buffer_role role = 0; role < BUFFER_COUNT; role++)
@@ -90,30 +228,39 @@ void calls_place(rank *self, call *calls, int count)
         next += call_place(self, &calls[i], next);
 }
 
-span input_span(const rank *self, const call *one, buffer_role role)
+span input_span(const rank *self, const call *one, buffer_role role, int part)
 {
-    value_kind kind = role == INPUT ? one->values : VALUES_ORDINARY;
+    const int parts = parts_in(one, role);
+    const onehop_dtype dtype = role == INPUT && one->parts ? one->parts_dtype : one->dtype;
+    const size_t count = one->buffers[role].bytes / number_types[dtype].bytes / parts;
 
     return (span){
         .role = role,
-        .count = one->buffers[role].bytes / number_types[one->dtype].bytes,
-        .source = {kind, one->dtype, scramble(one->seed + role), self->world_size},
-        .rank_number = role != INPUT && one->norm.alike ? 0 : self->number,
+        .dtype = dtype,
+        .start = part * count,
+        .count = count,
+        .source = {role < RESIDUAL_IN ? one->values : VALUES_ORDINARY, dtype,
+                   scramble(one->seed + role), self->world_size * parts},
+        .rank_number = role >= RESIDUAL_IN && one->norm.alike ? 0 : self->number * parts + part,
         .first = role == WEIGHT ? 0 : one->first,
     };
 }
 
+uint64_t span_element(const call *one, const span *part, size_t index)
+{
+    if (part->rank_number != REDUCED)
+        return value_at(&part->source, part->rank_number, part->first + index);
+    return value_reduced(&part->source, one->op, part->dtype, part->first + index);
+}
+
 void span_write(const call *one, const span *part, char *to, size_t count)
 {
-    size_t width = number_types[one->dtype].bytes;
+    size_t width = number_types[part->dtype].bytes;
 
     for (size_t i = 0; i < count && i < VALUES_PERIOD; i++)
-        number_store(one->dtype, to, i,
-                     part->rank_number == REDUCED
-                         ? value_reduced(&part->source, one->op, part->first + i)
-                         : value_at(&part->source, part->rank_number, part->first + i));
+        number_store(part->dtype, to, i, span_element(one, part, i));
     for (size_t i = VALUES_PERIOD; i < count; i += VALUES_PERIOD)
-        memcpy(to + i * width, to, (count - i < VALUES_PERIOD ? count - i : VALUES_PERIOD) * width);
+        memcpy(to + i * width, to, MIN(count - i, VALUES_PERIOD) * width);
 }
 
 static void write_guards_and_poison(const rank *self, const call *one, char *image)
@@ -134,13 +281,15 @@ static void write_guards_and_poison(const rank *self, const call *one, char *ima
 
 void image_write(const rank *self, const call *one, char *image)
 {
-    static const buffer_role inputs[] = {INPUT, RESIDUAL_IN, WEIGHT};
-
     write_guards_and_poison(self, one, image);
-    for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
-        span input = input_span(self, one, inputs[i]);
-        if (one->buffers[input.role].present)
-            span_write(one, &input, image + one->buffers[input.role].offset, input.count);
+    for (buffer_role role = 0; role < BUFFER_COUNT; role++) {
+        for (int part = 0; is_input(one, role) && part < parts_in(one, role); part++) {
+            const span input = input_span(self, one, role, part);
+            span_write(one, &input,
+                       image + one->buffers[role].offset +
+                           input.start * number_types[input.dtype].bytes,
+                       input.count);
+        }
     }
     if (one->buffers[FP8_SCALE].present)
         memcpy(image + one->buffers[FP8_SCALE].offset, &one->norm.fp8_scale, sizeof(float));
@@ -191,29 +340,72 @@ onehop_rmsnorm call_rmsnorm(const call *one)
     norm.output = call_buffer(one, OUTPUT);
     norm.output_fp8 = call_buffer(one, OUTPUT_FP8);
     norm.fp8_scale = call_buffer(one, FP8_SCALE);
+    norm.parts = one->parts;
+    norm.parts_dtype = one->parts ? one->parts_dtype : norm.parts_dtype;
     return norm;
+}
+
+/* What a call points to in host memory. */
+typedef struct {
+    const void *send[ONEHOP_MAX_TENSORS];
+    void *recv[ONEHOP_MAX_TENSORS];
+    size_t row_bytes[ONEHOP_MAX_TENSORS], counts[ONEHOP_MAX_RANKS];
+    onehop_rmsnorm norm;
+} host_arguments;
+
+static onehop_status start_with(const rank *self, const call *one, const host_arguments *given)
+{
+    const void *send = given->send[0];
+    void *recv = given->recv[0];
+    onehop_comm *comm = self->comm;
+    void *stream = self->stream;
+
+    switch (one->kind) {
+    case ALL_REDUCE:
+        return onehop_all_reduce(send, recv, one->count, one->dtype, one->op, comm, stream);
+    case ALL_GATHER:
+        return onehop_all_gather(send, recv, one->count, one->dtype, comm, stream);
+    case REDUCE_SCATTER:
+        return onehop_reduce_scatter(send, recv, one->count, one->dtype, one->op, comm, stream);
+    case BROADCAST:
+        return onehop_broadcast(send, recv, one->count, one->dtype, root_of(self, one), comm,
+                                stream);
+    case ALL_TO_ALL:
+        return onehop_all_to_all(send, recv, one->count, one->dtype, comm, stream);
+    case ALL_GATHER_V:
+        return onehop_all_gather_v(send, recv, given->counts, one->dtype, comm, stream);
+    case REDUCE_SCATTER_V:
+        return onehop_reduce_scatter_v(send, recv, given->counts, one->dtype, one->op, comm,
+                                       stream);
+    case ALL_GATHER_MANY:
+        return onehop_all_gather_many(given->send, given->recv, given->row_bytes, one->tensors,
+                                      given->counts, comm, stream);
+    case PARTIALS:
+        return onehop_all_reduce_partials(send, recv, one->count, one->parts, one->parts_dtype,
+                                          one->dtype, comm, stream);
+    case RMSNORM:
+        break;
+    }
+    return onehop_all_reduce_rmsnorm(&given->norm, comm, stream);
 }
 
 onehop_status call_start(const rank *self, const call *one)
 {
-    const void *send = call_buffer(one, INPUT);
-    void *recv = call_buffer(one, OUTPUT);
-    onehop_rmsnorm norm = call_rmsnorm(one);
+    host_arguments given = {.norm = call_rmsnorm(one)};
 
+    for (int tensor = 0; tensor < tensor_count(one); tensor++) {
+        given.send[tensor] = call_buffer(one, INPUT + 2 * tensor);
+        given.recv[tensor] = call_buffer(one, OUTPUT + 2 * tensor);
+        given.row_bytes[tensor] = row_bytes(one, tensor);
+    }
+    for (int number = 0; number < self->world_size; number++)
+        given.counts[number] = call_count_of(self, one, number);
     if (one->delay_ms)
         sleep_ms(one->delay_ms);
-    switch (one->kind) {
-    case ALL_REDUCE:
-        return onehop_all_reduce(send, recv, one->count, one->dtype, one->op, self->comm,
-                                 self->stream);
-    case ALL_GATHER:
-        return onehop_all_gather(send, recv, one->count, one->dtype, self->comm, self->stream);
-    case REDUCE_SCATTER:
-        return onehop_reduce_scatter(send, recv, one->count, one->dtype, one->op, self->comm,
-                                     self->stream);
-    default:
-        return onehop_all_reduce_rmsnorm(&norm, self->comm, self->stream);
-    }
+    const onehop_status status = start_with(self, one, &given);
+    /* A group or a graph must have copied them. */
+    explicit_bzero(&given, sizeof given);
+    return status;
 }
 
 typedef struct {
@@ -245,29 +437,38 @@ void calls_run(rank *self, call *calls, int count)
 
 const char *call_describe(const call *one)
 {
-    static const char *const kinds[] = {"all-reduce", "all-gather", "reduce-scatter"};
     static const char *const places[] = {"apart", "absent", "over input", "over residual_in"};
     static const char *const values[] = {"ordinary",   "any",      "special",
                                          "NaN",        "reserved", "reserved-sum",
                                          "cancelling", "small",    "rarely NaN"};
-    static _Thread_local char text[320];
+    static _Thread_local char text[400];
+    const call_kind *kind = &call_kinds[one->kind];
     const norm_form *form = &one->norm;
-    const char *type = number_types[one->dtype].name;
-    int length;
+    FILE *out = fmemopen(text, sizeof text, "w");
 
+    if (!out)
+        return kind->name;
+    fprintf(out, "%s of %s%zu", kind->name, kind->is_uneven ? "up to " : "", one->count);
     if (one->kind == RMSNORM)
-        length = snprintf(text, sizeof text,
-                          "rmsnorm of %zu x %zu %s, output %s, residual_out %s, %s residual_in%s%s",
-                          one->count, form->hidden_size, type, places[form->output],
-                          places[form->residual_out], form->no_residual_in ? "no" : "with",
-                          form->fp8_dtype ? ", " : "",
-                          form->fp8_dtype ? number_types[form->fp8_dtype].name : "");
-    else
-        length = snprintf(text, sizeof text, "%s of %zu %s%s%s%s", kinds[one->kind], one->count,
-                          type, one->kind == ALL_GATHER ? "" : ", ",
-                          one->kind == ALL_GATHER ? "" : op_names[one->op],
-                          one->in_place ? ", in place" : "");
-    snprintf(text + length, sizeof text - length, ", %s values%s", values[one->values],
-             one->misalign ? ", misaligned" : "");
+        fprintf(out, " x %zu", form->hidden_size);
+    for (int tensor = 0; tensor < one->tensors; tensor++)
+        fprintf(out, "%s%d", tensor ? "+" : " x ", one->widths[tensor]);
+    fprintf(out, " %s", number_types[one->dtype].name);
+    if (one->parts)
+        fprintf(out, ", %d %s parts", one->parts, number_types[one->parts_dtype].name);
+    if (one->kind == RMSNORM)
+        fprintf(out, ", output %s, residual_out %s, %s residual_in", places[form->output],
+                places[form->residual_out], form->no_residual_in ? "no" : "with");
+    else if (kind->reduces)
+        fprintf(out, ", %s", op_names[one->op]);
+    if (form->fp8_dtype)
+        fprintf(out, ", %s", number_types[form->fp8_dtype].name);
+    if (one->kind == BROADCAST)
+        fprintf(out, ", root %u", one->root);
+    if (kind->is_uneven && !one->counts)
+        fprintf(out, ", spread %u", one->spread);
+    fprintf(out, "%s, %s values%s", one->in_place ? ", in place" : "", values[one->values],
+            one->misalign ? ", misaligned" : "");
+    fclose(out);
     return text;
 }

@@ -13,13 +13,41 @@
 /* Calls are written with their first few fields only. */
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 
-typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, RMSNORM } collective;
+/* The first seven are onehop_collective's. */
+typedef enum {
+    ALL_REDUCE,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    BROADCAST,
+    ALL_TO_ALL,
+    ALL_GATHER_V,
+    REDUCE_SCATTER_V,
+    ALL_GATHER_MANY,
+    PARTIALS,
+    RMSNORM
+} collective;
 
-/* In the order in which they lie in memory. */
+/* The kinds below each: that may fall back; whose count is not of rows to normalise; all. */
+#define UNFUSED_KINDS PARTIALS
+#define PLAIN_KINDS RMSNORM
+#define ALL_KINDS (RMSNORM + 1)
+
+/* The definition of a kind. One that neither reduces nor gathers gives every rank the root's. */
+typedef struct {
+    const char *name;
+    bool reduces;
+    bool gathers;  /* the output holds what each rank sent, in rank order */
+    bool scatters; /* the input holds a share for each rank */
+    bool is_uneven;
+} call_kind;
+
+extern const call_kind call_kinds[ALL_KINDS];
+
+/* In the order in which they lie in memory. Tensor t has OUTPUT + 2 * t and INPUT + 2 * t. */
 typedef enum {
     OUTPUT,
     INPUT,
-    RESIDUAL_IN,
+    RESIDUAL_IN = 2 * ONEHOP_MAX_TENSORS,
     RESIDUAL_OUT,
     WEIGHT,
     OUTPUT_FP8,
@@ -42,11 +70,12 @@ typedef struct {
 typedef struct {
     size_t offset, bytes; /* within the call's memory */
     bool present, aliased;
+    size_t room; /* the most bytes that it has on any rank */
 } buffer;
 
 typedef struct {
     collective kind;
-    size_t count; /* as the library takes it; rows for RMSNorm */
+    size_t count; /* as the library takes it; the largest of uneven counts; rows for RMSNorm */
     onehop_dtype dtype;
     onehop_op op;
     value_kind values;
@@ -56,12 +85,28 @@ typedef struct {
     int delay_ms; /* this rank sleeps before it makes the call */
     size_t first; /* the index in the inputs' sequence of the first element */
 
+    unsigned root;        /* modulo the world size */
+    unsigned spread;      /* picks uneven counts from 0 to `count`, unless they are given: */
+    const size_t *counts; /* one for each rank, or NULL */
+    int tensors;          /* for ALL_GATHER_MANY, with the elements in a row of each: */
+    unsigned short widths[ONEHOP_MAX_TENSORS];
+    int parts; /* on each rank, for PARTIALS; for RMSNORM, or 0 */
+    onehop_dtype parts_dtype;
+
     /* Set by call_place and calls_fill. */
     char *memory;
     size_t footprint;
     buffer buffers[BUFFER_COUNT];
     uint64_t seed;
 } call;
+
+/* Completes a call of any kind, so that one loop can run them all. `variant` picks the root, the
+ * counts, the tensors and the parts. What the kind does not take (a type, an operation, in place)
+ * is replaced, and a gather of several tensors has about `count` elements in all. */
+call call_varied(call one, uint64_t variant);
+/* Changes the values and the operation to ones that NCCL, which rounds at every hop in an order of
+ * its own, must get exactly right. */
+call call_exact_in_any_order(call one);
 
 /* Collective: calls_place, calls_fill, calls_submit and calls_check. The calls go back to back. */
 void calls_run(rank *self, call *calls, int count);
@@ -82,6 +127,10 @@ void call_fill(const rank *self, const call *one);
 onehop_status call_start(const rank *self, const call *one);
 /* NULL for a buffer that the call lacks. */
 void *call_buffer(const call *one, buffer_role role);
+/* A rank's share: elements, or rows of several tensors. */
+size_t call_count_of(const rank *self, const call *one, int number);
+/* The bytes in the largest share, as they cross the link. */
+size_t call_bytes(const call *one);
 onehop_rmsnorm call_rmsnorm(const call *one);
 /* A copy of a buffer, for the caller to free. */
 void *call_read(const rank *self, const call *one, buffer_role role);
@@ -92,7 +141,8 @@ void call_check_untouched(const rank *self, const call *one);
 
 /* "all-reduce of 17 bf16, sum, in place", valid until this thread's next use. */
 const char *call_describe(const call *one);
-/* The library's words for the path that the call takes, valid likewise. */
+/* The path that the call takes, and the library's words for it, which are valid likewise. */
+onehop_path call_route(const rank *self, const call *one);
 const char *call_path(const rank *self, const call *one);
 
 #endif

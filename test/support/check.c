@@ -1,20 +1,33 @@
 /* The verdict on a call's memory. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "test/support/device.h"
 #include "test/support/image.h"
 
-static const char *const role_names[BUFFER_COUNT] = {
-    "output", "input", "residual_in", "residual_out", "weight", "output_fp8", "fp8_scale",
-};
+/* Valid until this thread's next use. */
+static const char *role_name(buffer_role role)
+{
+    static const char *const names[BUFFER_COUNT] = {
+        "output",     "input",     [RESIDUAL_IN] = "residual_in", "residual_out", "weight",
+        "output_fp8", "fp8_scale",
+    };
+    static _Thread_local char text[32];
+
+    if (names[role])
+        return names[role];
+    snprintf(text, sizeof text, "tensor %d's %s", (int)role / 2, names[role % 2]);
+    return text;
+}
 
 void fail_element(const rank *self, const call *one, buffer_role role, size_t element,
                   uint64_t expected, uint64_t actual)
 {
     rank_fail(self, "%s (%s): %s[%zu] should be 0x%" PRIx64 ", and is 0x%" PRIx64,
-              call_describe(one), self->comm ? call_path(self, one) : "destroyed", role_names[role],
+              call_describe(one), self->comm ? call_path(self, one) : "destroyed", role_name(role),
               element, expected, actual);
 }
 
@@ -34,7 +47,7 @@ void *call_read(const rank *self, const call *one, buffer_role role)
 
 static void check_span(const rank *self, const call *one, const span *part, const char *image)
 {
-    size_t width = number_types[one->dtype].bytes;
+    size_t width = number_types[part->dtype].bytes;
     const char *actual = image + one->buffers[part->role].offset + part->start * width;
     char period[VALUES_PERIOD * sizeof(uint64_t)];
 
@@ -44,35 +57,39 @@ static void check_span(const rank *self, const call *one, const span *part, cons
         if (memcmp(period, actual + done * width, count * width) == 0)
             continue;
         for (size_t i = 0; i < count; i++) {
-            uint64_t expected = number_load(one->dtype, period, i);
-            uint64_t found = number_load(one->dtype, actual, done + i);
+            uint64_t expected = number_load(part->dtype, period, i);
+            uint64_t found = number_load(part->dtype, actual, done + i);
             /* Only a reduction may change which NaN it is. */
-            if (part->rank_number == REDUCED ? !number_same(one->dtype, expected, found)
+            if (part->rank_number == REDUCED ? !number_same(part->dtype, expected, found)
                                              : expected != found)
                 fail_element(self, one, part->role, part->start + done + i, expected, found);
         }
     }
 }
 
-static void check_plain_output(const rank *self, const call *one, const char *image)
+static void check_output(const rank *self, const call *one, int tensor, const char *image)
 {
-    span part = input_span(self, one, INPUT);
+    const call_kind *kind = &call_kinds[one->kind];
+    const size_t row = row_elements(one, tensor);
+    span part = input_span(self, one, INPUT + 2 * tensor, 0);
 
-    part.role = OUTPUT;
-    part.count = one->count;
-    if (one->kind == ALL_GATHER) {
-        for (part.rank_number = 0; part.rank_number < self->world_size; part.rank_number++) {
-            part.start = part.rank_number * one->count;
-            check_span(self, one, &part, image);
-        }
+    part.role = OUTPUT + 2 * tensor;
+    part.dtype = one->dtype;
+    part.first += kind->scatters ? share_start(self, one, self->number) : 0;
+    if (!kind->gathers) {
+        part.count = call_count_of(self, one, self->number);
+        part.rank_number = kind->reduces ? REDUCED : root_of(self, one);
+        check_span(self, one, &part, image);
         return;
     }
-    part.rank_number = REDUCED;
-    part.first += one->kind == REDUCE_SCATTER ? self->number * one->count : 0;
-    check_span(self, one, &part, image);
+    for (part.rank_number = 0; part.rank_number < self->world_size; part.rank_number++) {
+        part.count = call_count_of(self, one, part.rank_number) * row;
+        check_span(self, one, &part, image);
+        part.start += part.count;
+    }
 }
 
-static bool overwritten(const call *one, buffer_role role)
+static bool is_overwritten(const call *one, buffer_role role)
 {
     placement over = role == INPUT ? OVER_INPUT : OVER_RESIDUAL;
 
@@ -83,18 +100,19 @@ static bool overwritten(const call *one, buffer_role role)
 
 static void check_input(const rank *self, const call *one, buffer_role role, const char *image)
 {
-    span part = input_span(self, one, role);
-
-    if (one->buffers[role].present && !overwritten(one, role))
-        check_span(self, one, &part, image);
-    if (one->kind != REDUCE_SCATTER || !one->in_place || role != INPUT)
+    for (int part = 0; !is_overwritten(one, role) && part < parts_in(one, role); part++) {
+        const span input = input_span(self, one, role, part);
+        check_span(self, one, &input, image);
+    }
+    if (!one->in_place || !call_kinds[one->kind].scatters)
         return;
-    part.count = one->count;
-    for (int shard = 0; shard < self->world_size; shard++) {
-        part.start = shard * one->count;
-        part.first = one->first + part.start;
-        if (shard != self->number)
-            check_span(self, one, &part, image);
+    span share = input_span(self, one, role, 0);
+    for (int number = 0; number < self->world_size; number++) {
+        share.count = call_count_of(self, one, number);
+        if (number != self->number)
+            check_span(self, one, &share, image);
+        share.start += share.count;
+        share.first += share.count;
     }
 }
 
@@ -105,14 +123,14 @@ static void check_gap(const rank *self, const call *one, const char *image, size
         if ((unsigned char)image[at] != guard_byte(self, at))
             rank_fail(self, "%s: the guard byte at %+td from %s, of %zu bytes, became 0x%02x",
                       call_describe(one), (ptrdiff_t)(at - one->buffers[neighbour].offset),
-                      role_names[neighbour], one->buffers[neighbour].bytes,
+                      role_name(neighbour), one->buffers[neighbour].bytes,
                       (unsigned char)image[at]);
 }
 
 static void check_guards(const rank *self, const call *one, const char *image)
 {
     size_t end = 0;
-    buffer_role previous = BUFFER_COUNT;
+    buffer_role previous = OUTPUT;
 
     for (buffer_role role = 0; role < BUFFER_COUNT; role++) {
         const buffer *own = &one->buffers[role];
@@ -134,11 +152,11 @@ static void check_call(const rank *self, const call *one)
 
     if (one->kind == RMSNORM)
         check_rmsnorm_outputs(self, one, image);
-    else
-        check_plain_output(self, one, image);
-    check_input(self, one, INPUT, image);
-    check_input(self, one, RESIDUAL_IN, image);
-    check_input(self, one, WEIGHT, image);
+    for (int tensor = 0; one->kind != RMSNORM && tensor < tensor_count(one); tensor++)
+        check_output(self, one, tensor, image);
+    for (buffer_role role = 0; role < BUFFER_COUNT; role++)
+        if (is_input(one, role))
+            check_input(self, one, role, image);
     check_guards(self, one, image);
     free(copy);
 }
@@ -161,7 +179,8 @@ void call_check_failed(const rank *self, const call *one)
     for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++) {
         const buffer *output = &one->buffers[outputs[i]];
         onehop_dtype dtype = outputs[i] == OUTPUT_FP8 ? one->norm.fp8_dtype : one->dtype;
-        if (!output->present || !number_types[dtype].mantissa_bits)
+        /* The library sees several tensors as bytes. */
+        if (!output->present || !number_types[dtype].mantissa_bits || one->kind == ALL_GATHER_MANY)
             continue;
         for (size_t at = 0; at < output->bytes / number_types[dtype].bytes; at++) {
             uint64_t found = number_load(dtype, image + output->offset, at);

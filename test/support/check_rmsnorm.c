@@ -54,15 +54,15 @@ static void check_normalised(const rank *self, const call *one, const char *imag
 /* The sums with the residual added, which repeat as the inputs do. */
 static uint64_t *residual_period(const rank *self, const call *one)
 {
-    span input = input_span(self, one, INPUT);
-    span residual = input_span(self, one, RESIDUAL_IN);
+    span input = input_span(self, one, INPUT, 0);
+    span residual = input_span(self, one, RESIDUAL_IN, 0);
     uint64_t *period = calloc(VALUES_PERIOD, sizeof *period);
 
     CHECK(self, period);
     for (size_t i = 0; i < input.count && i < VALUES_PERIOD; i++) {
         const uint64_t terms[] = {
-            value_reduced(&input.source, ONEHOP_SUM, input.first + i),
-            value_at(&residual.source, residual.rank_number, residual.first + i),
+            value_reduced(&input.source, ONEHOP_SUM, one->dtype, input.first + i),
+            span_element(one, &residual, i),
         };
         period[i] = number_reduce(one->dtype, ONEHOP_SUM, terms, one->norm.no_residual_in ? 1 : 2);
     }
@@ -73,7 +73,7 @@ static void check_row(const rank *self, const call *one, const char *image, size
                       const uint64_t *period)
 {
     size_t hidden_size = one->norm.hidden_size;
-    span weights = input_span(self, one, WEIGHT);
+    span weights = input_span(self, one, WEIGHT, 0);
     double squares = 0;
 
     for (size_t at = start; at < start + hidden_size; at++) {
@@ -87,8 +87,7 @@ static void check_row(const rank *self, const call *one, const char *image, size
     double root = sqrt(squares / (double)hidden_size + one->norm.epsilon);
     for (size_t column = 0; column < hidden_size; column++) {
         double value = number_value(one->dtype, period[(start + column) % VALUES_PERIOD]);
-        double weight =
-            number_value(one->dtype, value_at(&weights.source, weights.rank_number, column));
+        double weight = number_value(one->dtype, span_element(one, &weights, column));
         check_normalised(self, one, image, start + column,
                          value / root * (weight + one->norm.weight_bias));
     }

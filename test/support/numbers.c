@@ -143,18 +143,33 @@ static double fold(onehop_op op, bool wide, double a, double b)
     return wide ? a + b : (float)a + (float)b;
 }
 
-uint64_t number_reduce(onehop_dtype dtype, onehop_op op, const uint64_t *operands, int count)
+static double pairwise(onehop_dtype dtype, onehop_op op, const uint64_t *operands, int count)
+{
+    int left = 1;
+
+    if (count == 1)
+        return number_value(dtype, operands[0]);
+    while (2 * left < count)
+        left *= 2;
+    return fold(op, dtype == ONEHOP_F64, pairwise(dtype, op, operands, left),
+                pairwise(dtype, op, operands + left, count - left));
+}
+
+uint64_t number_reduce_to(onehop_dtype result_dtype, onehop_dtype dtype, onehop_op op,
+                          const uint64_t *operands, int count)
 {
     if (!number_types[dtype].mantissa_bits)
         return reduce_integers(dtype, op, operands, count);
 
-    bool wide = dtype == ONEHOP_F64;
-    double result = number_value(dtype, operands[0]);
-    for (int i = 1; i < count; i++)
-        result = fold(op, wide, result, number_value(dtype, operands[i]));
+    double result = pairwise(dtype, op, operands, count);
     if (op == ONEHOP_AVG)
-        result = wide ? result / count : (float)result / (float)count;
-    return number_round(dtype, result);
+        result = dtype == ONEHOP_F64 ? result / count : (float)result / (float)count;
+    return number_round(result_dtype, result);
+}
+
+uint64_t number_reduce(onehop_dtype dtype, onehop_op op, const uint64_t *operands, int count)
+{
+    return number_reduce_to(dtype, dtype, op, operands, count);
 }
 
 uint64_t number_load(onehop_dtype dtype, const void *array, size_t index)

@@ -35,6 +35,9 @@ uint64_t number_distance(onehop_dtype dtype, uint64_t a, uint64_t b);
 
 /* The defined result for one element of each of `count` ranks. */
 uint64_t number_reduce(onehop_dtype dtype, onehop_op op, const uint64_t *operands, int count);
+/* The same for partial sums, whose result may have another type. */
+uint64_t number_reduce_to(onehop_dtype result_dtype, onehop_dtype dtype, onehop_op op,
+                          const uint64_t *operands, int count);
 
 /* Element `index` of an array at any alignment. */
 uint64_t number_load(onehop_dtype dtype, const void *array, size_t index);

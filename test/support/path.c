@@ -1,20 +1,35 @@
-/* The harness's only look behind the public header, which does not name RMSNorm's path or the
- * means. */
+/* The harness's only look behind the public header, which gives neither a fusion's path nor the
+ * words for a path. */
 #include "core/comm.h"
 #include "test/support/call.h"
 
+static oh_shape shape_of(const call *one)
+{
+    if (one->kind == ALL_GATHER_MANY)
+        return (oh_shape){call_bytes(one), OH_ALL_GATHER_V, ONEHOP_U8};
+    return (oh_shape){one->count,
+                      one->kind < UNFUSED_KINDS ? (oh_collective)one->kind : OH_ALL_REDUCE,
+                      one->dtype,
+                      call_kinds[one->kind].reduces ? one->op : ONEHOP_SUM,
+                      .hidden_size = one->kind == RMSNORM ? one->norm.hidden_size : 0,
+                      .parts = one->parts,
+                      .parts_dtype = one->parts_dtype};
+}
+
+onehop_path call_route(const rank *self, const call *one)
+{
+    const oh_shape shape = shape_of(one);
+
+    return oh_route(&self->comm->world.routes, &shape);
+}
+
 const char *call_path(const rank *self, const call *one)
 {
-    static const oh_collective collectives[] = {OH_ALL_REDUCE, OH_ALL_GATHER, OH_REDUCE_SCATTER,
-                                                OH_ALL_REDUCE};
     static _Thread_local char text[OH_PATH_BYTES];
-    bool has_op = one->kind == ALL_REDUCE || one->kind == REDUCE_SCATTER;
-    const oh_shape shape = {one->count, collectives[one->kind], one->dtype,
-                            has_op ? one->op : ONEHOP_SUM,
-                            .hidden_size = one->kind == RMSNORM ? one->norm.hidden_size : 0};
-    onehop_path path = oh_route(&self->comm->world.routes, &shape);
+    const oh_shape shape = shape_of(one);
+    const onehop_path path = call_route(self, one);
 
-    if (path > ONEHOP_PATH_TWO_SHOT)
+    if (!oh_is_ours(path))
         return oh_path_name(path);
     self->comm->transport->path(self->comm->state, &shape, text);
     return text;

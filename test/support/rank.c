@@ -8,23 +8,23 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "test/support/board.h"
 #include "test/support/device.h"
+#include "test/support/team_state.h"
 #include "test/support/values.h"
 
 #define DEFAULT_TIMEOUT_MS 60000
 
-static seat *seat_of(const rank *self)
+static rank_state *state_of(const rank *self)
 {
-    return &self->board->seats[self->number];
+    return &self->shared->ranks[self->number];
 }
 
 /* The parent ends the process, once it has read the message. */
-static _Noreturn void end_run(const rank *self, seat_state state)
+static _Noreturn void end_run(const rank *self, rank_phase phase)
 {
     fflush(NULL);
-    seat_of(self)->state = state;
-    sem_post(&self->board->news);
+    state_of(self)->phase = phase;
+    sem_post(&self->shared->changed);
     for (;;)
         pause();
 }
@@ -34,15 +34,15 @@ void rank_fail(const rank *self, const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(seat_of(self)->message, sizeof seat_of(self)->message, format, arguments);
+    vsnprintf(state_of(self)->message, sizeof state_of(self)->message, format, arguments);
     va_end(arguments);
-    end_run(self, SEAT_FAILED);
+    end_run(self, RANK_FAILED);
 }
 
 void rank_skip(const rank *self, const char *reason)
 {
-    snprintf(seat_of(self)->message, sizeof seat_of(self)->message, "%s", reason);
-    end_run(self, SEAT_SKIPPED);
+    snprintf(state_of(self)->message, sizeof state_of(self)->message, "%s", reason);
+    end_run(self, RANK_SKIPPED);
 }
 
 void rank_check_status(const rank *self, const char *file, int line, onehop_status actual,
@@ -60,15 +60,15 @@ void rank_check_status(const rank *self, const char *file, int line, onehop_stat
 
 void rank_meet(const rank *self)
 {
-    pthread_barrier_wait(&self->board->barrier);
+    pthread_barrier_wait(&self->shared->barrier);
 }
 
 uint64_t rank_share(const rank *self, int from, uint64_t value)
 {
     if (self->number == from)
-        self->board->shared_value = value;
+        self->shared->shared_value = value;
     rank_meet(self);
-    value = self->board->shared_value;
+    value = self->shared->shared_value;
     rank_meet(self);
     return value;
 }
@@ -83,17 +83,17 @@ void rank_setenv(const rank *self, const char *name, const char *value)
 
 uint64_t rank_next_seed(const rank *self)
 {
-    return scramble(scramble(self->board->spec.seed) + seat_of(self)->seeds++);
+    return scramble(scramble(self->shared->spec.seed) + state_of(self)->seeds++);
 }
 
 static const char *fresh_address(const rank *self)
 {
     static _Thread_local char name[ONEHOP_ADDRESS_BYTES];
-    board *shared = self->board;
+    team_state *shared = self->shared;
 
     if (shared->spec.hosts <= 1) {
         snprintf(name, sizeof name, "test-%" PRIx64 "-%" PRIu64, shared->identity,
-                 seat_of(self)->addresses++);
+                 state_of(self)->addresses++);
         return name;
     }
     rank_meet(self);
@@ -105,7 +105,7 @@ static const char *fresh_address(const rank *self)
 
 onehop_config rank_config(rank *self)
 {
-    const world_spec *spec = &self->board->spec;
+    const world_spec *spec = &self->shared->spec;
     onehop_config config = ONEHOP_CONFIG_INIT;
 
     device_open(self, spec->hosts > 1 ? self->number % (spec->ranks / spec->hosts) : self->number);
@@ -127,9 +127,9 @@ static onehop_status create_from_one_thread(rank *self, const onehop_config *con
     for (int number = 0; number < self->world_size; number++)
         devices[number] = (int)rank_share(self, number, config->device);
     if (self->number == 0)
-        status = onehop_comm_create_all(config, self->world_size, devices, self->board->comms);
+        status = onehop_comm_create_all(config, self->world_size, devices, self->shared->comms);
     status = (onehop_status)rank_share(self, 0, status);
-    self->comm = status ? NULL : self->board->comms[self->number];
+    self->comm = status ? NULL : self->shared->comms[self->number];
     return status;
 }
 
@@ -177,7 +177,7 @@ rank rank_twin(const rank *self, bool cuda)
     bool needs_own_thread = !cuda && self->layout == LAYOUT_ONE_THREAD;
 
     return (rank){self->number, self->world_size, cuda,
-                  needs_own_thread ? LAYOUT_THREADS : self->layout, .board = self->board};
+                  needs_own_thread ? LAYOUT_THREADS : self->layout, .shared = self->shared};
 }
 
 void rank_drive(rank *self, rank_action *action, void *argument)
@@ -186,14 +186,14 @@ void rank_drive(rank *self, rank_action *action, void *argument)
         action(self, argument);
         return;
     }
-    seat_of(self)->driven.self = self;
-    seat_of(self)->driven.argument = argument;
+    state_of(self)->driven.self = self;
+    state_of(self)->driven.argument = argument;
     rank_meet(self);
     if (self->number == 0) {
         CHECK_OK(self, onehop_group_start());
-        for (seat *place = self->board->seats; place < self->board->seats + self->world_size;
-             place++)
-            action(place->driven.self, place->driven.argument);
+        for (rank_state *each = self->shared->ranks; each < self->shared->ranks + self->world_size;
+             each++)
+            action(each->driven.self, each->driven.argument);
         CHECK_OK(self, onehop_group_end());
     }
     rank_meet(self);
@@ -201,7 +201,7 @@ void rank_drive(rank *self, rank_action *action, void *argument)
 
 pid_t rank_process(const rank *self, int peer)
 {
-    pid_t process = self->board->seats[peer].process;
+    pid_t process = self->shared->ranks[peer].process;
 
     CHECK(self, self->layout == LAYOUT_PROCESSES && process > 0);
     return process;
@@ -209,8 +209,8 @@ pid_t rank_process(const rank *self, int peer)
 
 void rank_kill(const rank *self, int peer)
 {
-    self->board->seats[peer].doomed = true;
-    self->board->killed_at_ns = oh_now_ns();
+    self->shared->ranks[peer].was_killed = true;
+    self->shared->killed_at_ns = oh_now_ns();
     CHECK(self, kill(rank_process(self, peer), SIGKILL) == 0);
 }
 

@@ -41,7 +41,7 @@ typedef struct {
     char *arena;
     size_t arena_bytes;
 
-    struct board *board;
+    struct team_state *shared;
 } rank;
 
 /* End the run on all ranks. The message is printed after "rank 3: ". */
@@ -79,7 +79,7 @@ void rank_connect(rank *self);
 void rank_disconnect(rank *self);
 onehop_info rank_info(const rank *self);
 
-/* A second face of this rank, with a communicator, stream and memory of its own once connected.
+/* This rank again, with a communicator, stream and memory of its own once connected.
  * End it with rank_disconnect and device_close. */
 rank rank_twin(const rank *self, bool cuda);
 

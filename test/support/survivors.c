@@ -3,18 +3,18 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "test/support/board.h"
+#include "test/support/team_state.h"
 
 #define PROMPT_MS 1000
 
 void check_death_was_prompt(const rank *self)
 {
-    double ms = (double)(oh_now_ns() - self->board->killed_at_ns) / 1e6;
+    double ms = (double)(oh_now_ns() - self->shared->killed_at_ns) / 1e6;
 
     printf("rank %d heard of the death after %.1f ms\n", self->number, ms);
     fflush(stdout);
     if (ms >= PROMPT_MS)
-        self->board->was_late = true;
+        self->shared->was_late = true;
 }
 
 void go_on_without(rank *self, int victim, onehop_config config, call one)

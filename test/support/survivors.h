@@ -8,7 +8,7 @@
  * under a second. A busy machine can hold up any one try, so the team makes a few. */
 void check_death_was_prompt(const rank *self);
 
-/* Destroys self->comm. The survivors then close ranks at the address of `config`, which was made
+/* Destroys self->comm. The survivors then join again at the address of `config`, which was made
  * before the death, and make the call, which was placed before it. They end with no communicator.
  */
 void go_on_without(rank *self, int victim, onehop_config config, call one);

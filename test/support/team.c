@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "test/support/board.h"
 #include "test/support/device.h"
+#include "test/support/team_state.h"
 
 #define DEFAULT_DEADLINE_S 300
 #define TRIES_TO_BE_IN_TIME 5
@@ -21,8 +21,8 @@
 static void *serve(void *argument)
 {
     rank *self = argument;
-    board *shared = self->board;
-    seat *mine = &shared->seats[self->number];
+    team_state *shared = self->shared;
+    rank_state *mine = &shared->ranks[self->number];
 
     for (;;) {
         while (sem_wait(&mine->start))
@@ -30,8 +30,8 @@ static void *serve(void *argument)
         if (!shared->body)
             break;
         shared->body(self, shared->argument);
-        mine->state = SEAT_IDLE;
-        sem_post(&shared->news);
+        mine->phase = RANK_IDLE;
+        sem_post(&shared->changed);
     }
     rank_disconnect(self);
     device_close(self);
@@ -57,7 +57,7 @@ static void prepare_process(const world_spec *spec, int first)
     }
 }
 
-static _Noreturn void host_ranks(board *shared, int first, int count)
+static _Noreturn void host_ranks(team_state *shared, int first, int count)
 {
     const world_spec *spec = &shared->spec;
     rank ranks[ONEHOP_MAX_RANKS] = {0};
@@ -65,7 +65,7 @@ static _Noreturn void host_ranks(board *shared, int first, int count)
 
     prepare_process(spec, first);
     for (int i = 0; i < count; i++) {
-        ranks[i] = (rank){first + i, spec->ranks, spec->cuda, spec->layout, .board = shared};
+        ranks[i] = (rank){first + i, spec->ranks, spec->cuda, spec->layout, .shared = shared};
         if (i > 0)
             CHECK(&ranks[i], pthread_create(&threads[i], NULL, serve, &ranks[i]) == 0);
     }
@@ -77,36 +77,36 @@ static _Noreturn void host_ranks(board *shared, int first, int count)
 
 /* In the test's process */
 
-static board *make_board(const world_spec *spec)
+static team_state *make_team_state(const world_spec *spec)
 {
-    board *shared =
+    team_state *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pthread_barrierattr_t between_processes;
 
     assert_ptr_not_equal(shared, MAP_FAILED);
     shared->spec = *spec;
     assert_int_equal(getrandom(&shared->identity, sizeof(uint64_t), 0), sizeof(uint64_t));
-    sem_init(&shared->news, true, 0);
+    sem_init(&shared->changed, true, 0);
     pthread_barrierattr_init(&between_processes);
     pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&shared->barrier, &between_processes, spec->ranks);
     for (int number = 0; number < spec->ranks; number++)
-        sem_init(&shared->seats[number].start, true, 0);
+        sem_init(&shared->ranks[number].start, true, 0);
     return shared;
 }
 
 static void tear_down(team *ranks)
 {
-    seat *seats = ranks->board->seats;
+    const rank_state *states = ranks->shared->ranks;
 
     for (int number = 0; number < ONEHOP_MAX_RANKS; number++)
-        if (seats[number].process > 0)
-            kill(seats[number].process, SIGKILL);
+        if (states[number].process > 0)
+            kill(states[number].process, SIGKILL);
     for (int number = 0; number < ONEHOP_MAX_RANKS; number++)
-        if (seats[number].process > 0)
-            waitpid(seats[number].process, NULL, 0);
-    munmap(ranks->board, sizeof *ranks->board);
-    ranks->board = NULL;
+        if (states[number].process > 0)
+            waitpid(states[number].process, NULL, 0);
+    munmap(ranks->shared, sizeof *ranks->shared);
+    ranks->shared = NULL;
 }
 
 static void start(team *ranks)
@@ -114,103 +114,103 @@ static void start(team *ranks)
     const world_spec *spec = &ranks->spec;
     int per_process = spec->layout == LAYOUT_PROCESSES ? 1 : spec->ranks;
 
-    ranks->board = make_board(spec);
+    ranks->shared = make_team_state(spec);
     fflush(NULL);
     for (int first = 0; first < spec->ranks; first += per_process) {
         pid_t process = fork();
         if (process == 0)
-            host_ranks(ranks->board, first, per_process);
+            host_ranks(ranks->shared, first, per_process);
         if (process < 0) {
             tear_down(ranks);
             fail_msg("no process could be started for rank %d", first);
             return;
         }
-        ranks->board->seats[first].process = process;
+        ranks->shared->ranks[first].process = process;
     }
 }
 
-/* Turns the end of a seat's process into the seat's state. */
-static void reap(seat *place, bool exit_expected)
+/* Turns the end of a rank's process into its phase. */
+static void reap(rank_state *each, bool exit_expected)
 {
     int status;
 
-    if (!place->process || waitpid(place->process, &status, WNOHANG) <= 0)
+    if (!each->process || waitpid(each->process, &status, WNOHANG) <= 0)
         return;
-    place->process = 0;
-    if (place->state == SEAT_FAILED || place->state == SEAT_SKIPPED)
+    each->process = 0;
+    if (each->phase == RANK_FAILED || each->phase == RANK_SKIPPED)
         return;
-    if (place->doomed || (exit_expected && status == 0)) {
-        place->state = SEAT_IDLE;
+    if (each->was_killed || (exit_expected && status == 0)) {
+        each->phase = RANK_IDLE;
         return;
     }
-    snprintf(place->message, sizeof place->message, "its process ended with %s %d",
+    snprintf(each->message, sizeof each->message, "its process ended with %s %d",
              WIFSIGNALED(status) ? "signal" : "exit status",
              WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
-    place->state = SEAT_FAILED;
+    each->phase = RANK_FAILED;
 }
 
-/* The gravest state among the first `count` seats; SEAT_RUNNING if the deadline passed. */
-static seat_state await_seats(board *shared, int count)
+/* The worst phase among the first `count` ranks; RANK_RUNNING if the deadline passed. */
+static rank_phase await_ranks(team_state *shared, int count)
 {
     time_t end = time(NULL) + (shared->spec.deadline_s ?: DEFAULT_DEADLINE_S);
 
     for (;;) {
-        seat_state gravest = SEAT_IDLE;
+        rank_phase worst = RANK_IDLE;
         for (int number = 0; number < count; number++) {
-            reap(&shared->seats[number], !shared->body);
-            seat_state state = shared->seats[number].state;
-            gravest = state > gravest ? state : gravest;
+            reap(&shared->ranks[number], !shared->body);
+            rank_phase phase = shared->ranks[number].phase;
+            worst = phase > worst ? phase : worst;
         }
-        if (gravest != SEAT_RUNNING || time(NULL) > end)
-            return gravest;
+        if (worst != RANK_RUNNING || time(NULL) > end)
+            return worst;
 
-        /* An exit posts no news. */
+        /* An exit posts nothing. */
         struct timespec soon;
         clock_gettime(CLOCK_REALTIME, &soon);
         soon.tv_nsec += 10000000;
         soon.tv_sec += soon.tv_nsec / 1000000000;
         soon.tv_nsec %= 1000000000;
-        sem_timedwait(&shared->news, &soon);
+        sem_timedwait(&shared->changed, &soon);
     }
 }
 
-static void report(const board *shared, seat_state outcome)
+static void report(const team_state *shared, rank_phase outcome)
 {
     for (int number = 0; number < shared->spec.ranks; number++) {
-        const seat *place = &shared->seats[number];
-        if (outcome == SEAT_RUNNING && place->state == SEAT_RUNNING)
+        const rank_state *each = &shared->ranks[number];
+        if (outcome == RANK_RUNNING && each->phase == RANK_RUNNING)
             print_error("rank %d: still running at the deadline\n", number);
-        else if (place->state == SEAT_FAILED)
-            print_error("rank %d: %s\n", number, place->message);
-        else if (place->state == SEAT_SKIPPED)
-            print_message("rank %d: skipped: %s\n", number, place->message);
+        else if (each->phase == RANK_FAILED)
+            print_error("rank %d: %s\n", number, each->message);
+        else if (each->phase == RANK_SKIPPED)
+            print_message("rank %d: skipped: %s\n", number, each->message);
     }
 }
 
 /* Whether the ranks were in time. */
 static bool dispatch(team *ranks, rank_body *body)
 {
-    board *shared = ranks->board;
+    team_state *shared = ranks->shared;
     int count = shared->spec.ranks;
     bool intact = body;
 
     shared->body = body;
     for (int number = 0; number < count; number++) {
-        shared->seats[number].state = SEAT_RUNNING;
-        sem_post(&shared->seats[number].start);
+        shared->ranks[number].phase = RANK_RUNNING;
+        sem_post(&shared->ranks[number].start);
     }
-    /* Threads exit as one process, which the first seat stands for. */
+    /* Threads exit as one process, which the first rank stands for. */
     bool one_exit = !body && shared->spec.layout != LAYOUT_PROCESSES;
-    seat_state outcome = await_seats(shared, one_exit ? 1 : count);
+    rank_phase outcome = await_ranks(shared, one_exit ? 1 : count);
     bool was_late = atomic_exchange(&shared->was_late, false);
     report(shared, outcome);
     for (int number = 0; number < count; number++)
-        intact = intact && !shared->seats[number].doomed;
-    if (outcome != SEAT_IDLE || !intact)
+        intact = intact && !shared->ranks[number].was_killed;
+    if (outcome != RANK_IDLE || !intact)
         tear_down(ranks);
-    if (outcome == SEAT_SKIPPED)
+    if (outcome == RANK_SKIPPED)
         skip();
-    if (outcome != SEAT_IDLE)
+    if (outcome != RANK_IDLE)
         fail();
     return !was_late;
 }
@@ -219,12 +219,12 @@ void team_run(team *ranks, rank_body *body, const void *argument, size_t bytes)
 {
     assert_in_range(bytes, 0, TEAM_ARGUMENT_BYTES);
     for (int tries = 0; tries < TRIES_TO_BE_IN_TIME; tries++) {
-        if (!ranks->board)
+        if (!ranks->shared)
             start(ranks);
-        if (!ranks->board)
+        if (!ranks->shared)
             return;
         if (bytes)
-            memcpy(ranks->board->argument, argument, bytes);
+            memcpy(ranks->shared->argument, argument, bytes);
         if (dispatch(ranks, body))
             return;
     }
@@ -233,7 +233,7 @@ void team_run(team *ranks, rank_body *body, const void *argument, size_t bytes)
 
 void team_stop(team *ranks)
 {
-    if (ranks->board)
+    if (ranks->shared)
         dispatch(ranks, NULL);
 }
 

@@ -18,8 +18,8 @@
 #define TEAM_ARGUMENT_BYTES 1024
 
 typedef struct {
-    world_spec spec;     /* read when the ranks start */
-    struct board *board; /* NULL while they are down */
+    world_spec spec;           /* read when the ranks start */
+    struct team_state *shared; /* NULL while they are down */
 } team;
 
 typedef void rank_body(rank *self, const void *argument);

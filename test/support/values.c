@@ -90,14 +90,20 @@ static uint64_t share_of_reserved(const value_source *source, int rank_number, s
     return rest;
 }
 
-static uint64_t cancelling(onehop_dtype dtype, int rank_number)
+/* The tiny ones are about the accumulator's last place in the huge ones, so a sum keeps only part
+ * of each that meets one of those before the other does. fp8 e4m3 has too short a range for this.
+ */
+static uint64_t cancelling(const value_source *source, int rank_number, uint64_t own,
+                           uint64_t common)
 {
-    double large = ldexp(1, number_types[dtype].mantissa_bits + 1);
-    const double wide[] = {large, 1, -large, 1};
+    const int positive = (int)(common % source->world_size);
+    const int negative = (int)((common >> 32) % source->world_size);
+    const double huge = 32768;
+    const double tiny = ldexp(huge, source->dtype == ONEHOP_F64 ? -53 : -24);
 
-    if (number_types[dtype].bytes >= 4)
-        return number_round(dtype, rank_number < 4 ? wide[rank_number] : 0);
-    return number_round(dtype, rank_number == 0 ? large : 1);
+    if (positive != negative && (rank_number == positive || rank_number == negative))
+        return number_round(source->dtype, rank_number == positive ? huge : -huge);
+    return number_round(source->dtype, tiny * ((double)(own % 1024) - 511.5) / 128);
 }
 
 static uint64_t unmasked(const value_source *source, int rank_number, size_t index)
@@ -119,7 +125,7 @@ static uint64_t unmasked(const value_source *source, int rank_number, size_t ind
     case VALUES_RESERVED_SUM:
         return share_of_reserved(source, rank_number, index);
     case VALUES_CANCELLING:
-        return cancelling(source->dtype, rank_number);
+        return cancelling(source, rank_number, own, common);
     default:
         if (source->kind == VALUES_RARE_NAN && index == 100 && rank_number == 0)
             return UINT64_MAX;
@@ -132,12 +138,13 @@ uint64_t value_at(const value_source *source, int rank_number, size_t index)
     return unmasked(source, rank_number, index % VALUES_PERIOD) & all_bits(source->dtype);
 }
 
-uint64_t value_reduced(const value_source *source, onehop_op op, size_t index)
+uint64_t value_reduced(const value_source *source, onehop_op op, onehop_dtype result_dtype,
+                       size_t index)
 {
-    uint64_t operands[ONEHOP_MAX_RANKS];
+    uint64_t operands[ONEHOP_MAX_RANKS * ONEHOP_MAX_PARTS];
 
     operands[0] = value_at(source, 0, index);
     for (int rank_number = 1; rank_number < source->world_size; rank_number++)
         operands[rank_number] = value_at(source, rank_number, index);
-    return number_reduce(source->dtype, op, operands, source->world_size);
+    return number_reduce_to(result_dtype, source->dtype, op, operands, source->world_size);
 }

@@ -16,7 +16,7 @@ typedef enum {
     VALUES_NANS,         /* every NaN of the 8- and 16-bit types, and all ones for integers */
     VALUES_RESERVED,     /* 32-bit words that onehop or another library reserves */
     VALUES_RESERVED_SUM, /* values whose sum over the ranks is such a word */
-    VALUES_CANCELLING,   /* fp32 2^24, 1, -2^24, 1, 0...; bf16 256, 1, 1...: order and width show */
+    VALUES_CANCELLING,   /* two huge floats that cancel, among tiny ones: the order shows */
     VALUES_SMALL,        /* floats that are -3 to 4, so that any order of adding gives the same */
     VALUES_RARE_NAN      /* ordinary, but for one NaN in each period */
 } value_kind;
@@ -31,6 +31,7 @@ typedef struct {
 uint64_t scramble(uint64_t x);
 
 uint64_t value_at(const value_source *source, int rank_number, size_t index);
-uint64_t value_reduced(const value_source *source, onehop_op op, size_t index);
+uint64_t value_reduced(const value_source *source, onehop_op op, onehop_dtype result_dtype,
+                       size_t index);
 
 #endif

@@ -1,6 +1,6 @@
 /* The memory that a team's parent and ranks share. Private to the harness. */
-#ifndef TEST_SUPPORT_BOARD_H
-#define TEST_SUPPORT_BOARD_H
+#ifndef TEST_SUPPORT_TEAM_STATE_H
+#define TEST_SUPPORT_TEAM_STATE_H
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -8,12 +8,12 @@
 
 #include "test/support/team.h"
 
-typedef enum { SEAT_IDLE, SEAT_RUNNING, SEAT_FAILED, SEAT_SKIPPED } seat_state;
+typedef enum { RANK_IDLE, RANK_RUNNING, RANK_FAILED, RANK_SKIPPED } rank_phase;
 
 typedef struct {
     sem_t start;
-    _Atomic seat_state state;
-    atomic_bool doomed;
+    _Atomic rank_phase phase;
+    atomic_bool was_killed;
     pid_t process; /* 0 once reaped, and for all but the first thread of a process */
     uint64_t seeds, addresses;
     char message[1024];
@@ -21,11 +21,11 @@ typedef struct {
         rank *self;
         void *argument;
     } driven;
-} seat;
+} rank_state;
 
-typedef struct board {
+typedef struct team_state {
     world_spec spec;
-    sem_t news;
+    sem_t changed;
     pthread_barrier_t barrier;
     rank_body *body; /* NULL: exit */
     _Alignas(max_align_t) char argument[TEAM_ARGUMENT_BYTES];
@@ -34,7 +34,7 @@ typedef struct board {
     atomic_bool was_late; /* the run is to be made again */
     char made_address[ONEHOP_ADDRESS_BYTES];
     onehop_comm *comms[ONEHOP_MAX_RANKS];
-    seat seats[ONEHOP_MAX_RANKS];
-} board;
+    rank_state ranks[ONEHOP_MAX_RANKS];
+} team_state;
 
 #endif

@@ -16,6 +16,25 @@ cudaError_t cudaFree(void *devPtr)
     FORWARD(cuMemFree(ADDRESS(devPtr)));
 }
 
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *devPtr)
+{
+    FORWARD(cuIpcGetMemHandle((CUipcMemHandle *)handle, ADDRESS(devPtr)));
+}
+
+cudaError_t cudaIpcOpenMemHandle(void **devPtr, cudaIpcMemHandle_t handle, unsigned int flags)
+{
+    union {
+        cudaIpcMemHandle_t runtime;
+        CUipcMemHandle driver;
+    } same = {handle};
+    FORWARD(cuIpcOpenMemHandle((CUdeviceptr *)devPtr, same.driver, flags));
+}
+
+cudaError_t cudaIpcCloseMemHandle(void *devPtr)
+{
+    FORWARD(cuIpcCloseMemHandle(ADDRESS(devPtr)));
+}
+
 cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned int flags)
 {
     FORWARD(cuMemHostAlloc(pHost, size, flags));

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <time.h>
 
+/* For measuring. Limits on waits use the clock of deadline.h. */
 static inline int64_t oh_now_ns(void)
 {
     struct timespec now;

@@ -1,20 +1,31 @@
-/* Moments on the monotonic clock, in nanoseconds, and waiting until one. */
+/* Deadlines, and waiting until one. They are moments of running time, in nanoseconds: a job that is
+ * stopped (by SIGSTOP, a debugger or a checkpoint) must not time out when it wakes. */
 #ifndef OH_BASE_DEADLINE_H
 #define OH_BASE_DEADLINE_H
 
-#include <errno.h>
 #include <poll.h>
-#include <unistd.h>
-
-#include "base/clock.h"
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
 
 #define OH_NEVER INT64_MAX
+
+/* A process cannot see that it was stopped, but only that nobody has read the clock for long. So a
+ * gap between two readings counts as 0.1 s at most, and whoever waits must read it more often. The
+ * waits below do. */
+int64_t oh_running_ns(void);
 
 /* A negative timeout is forever. */
 static inline int64_t oh_deadline(int64_t timeout_ms)
 {
-    return timeout_ms < 0 || timeout_ms > INT64_MAX / 2000000 ? OH_NEVER
-                                                              : oh_now_ns() + timeout_ms * 1000000;
+    return timeout_ms < 0 || timeout_ms > INT64_MAX / 2000000
+               ? OH_NEVER
+               : oh_running_ns() + timeout_ms * 1000000;
+}
+
+static inline bool oh_has_passed(int64_t deadline)
+{
+    return oh_running_ns() >= deadline;
 }
 
 static inline int64_t oh_earlier(int64_t left, int64_t right)
@@ -29,26 +40,12 @@ static inline struct timespec oh_timespec(int64_t nanoseconds)
 
 /* poll() that goes on after a signal, or while the kernel is short of memory. It looks once even if
  * the deadline has passed. */
-static inline int oh_poll(struct pollfd *watched, int count, int64_t deadline)
-{
-    for (int failures = 0;;) {
-        int64_t left = deadline - oh_now_ns();
-        struct timespec limit = oh_timespec(left > 0 ? left : 0);
-        int ready = ppoll(watched, count, deadline == OH_NEVER ? NULL : &limit, NULL);
-        if (ready >= 0 || (errno != EINTR && errno != ENOMEM))
-            return ready;
-        if (errno == ENOMEM && left <= 0 && failures++)
-            return ready;
-        if (errno == ENOMEM)
-            usleep(1000);
-    }
-}
+int oh_poll(struct pollfd *watched, int count, int64_t deadline);
+
+/* Like any wait for a condition, it may return early. */
+void oh_cond_wait(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline);
 
 /* Sleeps between attempts, longer each time. *pause_ns starts at 0. */
-static inline void oh_back_off(int64_t *pause_ns, int64_t deadline)
-{
-    *pause_ns = oh_earlier(*pause_ns + *pause_ns / 4 + 50000, 50000000);
-    oh_poll(NULL, 0, oh_earlier(oh_now_ns() + *pause_ns, deadline));
-}
+void oh_back_off(int64_t *pause_ns, int64_t deadline);
 
 #endif

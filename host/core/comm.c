@@ -123,8 +123,9 @@ static onehop_status open_comm(const onehop_config *config, onehop_comm *comm)
     world->wait_context = config->wait_context;
     snprintf(comm->name, sizeof comm->name, "%s", config->name ? config->name : "");
 
-    oh_join join = {world->rank,      world->world_size, config->address,
-                    &world->settings, transport->name,   world->settings.timeout_ms};
+    oh_join join = {world->rank,       world->world_size,   config->address,
+                    &world->settings,  transport->name,     world->settings.timeout_ms,
+                    config->wait_hook, config->wait_context};
     OH_TRY(resolve_timeout("join_timeout_ms", config->join_timeout_ms, &join.timeout_ms));
     OH_TRY(oh_team_join(&join, &world->team));
     comm->health = oh_team_health(world->team);

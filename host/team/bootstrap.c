@@ -15,7 +15,7 @@
 
 static void warn_if_slow(oh_bootstrap *boot, const char *awaited)
 {
-    if (oh_now_ns() < boot->warn_at)
+    if (oh_running_ns() < boot->warn_at)
         return;
     boot->warn_at = OH_NEVER;
     oh_log(OH_LOG_WARN, boot->info.rank, "still waiting for %s to join at %s%s", awaited,
@@ -187,7 +187,7 @@ static onehop_status wait_for_all(root_state *self, oh_listener *listener)
         if (is_complete(self))
             break;
         OH_TRY(hear_all(self));
-        if (oh_now_ns() >= oh_earlier(self->boot->deadline, self->linger_until))
+        if (oh_running_ns() >= oh_earlier(self->boot->deadline, self->linger_until))
             return oh_fail_late(self->boot);
     }
     return ONEHOP_OK;
@@ -394,7 +394,7 @@ static onehop_status finish(const oh_bootstrap *boot, oh_link *root, int root_ra
                             onehop_status status)
 {
     oh_outcome ours = report(boot, root, status);
-    int64_t deadline = with_patience(status ? oh_now_ns() : boot->deadline);
+    int64_t deadline = with_patience(status ? oh_running_ns() : boot->deadline);
     oh_message *message = await_outcome(root, deadline);
 
     return status && !message ? oh_outcome_status(&ours) : conclude(boot, root, root_rank, message);
@@ -530,7 +530,7 @@ static onehop_status keep_trying(oh_bootstrap *boot, oh_listener *listener)
         onehop_status status = attempt(boot, listener, &again);
         if (!again)
             return status;
-        if (oh_now_ns() >= deadline)
+        if (oh_running_ns() >= deadline)
             return give_up(boot);
         warn_if_slow(boot, boot->address.tcp ? "rank 0" : "the other ranks");
         oh_back_off(&pause_ns, deadline);

@@ -80,11 +80,10 @@ static onehop_status await_all(oh_team *self, uint32_t kind)
     pthread_mutex_lock(&self->lock);
     self->waits += kind == OH_ARRIVAL;
     while ((missing = find_missing(self, kind, &hopeless)) >= 0 && !hopeless &&
-           !self->error_is_ours && oh_now_ns() < deadline) {
+           !self->error_is_ours && oh_running_ns() < deadline) {
         if (self->first_error.status)
             deadline = oh_earlier(deadline, oh_deadline(STRAGGLER_MS));
-        struct timespec until = oh_timespec(oh_earlier(deadline, oh_deadline(3600 * 1000)));
-        pthread_cond_timedwait(&self->changed, &self->lock, &until);
+        oh_cond_wait(&self->changed, &self->lock, deadline);
     }
     pthread_mutex_unlock(&self->lock);
 

@@ -137,7 +137,7 @@ static bool should_wait(oh_link *link, const oh_message *message)
     }
     if (!link->congested_until)
         link->congested_until = oh_deadline(CONGESTION_MS);
-    return oh_now_ns() < link->congested_until;
+    return oh_running_ns() < link->congested_until;
 }
 
 void oh_link_flush(oh_link *link)
@@ -166,7 +166,7 @@ void oh_link_flush(oh_link *link)
 
 void oh_link_drain(oh_link *link, int64_t deadline)
 {
-    while (link->unsent.first && oh_now_ns() < deadline &&
+    while (link->unsent.first && oh_running_ns() < deadline &&
            oh_poll(&(struct pollfd){link->fd, POLLOUT, 0}, 1, deadline) > 0)
         oh_link_flush(link);
 }

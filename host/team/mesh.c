@@ -122,7 +122,7 @@ static onehop_status connect_to(oh_bootstrap *boot, int peer)
     int fd;
 
     while ((fd = oh_connect(&endpoint, boot->deadline)) < 0) {
-        if (errno != EAGAIN || oh_now_ns() >= boot->deadline)
+        if (errno != EAGAIN || oh_running_ns() >= boot->deadline)
             return connect_failure(&endpoint, info->rank, peer);
         oh_back_off(&pause_ns, boot->deadline);
     }
@@ -190,7 +190,7 @@ onehop_status oh_mesh_connect(oh_bootstrap *boot, struct pollfd *lifelines, int 
             OH_TRY(connect_to(boot, peer));
 
     while (last_unlinked(boot) >= 0) {
-        if (oh_now_ns() >= boot->deadline)
+        if (oh_running_ns() >= boot->deadline)
             return oh_fail_unlinked(boot, last_unlinked(boot));
         OH_TRY(answer(boot, lifelines, count));
         for (int i = 0; i < count; i++)

@@ -20,8 +20,10 @@ typedef struct {
     /* The settings after the config has overridden them. Ranks that differ in an agreed one, in
      * world size, version or `terms`, or that share a rank, all get ONEHOP_ERR_MISMATCH. */
     const oh_settings *settings;
-    const char *terms;  /* what else must agree, in words: "the CPU back end" */
-    int64_t timeout_ms; /* for joining alone; 0: the settings' */
+    const char *terms;               /* what else must agree, in words: "the CPU back end" */
+    int64_t timeout_ms;              /* for joining alone; 0: the settings' */
+    int (*wait_hook)(void *context); /* the config's, for joining and for every later wait */
+    void *wait_context;
 } oh_join;
 
 /* Blocks until all ranks have joined, then starts the watch thread. */

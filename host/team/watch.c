@@ -114,7 +114,7 @@ static void *watch(void *argument)
 {
     oh_team *self = argument;
     struct pollfd watched[ONEHOP_MAX_RANKS];
-    int64_t last_tick = oh_now_ns();
+    int64_t last_tick = oh_running_ns();
     eventfd_t wakes;
 
     for (;;) {
@@ -134,9 +134,9 @@ static void *watch(void *argument)
             if (rank != self->rank && watched[rank].revents & ~POLLOUT)
                 read_peer(self, rank);
         pthread_cond_broadcast(&self->changed);
-        if (oh_now_ns() >= tick) {
+        if (oh_running_ns() >= tick) {
             oh_run_hook(self);
-            last_tick = oh_now_ns();
+            last_tick = oh_running_ns();
         }
     }
 }

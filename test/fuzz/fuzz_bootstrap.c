@@ -177,7 +177,8 @@ static onehop_status meet(const uint8_t *data, size_t bytes)
     script input = {data, data + bytes, false};
     const int role = take(&input);
     const int world_size = 2 + (role >> 3 & 1) + (role >> 6 & 1);
-    const oh_join join = {(role >> 1 & 3) % world_size, world_size, "fuzz", &settings, "a test", 0};
+    const oh_join join = {(role >> 1 & 3) % world_size, world_size, "fuzz", &settings,
+                          .terms = "a test"};
     const int free_descriptors = count_free_descriptors();
 
     boot = (oh_bootstrap){.settings = &settings};

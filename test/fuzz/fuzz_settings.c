@@ -66,7 +66,7 @@ static void read_environment(void)
     if (is_accepted(oh_launcher_detect(&launcher)))
         REQUIRE(launcher.rank >= 0 && launcher.rank < launcher.world_size);
 
-    if (is_accepted(oh_address_find(&(oh_join){0, 2, NULL, &settings, "", 0}, &address))) {
+    if (is_accepted(oh_address_find(&(oh_join){0, 2, NULL, &settings, .terms = ""}, &address))) {
         REQUIRE(address.count > 0 && !shows_secret(address.label));
         REQUIRE(!address.tcp || *settings.token || strcasestr(settings.address, "onehop://"));
     }

@@ -66,7 +66,7 @@ static inline void plan_ranks(int count, int hosts)
 static inline void join_rank(test_rank *self)
 {
     const oh_join join = {self->rank,      self->world_size, self->address,
-                          &self->settings, self->terms,      self->join_timeout_ms};
+                          &self->settings, self->terms,      .timeout_ms = self->join_timeout_ms};
 
     self->status = oh_team_join(&join, &self->team);
     snprintf(self->error, sizeof self->error, "%s", onehop_last_error());

@@ -61,8 +61,8 @@ static void rank_0_twice_on_one_tcp_port_fails_all(void **state)
 
 static oh_bootstrap *prepare_bootstrap(const test_rank *self)
 {
-    const oh_join join = {self->rank,      self->world_size, self->address,
-                          &self->settings, self->terms,      0};
+    const oh_join join = {self->rank, self->world_size, self->address, &self->settings,
+                          .terms = self->terms};
     oh_bootstrap *boot = calloc(1, sizeof *boot);
 
     if (!boot || oh_address_find(&join, &boot->address))

@@ -16,8 +16,8 @@ static onehop_status join(probe_team *team, int count, const char *address, bool
     patient = *team->settings;
     if (patient.timeout_ms != ONEHOP_FOREVER)
         patient.timeout_ms *= WAITS_PER_STEP;
-    const oh_join request = {
-        team->rank, count, address, &patient, check ? "onehop-probe --check" : "onehop-probe", 0};
+    const oh_join request = {team->rank, count, address, &patient,
+                             .terms = check ? "onehop-probe --check" : "onehop-probe"};
     return oh_team_join(&request, &team->team);
 }
 

@@ -141,7 +141,7 @@ static void supervise(job *self)
     int64_t deadline = OH_NEVER;
 
     while (self->running && getppid() == self->caller) {
-        int64_t left = oh_earlier(deadline, oh_deadline(60000)) - oh_now_ns();
+        int64_t left = oh_earlier(deadline, oh_deadline(50)) - oh_running_ns();
         struct timespec limit = oh_timespec(left > 0 ? left : 0);
         siginfo_t info;
         int number = sigtimedwait(&self->awaited, &info, &limit);
@@ -151,7 +151,7 @@ static void supervise(job *self)
         reap(self);
         if (self->failure && deadline == OH_NEVER)
             deadline = oh_deadline(GRACE_MS);
-        if (oh_now_ns() < deadline)
+        if (!oh_has_passed(deadline))
             continue;
         if (self->ending)
             return;

@@ -5,7 +5,7 @@
 
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/deadline.h"
 
 /* Streams share hardware queues, so a copy can be stuck behind a kernel that waits for a peer.
  * The limit is long enough that a busy host is not taken for that. */
@@ -26,11 +26,11 @@ onehop_status oh_cuda_zero_counts(oh_cuda *cuda)
 
 static CUresult wait_a_while(const oh_cuda *cuda)
 {
-    int64_t deadline = oh_now_ns() + PATIENCE_NS;
+    int64_t deadline = oh_running_ns() + PATIENCE_NS;
     CUresult result;
 
     while ((result = oh_cu.StreamQuery(cuda->stream)) == CUDA_ERROR_NOT_READY &&
-           oh_now_ns() < deadline)
+           oh_running_ns() < deadline)
         usleep(POLL_PERIOD_US);
     return result;
 }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/deadline.h"
 
 /* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes.
  * More ranks are further apart. */
@@ -41,7 +41,7 @@ static bool is_needed(const deferred *entry)
 {
     return has_peer(entry, OH_PRESENT) ||
            (has_peer(entry, OH_CUT_OFF) &&
-            oh_now_ns() - entry->since_ns < CUT_OFF_MS * INT64_C(1000000));
+            oh_running_ns() - entry->since_ns < CUT_OFF_MS * INT64_C(1000000));
 }
 
 static void let_go(deferred *entry)
@@ -87,7 +87,7 @@ onehop_status oh_cuda_reserve_deferred(oh_cuda *cuda)
 
 void oh_cuda_defer_free(const oh_cuda *cuda)
 {
-    deferred entry = {NULL, cuda->shared, cuda->world->team, cuda->context, oh_now_ns()};
+    deferred entry = {NULL, cuda->shared, cuda->world->team, cuda->context, oh_running_ns()};
     deferred *kept = NULL;
 
     if (oh_shared_must_outlive_peers(&entry.shared)) {

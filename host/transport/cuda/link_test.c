@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/deadline.h"
 
 /* From when every rank has launched, so that a slow host is not taken for a broken link. Ranks that
  * share a GPU take turns on it, so it grows with the world. */
@@ -37,11 +37,11 @@ static bool is_hopeless(const oh_world *world)
 
 static onehop_status wait_patiently(const oh_cuda *cuda)
 {
-    int64_t deadline = oh_now_ns() + PATIENCE_NS(cuda->world->world_size);
+    int64_t deadline = oh_running_ns() + PATIENCE_NS(cuda->world->world_size);
     CUresult result;
 
     while ((result = oh_cu.StreamQuery(cuda->stream)) == CUDA_ERROR_NOT_READY) {
-        if (oh_now_ns() > deadline || is_hopeless(cuda->world))
+        if (oh_running_ns() > deadline || is_hopeless(cuda->world))
             return ONEHOP_OK;
         usleep(POLL_PERIOD_US);
     }

@@ -33,8 +33,8 @@ static void check(onehop_status status)
 /* Prints every rank's ONEHOP_TEST_TAG, and the ranks whose descriptors arrived. */
 static void join(void)
 {
-    const oh_join request = {
-        launcher.rank, launcher.world_size, getenv("ONEHOP_TEST_ADDRESS"), &settings, "a test", 0};
+    const oh_join request = {launcher.rank, launcher.world_size, getenv("ONEHOP_TEST_ADDRESS"),
+                             &settings, .terms = "a test"};
     const char *given = getenv("ONEHOP_TEST_TAG");
     char tag = given ? given[0] : '-';
     char tags[ONEHOP_MAX_RANKS + 1] = "";

@@ -35,7 +35,11 @@ enum { OH_NCCL_SUCCESS, OH_NCCL_IN_PROGRESS = 7 };
     X(int, GroupEnd, void) \
     X(int, AllReduce, const void *, void *, size_t, int, int, oh_nccl_comm, void *) \
     X(int, AllGather, const void *, void *, size_t, int, oh_nccl_comm, void *) \
-    X(int, ReduceScatter, const void *, void *, size_t, int, int, oh_nccl_comm, void *)
+    X(int, ReduceScatter, const void *, void *, size_t, int, int, oh_nccl_comm, void *) \
+    X(int, Broadcast, const void *, void *, size_t, int, int, oh_nccl_comm, void *) \
+    X(int, Reduce, const void *, void *, size_t, int, int, int, oh_nccl_comm, void *) \
+    X(int, Send, const void *, size_t, int, int, oh_nccl_comm, void *) \
+    X(int, Recv, void *, size_t, int, int, oh_nccl_comm, void *)
 /* clang-format on */
 
 typedef struct {

@@ -68,13 +68,6 @@ typedef struct {
     uint32_t left[(ONEHOP_MAX_RANKS + 31) / 32]; /* a bit per rank */
 } oh_mailbox;
 
-/* In host memory that the device maps, for the kernels on either side of a call of NCCL's. */
-typedef struct {
-    uint32_t stop;   /* from the host */
-    uint32_t inside; /* a stream is between the two */
-    uint64_t calls;  /* how many have ended */
-} oh_marks;
-
 typedef struct {
     uint64_t residual_in, residual_out, weight, output_fp8, fp8_scale;
     uint64_t rows, lane_rows;

@@ -1,27 +1,47 @@
-// One block on either side of a call of NCCL's, in a graph too. They let the host count the call
-// and see it stall, and keep an aborted one from leaving plausible numbers.
+// One block before and one after each call of NCCL's, in a graph too. They let the host count the
+// call and see it stall, and keep an aborted one from leaving plausible numbers.
 #include <stddef.h>
 
+#include "marks.h"
 #include "span.cuh"
 
-extern "C" __global__ void oh_mark_start(uint64_t marks)
+#define MARK(field) (args.marks + offsetof(oh_marks, field))
+
+// A refused call gives NCCL nothing. It waits here until the host has heard that every rank has
+// refused it, or else NCCL would pair this rank's next call with the peers' present one.
+extern "C" __global__ void oh_mark_start(oh_mark_arguments args)
 {
-    ptx::push(marks + offsetof(oh_marks, inside), 1u);
+    ptx::push_count(MARK(signature_count), args.signature_count);
+    ptx::push(MARK(signature_kind), args.signature_kind);
+    ptx::push(MARK(running), 1u);
+    if (!args.is_refused)
+        return;
+    const uint32_t number = ptx::poll_word(MARK(ended)) + 1;
+    while (ptx::poll_word(MARK(released)) != number && !ptx::poll_word(MARK(stop)))
+        continue;
 }
 
-// `bytes` is 0 unless the output is floating-point.
-extern "C" __global__ void oh_mark_end(uint64_t marks, uint64_t output, uint64_t bytes)
+extern "C" __global__ void oh_mark_end(oh_mark_arguments args)
 {
-    static_assert(sizeof(oh_marks) == sizeof(Vector) && offsetof(oh_marks, calls) == 8);
+    static_assert(offsetof(oh_marks, ended) == 4 && offsetof(oh_marks, calls) == 8);
     bool stopped = false;
 
     if (threadIdx.x == 0) {
-        const Vector seen = ptx::poll(marks);
+        const Vector seen = ptx::poll(args.marks);
+        const uint64_t calls = static_cast<uint64_t>(seen.words[3]) << 32 | seen.words[2];
         stopped = seen.words[0];
-        ptx::push(marks + offsetof(oh_marks, inside), 0u);
-        ptx::push_count(marks + offsetof(oh_marks, calls),
-                        (static_cast<uint64_t>(seen.words[3]) << 32 | seen.words[2]) + 1);
+        ptx::push(MARK(running), 0u);
+        ptx::push(MARK(ended), seen.words[1] + 1);
+        ptx::push_count(MARK(calls), calls + !args.is_refused);
     }
-    if (__syncthreads_or(stopped))
-        fill_with_nan(output, bytes);
+    if (!__syncthreads_or(stopped))
+        return;
+    OH_NO_UNROLL
+    for (int i = 0; i < ONEHOP_MAX_TENSORS; i++)
+        fill_with_nan(args.outputs[i], args.output_bytes[i]);
+    if (threadIdx.x == 0) {
+        ptx::push(MARK(result_lost), 1u);
+        while (ptx::poll_word(MARK(hold)))
+            continue;
+    }
 }

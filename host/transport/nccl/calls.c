@@ -20,36 +20,62 @@ onehop_status oh_nccl_fail(const oh_nccl *self, onehop_status status)
                         onehop_last_error());
 }
 
-static size_t part_bytes(const oh_nccl *self, oh_collective if_whole)
+/* Where `rank`'s part of a tensor starts among all the ranks' parts, in bytes. */
+static size_t part_start(const oh_call *call, int tensor, int rank)
 {
-    const oh_shape *shape = &self->call->shape;
-    return oh_shape_bytes(shape) * (shape->collective == if_whole ? self->world_size : 1);
+    if (call->uneven)
+        return call->uneven->starts[rank] * call->uneven->tensors[tensor].row_bytes;
+    return rank * oh_shape_bytes(&call->shape);
+}
+
+static size_t part_bytes(const oh_call *call, int tensor, int rank)
+{
+    return part_start(call, tensor, rank + 1) - part_start(call, tensor, rank);
+}
+
+static const oh_traits *traits_of(const oh_nccl *self)
+{
+    return oh_traits_of(self->call->shape.collective);
 }
 
 static size_t input_bytes(const oh_nccl *self)
 {
-    return part_bytes(self, OH_REDUCE_SCATTER);
+    return traits_of(self)->scatters ? part_start(self->call, 0, self->world_size)
+                                     : part_bytes(self->call, 0, self->rank);
 }
 
-static size_t output_bytes(const oh_nccl *self)
+static size_t output_bytes(const oh_nccl *self, int tensor)
 {
-    return part_bytes(self, OH_ALL_GATHER);
+    return traits_of(self)->receiving == OH_CONCATENATES
+               ? part_start(self->call, tensor, self->world_size)
+               : part_bytes(self->call, tensor, self->rank);
 }
 
+/* A staged reduction runs in place. */
 static CUdeviceptr staged_output(const oh_nccl *self)
 {
-    bool scatters = self->call->shape.collective == OH_REDUCE_SCATTER;
-    return self->staging + (scatters ? self->rank * output_bytes(self) : 0);
+    return self->staging + (traits_of(self)->scatters ? part_start(self->call, 0, self->rank) : 0);
 }
 
 static onehop_status mark(oh_nccl *self, CUfunction kernel, unsigned threads)
 {
     const oh_call *call = self->call;
     const CUlaunchConfig config = {1, 1, 1, threads, 1, 1, .hStream = call->stream};
-    uint64_t output = (uintptr_t)call->recv;
-    uint64_t bytes = call->shape.dtype >= ONEHOP_F16 ? output_bytes(self) : 0;
-    void *parameters[] = {&self->marks_on_device, &output, &bytes};
+    const oh_signature signature = oh_signature_of(&call->shape);
+    oh_mark_arguments arguments = {
+        .marks = self->marks_on_device,
+        .signature_count = signature.count,
+        .signature_kind = signature.kind,
+        .is_refused = call->shape.collective == OH_REFUSED,
+        .outputs = {(uintptr_t)call->recv},
+        .output_bytes = {output_bytes(self, 0)},
+    };
+    void *parameters[] = {&arguments};
 
+    for (int i = 1; call->uneven && i < call->uneven->tensor_count; i++) {
+        arguments.outputs[i] = (uintptr_t)call->uneven->tensors[i].recv;
+        arguments.output_bytes[i] = output_bytes(self, i);
+    }
     return oh_cuda_launch_in(self->context, &config, kernel, parameters);
 }
 
@@ -62,7 +88,7 @@ static onehop_status begin(oh_nccl *self)
 
     self->staging = 0;
     OH_TRY(mark(self, self->mark_start, 1));
-    if (call->shape.collective == OH_ALL_GATHER || !call->shape.count ||
+    if (!oh_reduces(call->shape.collective) || !call->shape.count ||
         addresses % oh_dtype_bytes(call->shape.dtype) == 0)
         return ONEHOP_OK;
     OH_TRY(OH_CU(MemAllocAsync, &self->staging, input_bytes(self), call->stream));
@@ -70,23 +96,82 @@ static onehop_status begin(oh_nccl *self)
                  call->stream);
 }
 
-static onehop_status hand_over(oh_nccl *self)
+/* These run inside a group of NCCL's, so several calls make one kernel. */
+#define CALL_NCCL(self, name, ...)                                                                 \
+    OH_NCCL(&(self)->nccl, name, __VA_ARGS__, (self)->comm, (self)->call->stream)
+
+static onehop_status reduce(const oh_nccl *self)
 {
     const oh_call *call = self->call;
     const oh_shape *shape = &call->shape;
-    const void *send = self->staging ? (void *)(uintptr_t)self->staging : call->send;
+    const char *send = self->staging ? (char *)(uintptr_t)self->staging : call->send;
     void *recv = self->staging ? (void *)(uintptr_t)staged_output(self) : call->recv;
+
+    if (!traits_of(self)->scatters)
+        return CALL_NCCL(self, AllReduce, send, recv, shape->count, shape->dtype, shape->op);
+    if (!call->uneven)
+        return CALL_NCCL(self, ReduceScatter, send, recv, shape->count, shape->dtype, shape->op);
+    for (int root = 0; root < self->world_size; root++) {
+        const size_t count = part_bytes(call, 0, root) / oh_dtype_bytes(shape->dtype);
+        if (count)
+            OH_TRY(CALL_NCCL(self, Reduce, send + part_start(call, 0, root), recv, count,
+                             shape->dtype, shape->op, root));
+    }
+    return ONEHOP_OK;
+}
+
+/* ncclAlltoAll, which does the same, came only in NCCL 2.28. */
+static onehop_status all_to_all(const oh_nccl *self)
+{
+    const oh_call *call = self->call;
+    const size_t bytes = oh_shape_bytes(&call->shape);
+
+    for (int peer = 0; peer < self->world_size; peer++) {
+        OH_TRY(
+            CALL_NCCL(self, Send, (const char *)call->send + peer * bytes, bytes, ONEHOP_U8, peer));
+        OH_TRY(CALL_NCCL(self, Recv, (char *)call->recv + peer * bytes, bytes, ONEHOP_U8, peer));
+    }
+    return ONEHOP_OK;
+}
+
+static onehop_status gather_uneven(const oh_nccl *self)
+{
+    const oh_call *call = self->call;
+
+    for (int tensor = 0; tensor < call->uneven->tensor_count; tensor++) {
+        for (int root = 0; root < self->world_size; root++) {
+            const size_t bytes = part_bytes(call, tensor, root);
+            if (!bytes)
+                continue;
+            char *part =
+                (char *)call->uneven->tensors[tensor].recv + part_start(call, tensor, root);
+            const void *send = root == self->rank ? call->uneven->tensors[tensor].send : part;
+            OH_TRY(CALL_NCCL(self, Broadcast, send, part, bytes, ONEHOP_U8, root));
+        }
+    }
+    return ONEHOP_OK;
+}
+
+static onehop_status hand_over(const oh_nccl *self)
+{
+    const oh_call *call = self->call;
+    const oh_traits *traits = traits_of(self);
+    const size_t bytes = oh_shape_bytes(&call->shape);
 
     /* The keeper looks for a user after the failure, so either it sees us or we see that. */
     OH_TRY(oh_team_status(self->world->team, NULL));
-    if (!oh_reduces(shape->collective))
-        return OH_NCCL(&self->nccl, AllGather, send, recv, oh_shape_bytes(shape), ONEHOP_U8,
-                       self->comm, call->stream);
-    if (shape->collective == OH_ALL_REDUCE)
-        return OH_NCCL(&self->nccl, AllReduce, send, recv, shape->count, shape->dtype, shape->op,
-                       self->comm, call->stream);
-    return OH_NCCL(&self->nccl, ReduceScatter, send, recv, shape->count, shape->dtype, shape->op,
-                   self->comm, call->stream);
+    if (!bytes)
+        return ONEHOP_OK;
+    if (traits->receiving == OH_REDUCES)
+        return reduce(self);
+    if (traits->receiving == OH_TAKES_ROOTS)
+        return CALL_NCCL(self, Broadcast, call->shape.root == self->rank ? call->send : call->recv,
+                         call->recv, bytes, ONEHOP_U8, call->shape.root);
+    if (traits->scatters)
+        return all_to_all(self);
+    if (traits->is_uneven)
+        return gather_uneven(self);
+    return CALL_NCCL(self, AllGather, call->send, call->recv, bytes, ONEHOP_U8);
 }
 
 static onehop_status end(oh_nccl *self)
@@ -95,7 +180,7 @@ static onehop_status end(oh_nccl *self)
 
     if (self->staging) {
         onehop_status status = OH_CU(MemcpyDtoDAsync, (uintptr_t)call->recv, staged_output(self),
-                                     output_bytes(self), call->stream);
+                                     output_bytes(self, 0), call->stream);
         oh_cu.MemFreeAsync(self->staging, call->stream);
         OH_TRY(status);
     }

@@ -29,29 +29,29 @@ typedef struct {
 
 static void wait_until(oh_nccl *self, int64_t deadline)
 {
-    struct timespec moment = oh_timespec(deadline);
-
-    pthread_cond_clockwait(&self->changed, &self->lock, CLOCK_MONOTONIC, &moment);
+    oh_cond_wait(&self->changed, &self->lock, deadline);
 }
 
 static bool has_passed(int64_t since, int64_t milliseconds)
 {
-    return milliseconds != ONEHOP_FOREVER && (oh_now_ns() - since) / 1000000 > milliseconds;
+    return milliseconds != ONEHOP_FOREVER && (oh_running_ns() - since) / 1000000 > milliseconds;
 }
 
 static void look_for_stall(const oh_nccl *self, stall *seen)
 {
     const oh_world *world = self->world;
-    bool inside = __atomic_load_n(&self->marks->inside, __ATOMIC_RELAXED);
+    bool inside = __atomic_load_n(&self->marks->running, __ATOMIC_RELAXED);
     uint64_t calls = __atomic_load_n(&self->marks->calls, __ATOMIC_RELAXED);
     int gone = oh_first_departure(world);
 
+    if (inside && self->marks->signature_count >> OH_COUNT_BITS == OH_REFUSED)
+        self->marks->released = self->marks->ended + 1;
     if (!inside || calls != seen->calls || !seen->since) {
-        *seen = (stall){calls, inside ? oh_now_ns() : 0, 0};
+        *seen = (stall){calls, inside ? oh_running_ns() : 0, 0};
         return;
     }
     if (gone >= 0 && !seen->left_since)
-        seen->left_since = oh_now_ns();
+        seen->left_since = oh_running_ns();
     if (seen->left_since && has_passed(seen->left_since, DEPARTURE_GRACE_MS))
         oh_team_fail_lost(world->team, gone);
     else if (has_passed(seen->since, world->settings.timeout_ms))
@@ -80,7 +80,7 @@ static void stop_marks(oh_nccl *self)
     const int64_t deadline = oh_deadline(PEERS_GRACE_MS);
 
     __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
-    while (self->world && oh_now_ns() < deadline)
+    while (self->world && oh_running_ns() < deadline)
         wait_until(self, deadline);
 }
 
@@ -194,7 +194,7 @@ static onehop_status await_join(oh_nccl *self, const oh_world *world)
 
         if (ours == OH_KEEPER_REFUSED)
             status = oh_fail(ONEHOP_ERR_NCCL, "%s", self->refusal);
-        else if (ours == OH_KEEPER_JOINING && oh_now_ns() > deadline)
+        else if (ours == OH_KEEPER_JOINING && oh_running_ns() > deadline)
             status = oh_fail(ONEHOP_ERR_NCCL, "ncclCommInitRank did not end within the timeout");
         OH_TRY(oh_agree(world, status));
         OH_TRY(oh_team_all_gather(world->team, &ours, all, sizeof ours));
@@ -248,7 +248,7 @@ void oh_keeper_release(oh_nccl *self)
     pthread_mutex_lock(&self->lock);
     const int64_t deadline =
         oh_deadline(self->keeper == OH_KEEPER_JOINING ? JOINING_GRACE_MS : ENDING_GRACE_MS);
-    while (self->keeper <= OH_KEEPER_READY && oh_now_ns() < deadline)
+    while (self->keeper <= OH_KEEPER_READY && oh_running_ns() < deadline)
         wait_until(self, deadline);
     bool orphaned = self->orphaned = self->keeper <= OH_KEEPER_READY;
     pthread_mutex_unlock(&self->lock);

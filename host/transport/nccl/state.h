@@ -6,7 +6,7 @@
 
 #include "driver/context.h"
 #include "driver/nccl.h"
-#include "kernels/gpu/arguments.h"
+#include "kernels/gpu/marks.h"
 #include "transport/transport.h"
 
 typedef enum {

@@ -18,7 +18,7 @@ static onehop_status make_address(const oh_world *world, char address[ONEHOP_ADD
     for (int peer = 0; peer < world->world_size; peer++)
         if (!oh_team_same_host(world->team, peer))
             return onehop_make_address(address);
-    return oh_team_local_address(address);
+    return onehop_make_local_address(address);
 }
 
 /* Rank 0's part. */

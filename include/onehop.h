@@ -228,6 +228,9 @@ typedef struct {
 /* Like ncclGetUniqueId: rank 0's process calls it, and sends the printable string, which holds a
  * secret, to the other ranks by any means. An address serves one communicator. */
 onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES]);
+/* The same for ranks that share a user and a network namespace. Any process may make it, and no
+ * TCP port is opened. */
+onehop_status onehop_make_local_address(char address[ONEHOP_ADDRESS_BYTES]);
 
 /* Blocks until all ranks have joined. */
 onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm);

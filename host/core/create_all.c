@@ -88,7 +88,7 @@ onehop_status onehop_comm_create_all(const onehop_config *config, int count, con
     OH_TRY(check(count, devices, comms));
     if (config)
         OH_TRY(oh_sized_read(OH_SIZED_CONFIG, &common, config));
-    OH_TRY(oh_team_local_address(address));
+    OH_TRY(onehop_make_local_address(address));
     common.world_size = count;
     common.address = address;
 

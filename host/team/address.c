@@ -13,11 +13,13 @@
 /* A made address is SCHEME, a secret in hexadecimal and, unless it is local, "@host:port". */
 #define SCHEME "onehop://"
 
-onehop_status oh_team_local_address(char address[ONEHOP_ADDRESS_BYTES])
+onehop_status onehop_make_local_address(char address[ONEHOP_ADDRESS_BYTES])
 {
     oh_digest secret;
     char hex[OH_HEX_BYTES];
 
+    if (!address)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the place for the address is null");
     OH_TRY(oh_random(&secret));
     oh_digest_hex(&secret, hex);
     snprintf(address, ONEHOP_ADDRESS_BYTES, SCHEME "%s", hex);
@@ -33,7 +35,7 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the place for the address is null");
     OH_TRY(oh_settings_read(&settings));
     OH_TRY(oh_interface_choose(settings.interface, &endpoint));
-    OH_TRY(oh_team_local_address(address));
+    OH_TRY(onehop_make_local_address(address));
     if (endpoint.any.sa_family == AF_UNSPEC)
         return ONEHOP_OK;
 

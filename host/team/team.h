@@ -29,9 +29,6 @@ typedef struct {
 /* Blocks until all ranks have joined, then starts the watch thread. */
 onehop_status oh_team_join(const oh_join *join, oh_team **team);
 
-/* A fresh address for ranks within this host; unlike onehop_make_address, it opens no TCP port. */
-onehop_status oh_team_local_address(char address[ONEHOP_ADDRESS_BYTES]);
-
 /* Tells the peers that this rank has left in good order. The watch goes on. */
 void oh_team_goodbye(oh_team *team);
 

@@ -50,7 +50,7 @@ static inline void plan_ranks(int count, int hosts)
 {
     char address[ONEHOP_ADDRESS_BYTES];
 
-    assert_int_equal(hosts > 1 ? onehop_make_address(address) : oh_team_local_address(address),
+    assert_int_equal(hosts > 1 ? onehop_make_address(address) : onehop_make_local_address(address),
                      ONEHOP_OK);
     for (int rank = 0; rank < count; rank++) {
         test_rank *one = &ranks[rank];

@@ -69,7 +69,7 @@ static inline void create(int ranks, size_t max_buffer_bytes, onehop_status expe
     static char address[ONEHOP_ADDRESS_BYTES];
 
     world_size = ranks;
-    assert_int_equal(oh_team_local_address(address), ONEHOP_OK);
+    assert_int_equal(onehop_make_local_address(address), ONEHOP_OK);
     for (int rank = 0; rank < world_size; rank++)
         world[rank].config = (onehop_config){sizeof(onehop_config),
                                              rank,

@@ -80,7 +80,7 @@ void probe_run_here(const probe_options *options, const oh_settings *settings,
 {
     local_job job = {options, settings, findings, ""};
 
-    if (oh_team_local_address(job.address) ||
+    if (onehop_make_local_address(job.address) ||
         oh_run_children(run_local_rank, &job, findings->count))
         PUT(findings->stopped, "%s", onehop_last_error());
 }

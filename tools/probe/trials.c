@@ -13,7 +13,7 @@
 
 onehop_status probe_make_address(bool across_hosts, char address[ONEHOP_ADDRESS_BYTES])
 {
-    return across_hosts ? onehop_make_address(address) : oh_team_local_address(address);
+    return across_hosts ? onehop_make_address(address) : onehop_make_local_address(address);
 }
 
 onehop_status probe_connect(const probe_team *team, onehop_config *config, unsigned modes,

@@ -11,6 +11,18 @@ SIMULATOR = Path(__file__).resolve().parent.parent
 for name in ("libcudart.so.13", "libnccl.so.2"):
     ctypes.CDLL(str(SIMULATOR / name))
 
+# Some packages open the real runtime by its path, and others then take the first that they find.
+open_library = ctypes.CDLL.__init__
+
+
+def open_stand_in(self, name, *arguments, **keywords):
+    if name and Path(os.fsdecode(name)).name.startswith("libcudart.so"):
+        name = str(SIMULATOR / "libcudart.so.13")
+    open_library(self, name, *arguments, **keywords)
+
+
+ctypes.CDLL.__init__ = open_stand_in
+
 os.environ.update(
     # PyTorch would replace some operators with machine code from other compilers.
     TORCH_DISABLE_NATIVE_JIT="1",

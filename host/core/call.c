@@ -59,7 +59,7 @@ const char *oh_shape_name(const oh_shape *shape)
 /* Undoes oh_signature_of. An uneven call's count comes back as its checksum. */
 static oh_shape read_signature(oh_signature signature)
 {
-    const oh_collective collective = signature.count >> OH_COUNT_BITS & 15;
+    const oh_collective collective = oh_collective_of(signature);
     const uint32_t detail = signature.kind >> 14;
     const uint32_t source = signature.kind >> 7;
 
@@ -75,7 +75,7 @@ static oh_shape read_signature(oh_signature signature)
     };
 }
 
-static void describe(char *text, size_t size, int rank, oh_signature signature)
+void oh_describe_call(char *text, size_t size, int rank, oh_signature signature)
 {
     const oh_shape shape = read_signature(signature);
     char count[48];
@@ -108,12 +108,26 @@ static void describe(char *text, size_t size, int rank, oh_signature signature)
              oh_dtype_name(shape.dtype), detail, source);
 }
 
-void oh_describe_mismatch(char *text, size_t size, int rank, oh_signature ours, int peer,
-                          oh_signature theirs)
+int oh_find_odd_rank(const oh_signature *calls, int ranks, char *text, size_t size)
 {
     char sides[2][208];
+    int usual = 0;
+    int odd = 0;
 
-    describe(sides[rank > peer], sizeof *sides, rank, ours);
-    describe(sides[rank <= peer], sizeof *sides, peer, theirs);
+    for (int rank = 0, best = 0; rank < ranks; rank++) {
+        int votes = oh_collective_of(calls[rank]) != OH_REFUSED;
+        for (int other = 0; other < ranks; other++)
+            votes += 2 * oh_signatures_match(calls[rank], calls[other]);
+        if (oh_is_call(calls[rank]) && votes > best) {
+            best = votes;
+            usual = rank;
+        }
+    }
+    while (odd + 1 < ranks &&
+           (!oh_is_call(calls[odd]) || oh_signatures_match(calls[odd], calls[usual])))
+        odd++;
+    oh_describe_call(sides[usual > odd], sizeof *sides, usual, calls[usual]);
+    oh_describe_call(sides[usual <= odd], sizeof *sides, odd, calls[odd]);
     snprintf(text, size, "%s but %s", sides[0], sides[1]);
+    return odd;
 }

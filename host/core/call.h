@@ -197,6 +197,23 @@ static inline oh_signature oh_signature_of(const oh_shape *shape)
                               (shape->hidden_size | shape->root) << 14};
 }
 
+#define OH_NO_CALL ((oh_signature){0, UINT32_MAX})
+
+static inline bool oh_is_call(oh_signature signature)
+{
+    return signature.kind != OH_NO_CALL.kind;
+}
+
+static inline bool oh_signatures_match(oh_signature one, oh_signature other)
+{
+    return one.count == other.count && one.kind == other.kind;
+}
+
+static inline oh_collective oh_collective_of(oh_signature signature)
+{
+    return (oh_collective)(signature.count >> OH_COUNT_BITS & 15);
+}
+
 /* "bf16", "sum", "all-reduce", "one-shot"; "unknown" out of range. */
 const char *oh_dtype_name(onehop_dtype dtype);
 const char *oh_op_name(onehop_op op);
@@ -205,9 +222,12 @@ const char *oh_path_name(onehop_path path);
 /* The collective's name, or the fusion's: "all-reduce-rmsnorm". */
 const char *oh_shape_name(const oh_shape *shape);
 
-/* Writes the sentence for a mismatch, which shows both sides, the lower rank first. The signatures
- * may hold any bits. */
-void oh_describe_mismatch(char *text, size_t size, int rank, oh_signature ours, int peer,
-                          oh_signature theirs);
+/* "rank 3 called all-reduce (count 8, bf16, sum)". The signature may hold any bits. */
+void oh_describe_call(char *text, size_t size, int rank, oh_signature signature);
+
+/* Of the ranks' calls, which may be OH_NO_CALL, at least two differ. Gives the lowest rank that did
+ * not make the most common one, and writes a sentence that shows both, the lower rank first. In a
+ * tie a refused call is the odd one, or else the higher rank's. */
+int oh_find_odd_rank(const oh_signature *calls, int ranks, char *text, size_t size);
 
 #endif

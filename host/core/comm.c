@@ -1,6 +1,7 @@
 /* A communicator's life. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "core/sized.h"
 #include "core/submit.h"
@@ -82,6 +83,7 @@ static onehop_status choose_transport(int device, const oh_transport **transport
 
 static void disconnect(onehop_comm *comm)
 {
+    oh_externals_close(comm->externals);
     if (comm->fallback)
         comm->fallback->destroy(comm->fallback_state);
     if (comm->transport)
@@ -97,10 +99,10 @@ static onehop_status refresh(onehop_comm *comm)
 {
     if (!comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
-    if (comm->transport && comm->transport->poll)
-        comm->transport->poll(comm->state);
     if (comm->fallback)
         comm->fallback->poll(comm->fallback_state);
+    if (comm->transport && comm->transport->poll)
+        comm->transport->poll(comm->state);
     return ONEHOP_OK;
 }
 
@@ -119,8 +121,6 @@ static onehop_status open_comm(const onehop_config *config, onehop_comm *comm)
     OH_TRY(resolve_rank(config, world));
     OH_TRY(resolve_settings(config, &world->settings));
     world->device = config->device;
-    world->wait_hook = config->wait_hook;
-    world->wait_context = config->wait_context;
     snprintf(comm->name, sizeof comm->name, "%s", config->name ? config->name : "");
 
     oh_join join = {world->rank,       world->world_size,   config->address,
@@ -173,6 +173,9 @@ static onehop_status status_of(onehop_comm *comm, int *culprit)
 
 static void drain(onehop_comm *comm)
 {
+    while (comm->health->wait_hook && onehop_comm_is_busy(comm) &&
+           !oh_team_ask_wait_hook(comm->world.team))
+        usleep(1000);
     if (!comm->order || oh_order_drain(comm->order))
         return;
     if (comm->fallback)
@@ -210,11 +213,13 @@ onehop_status onehop_comm_destroy(onehop_comm *comm)
 
 onehop_status onehop_comm_abort(onehop_comm *comm)
 {
+    /* First, since the driver may not answer while a kernel is held. */
+    if (comm)
+        comm->world.holds_on_failure = false;
     OH_TRY(refresh(comm));
     oh_team_fail(comm->world.team, ONEHOP_ERR_ABORTED, comm->world.rank,
                  "rank %d aborted the communicator", comm->world.rank);
     comm->has_told_failure = true;
-    set_holding(comm, false);
     return ONEHOP_OK;
 }
 
@@ -231,8 +236,7 @@ onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "timeout_ms is %lld; it must be positive or ONEHOP_FOREVER",
                        (long long)timeout_ms);
-    oh_team_set_timeout(comm->world.team,
-                        timeout_ms > LONGEST_TIMEOUT_MS ? ONEHOP_FOREVER : timeout_ms);
+    comm->health->timeout_ms = timeout_ms > LONGEST_TIMEOUT_MS ? ONEHOP_FOREVER : timeout_ms;
     return ONEHOP_OK;
 }
 

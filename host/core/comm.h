@@ -6,18 +6,21 @@
 #include "transport/transport.h"
 
 typedef struct oh_held_call oh_held_call;
+typedef struct oh_externals oh_externals;
 
 struct onehop_comm {
     const oh_transport *transport; /* NULL where the GPUs cannot share memory */
     void *state;
     const oh_transport *fallback; /* NULL unless calls go to NCCL */
     void *fallback_state;
-    const oh_health *health;
+    oh_health *health;
     oh_order *order; /* NULL on the CPU */
     /* For paths.c. Written by one thread, read by any. */
     _Atomic uint64_t made[OH_CALL_CLASSES][OH_PATHS];
     _Atomic uint64_t external;
-    bool has_just_declined; /* so the external call that follows is counted already */
+    bool has_just_declined;  /* so the external call that follows is counted already */
+    oh_shape declined;       /* that call */
+    oh_externals *externals; /* NULL until there is one */
     atomic_bool has_told_failure;
     /* For group.c: this communicator's part of one thread's open group. */
     struct {
@@ -34,6 +37,12 @@ struct onehop_comm {
 
 /* fallback.c. Collective: creates the transport, and what takes the calls that it will not. */
 onehop_status oh_comm_connect(onehop_comm *comm, const oh_transport *transport);
+
+/* external.c, for a GPU's communicator. `shape` is that of the call that was declined, or NULL. The
+ * other two take NULL. */
+void oh_externals_start(onehop_comm *comm, const oh_shape *shape);
+void oh_externals_end(oh_externals *externals);
+void oh_externals_close(oh_externals *externals);
 
 /* paths.c */
 void oh_log_first_use(const onehop_comm *comm, const oh_call *call) __attribute__((cold));

@@ -97,15 +97,18 @@ onehop_status onehop_comm_create_all(const onehop_config *config, int count, con
         return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for %d communicators", count);
     for (int rank = 0; rank < count; rank++) {
         joiners[rank].config = common;
+        joiners[rank].config.wait_hook = NULL; /* it is for the caller's thread */
         joiners[rank].config.rank = rank;
         joiners[rank].config.device = devices ? devices[rank] : rank;
     }
     onehop_status status = join_all(joiners, count);
     for (int rank = 0; rank < count; rank++) {
-        if (status)
+        if (status) {
             onehop_comm_destroy(joiners[rank].comm);
-        else
-            comms[rank] = joiners[rank].comm;
+            continue;
+        }
+        comms[rank] = joiners[rank].comm;
+        comms[rank]->health->wait_hook = common.wait_hook;
     }
     free(joiners);
     return status;

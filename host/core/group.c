@@ -40,11 +40,22 @@ static onehop_status report(const failure *first)
     return first->status ? oh_fail(first->status, "%s", first->message) : ONEHOP_OK;
 }
 
+static void tell_of_graphs(const onehop_comm *comm)
+{
+    if (comm->order && oh_order_has_captured(comm->order))
+        atomic_store_explicit(&comm->health->has_graphs, true, memory_order_relaxed);
+}
+
 /* `held` is as for the fallback's `hold`. */
 OH_INLINE onehop_status launch(onehop_comm *comm, const oh_call *call, bool held)
 {
     if (!oh_is_working(comm))
         return onehop_comm_status(comm);
+    tell_of_graphs(comm);
+    if (oh_is_ours(call->path) && call->shape.collective < OH_COLLECTIVES)
+        oh_count_one(&comm->health->calls);
+    else if (call->path != ONEHOP_PATH_DECLINED)
+        oh_team_record(comm->world.team, &call->shape, false, 0);
     if (call->shape.collective == OH_BARRIER)
         return oh_team_arrive(comm->world.team);
     if (call->shape.collective != OH_REFUSED)
@@ -87,6 +98,8 @@ static onehop_status disband(void)
         group.first = comm->group.next;
         if (comm->order && !comm->group.has_external)
             keep_first(&first, oh_order_end(comm->order));
+        tell_of_graphs(comm);
+        oh_externals_end(comm->externals);
         comm->group.is_member = comm->group.has_external = false;
         comm->group.count = 0;
     }
@@ -293,6 +306,8 @@ onehop_status onehop_external_start(onehop_comm *comm, void *stream)
         return ONEHOP_OK;
     if (!comm->has_just_declined)
         oh_count_one(&comm->external);
+    if (comm->order)
+        oh_externals_start(comm, comm->has_just_declined ? &comm->declined : NULL);
     comm->has_just_declined = false;
     if (!comm->order)
         return ONEHOP_OK;
@@ -311,15 +326,21 @@ onehop_status onehop_external_end(onehop_comm *comm)
         return ONEHOP_OK;
     if (group.first)
         OH_TRY(disband());
-    return comm && comm->order ? oh_order_end_anywhere(comm->order) : ONEHOP_OK;
+    if (!comm || !comm->order)
+        return ONEHOP_OK;
+    const onehop_status status = oh_order_end_anywhere(comm->order);
+    tell_of_graphs(comm);
+    oh_externals_end(comm->externals);
+    return status;
 }
 
 onehop_status onehop_barrier(onehop_comm *comm)
 {
     if (!comm)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
+    const oh_call call = {.shape = {.collective = OH_BARRIER}};
     if (group.depth)
-        return hold(comm, &(oh_call){.shape = {.collective = OH_BARRIER}});
-    bool failed = oh_team_arrive(comm->world.team) || oh_team_wait(comm->world.team);
+        return hold(comm, &call);
+    bool failed = launch(comm, &call, false) || oh_team_wait(comm->world.team);
     return failed ? onehop_comm_status(comm) : ONEHOP_OK;
 }

@@ -122,6 +122,11 @@ static inline onehop_status oh_order_end(oh_order *order)
     return OH_CU(EventRecord, order->latest, order->streams[0]);
 }
 
+static inline bool oh_order_has_captured(const oh_order *order)
+{
+    return order->captured;
+}
+
 /* Whether the two have been given a stream in common. */
 bool oh_order_meets(const oh_order *order, const oh_order *other);
 
@@ -140,6 +145,7 @@ bool oh_order_drain(const oh_order *order);
 #define oh_order_begin_one(order, stream) OH_NO_ORDER(stream)
 #define oh_order_end(order) OH_NO_ORDER(order)
 #define oh_order_end_anywhere(order) OH_NO_ORDER(order)
+#define oh_order_has_captured(order) false
 #define oh_order_meets(order, other) false
 #define oh_order_is_running(order) false
 #define oh_order_drain(order) false

@@ -47,6 +47,7 @@ OH_INLINE onehop_status oh_choose(onehop_comm *comm, oh_call *call)
         return onehop_comm_status(comm);
     oh_count(comm, call);
     comm->has_just_declined = true;
+    comm->declined = call->shape;
     return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the call is declined: %s",
                    oh_reason(&comm->world.routes, &call->shape, call->path));
 }
@@ -59,6 +60,7 @@ OH_INLINE onehop_status oh_submit(onehop_comm *comm, const oh_call *call)
     if (!oh_is_working(comm))
         return onehop_comm_status(comm);
     oh_count(comm, call);
+    oh_count_one(&comm->health->calls);
     return oh_tell(comm, comm->transport->run(comm->state, call));
 }
 

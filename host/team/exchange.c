@@ -1,16 +1,15 @@
 /* Every exchange is the same: send to all, then wait until something has come from each. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
 #include "team/state.h"
 
-/* A rank may finish an exchange and abort while a third rank's part is still on its way here. That
- * exchange should succeed everywhere, so a relayed error leaves the stragglers this long. It is
- * used up only if one of them is stopped: the others pass the error on, which ends the wait. */
-#define STRAGGLER_MS 250
+#define FIRST_LOOK_MS 2
+#define LOOK_PERIOD_MS 25
 
 bool oh_broadcast(oh_team *self, uint32_t kind, const void *body, size_t bytes, int fd)
 {
@@ -50,52 +49,58 @@ static onehop_status send_to_all(oh_team *self, uint32_t kind, const void *body,
     return sent ? ONEHOP_OK : fail_here(self, "write to its peers");
 }
 
-/* The rank to blame if the wait ended now, or -1 if nothing is missing. */
-static int find_missing(const oh_team *self, uint32_t kind, bool *hopeless)
+/* Fills in whose part is missing, and gives whether any is. *lost is such a rank whose part will
+ * never come, or -1. */
+static bool find_missing(const oh_team *self, oh_wait *wait, int *lost)
 {
-    int missing = -1;
+    bool any = false;
 
-    *hopeless = false;
-    for (int rank = 0; rank < self->world_size; rank++) {
+    *lost = -1;
+    for (int rank = self->world_size - 1; rank >= 0; rank--) {
         const oh_peer *peer = &self->peers[rank];
 
-        if (rank == self->rank ||
-            (kind == OH_RECORD ? peer->records.first != NULL : peer->arrivals >= self->waits))
-            continue;
-        *hopeless = peer->has_failed || atomic_load(&self->health.left[rank]);
-        if (*hopeless)
-            return rank;
-        if (missing < 0)
-            missing = rank;
+        wait->lacks[rank] =
+            rank != self->rank &&
+            (wait->kind == OH_WAIT_BARRIER ? peer->arrivals < wait->id : !peer->records.first);
+        any |= wait->lacks[rank];
+        if (wait->lacks[rank] && (peer->has_failed || atomic_load(&self->health.left[rank])))
+            *lost = rank;
     }
-    return missing;
+    return any;
 }
 
-static onehop_status await_all(oh_team *self, uint32_t kind)
+/* A rank may finish an exchange and abort while a third rank's part is still on its way here. That
+ * exchange should succeed everywhere, so it outlives a relayed error if some rank has completed it.
+ */
+static onehop_status await_all(oh_team *self, oh_wait_kind kind)
 {
-    int64_t deadline = oh_deadline(self->health.timeout_ms);
-    bool hopeless;
-    int missing;
+    const int which = kind == OH_WAIT_EXCHANGE;
+    uint64_t *completed = &self->report.completed[which];
+    oh_wait wait = {kind, .call = which ? OH_NO_CALL
+                                        : oh_signature_of(&(oh_shape){.collective = OH_BARRIER})};
+    int64_t next_look = oh_deadline(FIRST_LOOK_MS);
+    onehop_status status = ONEHOP_OK;
+    int lost = -1;
 
     pthread_mutex_lock(&self->lock);
-    self->waits += kind == OH_ARRIVAL;
-    while ((missing = find_missing(self, kind, &hopeless)) >= 0 && !hopeless &&
-           !self->error_is_ours && oh_running_ns() < deadline) {
-        if (self->first_error.status)
-            deadline = oh_earlier(deadline, oh_deadline(STRAGGLER_MS));
-        oh_cond_wait(&self->changed, &self->lock, deadline);
+    wait.id = ++self->entered[which];
+    while (!status && find_missing(self, &wait, &lost) && lost < 0) {
+        if (self->has_given_up || (self->first_error.status && *completed < wait.id)) {
+            status = oh_outcome_status(&self->first_error);
+        } else if (!oh_has_passed(next_look)) {
+            oh_cond_wait(&self->changed, &self->lock, next_look);
+        } else {
+            pthread_mutex_unlock(&self->lock);
+            status = oh_team_still_waiting(self, &wait) ?: oh_team_ask_wait_hook(self);
+            next_look = oh_deadline(LOOK_PERIOD_MS);
+            pthread_mutex_lock(&self->lock);
+        }
     }
+    if (!status && lost < 0)
+        *completed = MAX(*completed, wait.id);
+    self->report.waiting &= ~(1U << kind);
     pthread_mutex_unlock(&self->lock);
-
-    if (missing < 0)
-        return ONEHOP_OK;
-    if (hopeless)
-        return oh_team_fail_lost(self, missing);
-    if (kind == OH_ARRIVAL)
-        return oh_team_fail(self, ONEHOP_ERR_TIMEOUT, missing,
-                            "rank %d did not enter a barrier within " OH_SECONDS_FORMAT, missing,
-                            OH_SECONDS(self->health.timeout_ms));
-    return oh_team_fail_timeout(self, missing);
+    return lost < 0 ? status : oh_team_fail_lost(self, lost);
 }
 
 /* `all` and `fds` may each be NULL. The rank's own entries are left alone. */
@@ -106,7 +111,7 @@ static onehop_status exchange(oh_team *self, const void *mine, size_t bytes, int
     bool no_room = false;
 
     OH_TRY(send_to_all(self, OH_RECORD, mine, bytes, fd));
-    OH_TRY(await_all(self, OH_RECORD));
+    OH_TRY(await_all(self, OH_WAIT_EXCHANGE));
     pthread_mutex_lock(&self->lock);
     for (int rank = 0; rank < self->world_size; rank++) {
         oh_message *record = oh_queue_pop(&self->peers[rank].records);
@@ -185,5 +190,5 @@ onehop_status oh_team_arrive(oh_team *self)
 
 onehop_status oh_team_wait(oh_team *self)
 {
-    return await_all(self, OH_ARRIVAL);
+    return await_all(self, OH_WAIT_BARRIER);
 }

@@ -4,7 +4,7 @@
 
 #include "team/state.h"
 
-const oh_health *oh_team_health(const oh_team *self)
+oh_health *oh_team_health(oh_team *self)
 {
     return &self->health;
 }
@@ -39,10 +39,33 @@ void oh_team_watch(oh_team *self, void (*hook)(void *), void *context, int perio
     oh_run_hook(self);
 }
 
-void oh_team_set_timeout(oh_team *self, int64_t timeout_ms)
+void oh_team_add_stop_word(oh_team *self, uint32_t *word)
 {
-    self->health.timeout_ms = timeout_ms;
-    oh_run_hook(self);
+    pthread_mutex_lock(&self->lock);
+    self->stop_words[self->stop_words[0] != NULL] = word;
+    if (self->first_error.status)
+        __atomic_store_n(word, 1, __ATOMIC_SEQ_CST);
+    pthread_mutex_unlock(&self->lock);
+}
+
+void oh_team_remove_stop_word(oh_team *self, const uint32_t *word)
+{
+    pthread_mutex_lock(&self->lock);
+    for (int i = 0; i < OH_STOP_WORDS; i++)
+        if (self->stop_words[i] == word)
+            self->stop_words[i] = NULL;
+    pthread_mutex_unlock(&self->lock);
+}
+
+bool oh_team_all_have_failed(oh_team *self)
+{
+    bool all = true;
+
+    pthread_mutex_lock(&self->lock);
+    for (int rank = 0; rank < self->world_size; rank++)
+        all &= rank == self->rank || self->peers[rank].has_failed || self->health.left[rank];
+    pthread_mutex_unlock(&self->lock);
+    return all;
 }
 
 /* The error goes out before anyone here can see it and exit, and a relayed one is passed on too.
@@ -51,15 +74,19 @@ void oh_record_error(oh_team *self, const oh_outcome *error, bool ours)
 {
     pthread_mutex_lock(&self->lock);
     bool first = !self->first_error.status;
+    self->has_given_up |= ours;
     if (first) {
         self->first_error = *error;
-        self->error_is_ours = ours;
+        for (int i = 0; i < OH_STOP_WORDS; i++)
+            if (self->stop_words[i])
+                __atomic_store_n(self->stop_words[i], 1, __ATOMIC_SEQ_CST);
+        oh_broadcast_report(self);
         oh_broadcast(self, OH_OUTCOME, error, sizeof *error, -1);
         if (ours || !self->said_goodbye)
             oh_log(OH_LOG_ERROR, self->rank, "%s", error->text);
         atomic_store(&self->health.status, error->status);
-        pthread_cond_broadcast(&self->changed);
     }
+    pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
     if (first)
         oh_run_hook(self);
@@ -96,9 +123,18 @@ onehop_status oh_team_fail_lost(oh_team *self, int peer)
                         peer, orderly ? "destroyed its communicator" : "died or was cut off");
 }
 
-onehop_status oh_team_fail_timeout(oh_team *self, int peer)
+onehop_status oh_team_fail_mismatch(oh_team *self, const oh_signature *calls)
 {
-    return oh_team_fail(self, ONEHOP_ERR_TIMEOUT, peer,
-                        "rank %d did not take part in a call within " OH_SECONDS_FORMAT, peer,
-                        OH_SECONDS(self->health.timeout_ms));
+    char text[OH_MESSAGE_BYTES];
+    const int odd_rank = oh_find_odd_rank(calls, self->world_size, text, sizeof text);
+
+    return oh_team_fail(self, ONEHOP_ERR_MISMATCH, odd_rank, "%s", text);
+}
+
+onehop_status oh_team_ask_wait_hook(oh_team *self)
+{
+    if (!self->health.wait_hook || !self->health.wait_hook(self->health.wait_context))
+        return ONEHOP_OK;
+    return oh_team_fail(self, ONEHOP_ERR_ABORTED, self->rank,
+                        "rank %d was interrupted while it waited for its peers", self->rank);
 }

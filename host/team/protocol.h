@@ -33,7 +33,9 @@ enum {
     /* Between linked ranks, where an outcome is a relayed error: */
     OH_RECORD,
     OH_ARRIVAL,
-    OH_GOODBYE
+    OH_GOODBYE,
+    OH_REPORT,
+    OH_QUESTION /* a report that asks for one */
 };
 
 typedef struct {

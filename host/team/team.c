@@ -10,20 +10,19 @@
 /* How long a leaving rank waits for a peer to make room for its last words. */
 #define LAST_WORDS_MS 200
 
-static void set_up(oh_team *self, const oh_bootstrap *boot)
+static void set_up(oh_team *self, const oh_bootstrap *boot, const oh_join *join)
 {
     const oh_contact *ours = &boot->info.contact;
-    pthread_condattr_t attributes;
 
     self->rank = boot->info.rank;
     self->world_size = boot->info.world_size;
     self->health.timeout_ms = boot->settings->timeout_ms;
+    self->warn_ms = join->settings->warn_ms;
+    self->health.wait_hook = join->wait_hook;
+    self->health.wait_context = join->wait_context;
     self->first_error.culprit = -1;
     pthread_mutex_init(&self->lock, NULL);
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&self->changed, &attributes);
-    pthread_condattr_destroy(&attributes);
+    pthread_cond_init(&self->changed, NULL);
 
     for (int rank = 0; rank < self->world_size; rank++) {
         const oh_contact *theirs = &boot->contacts.of[rank];
@@ -53,6 +52,7 @@ static void release(oh_team *self)
     for (int rank = 0; rank < self->world_size; rank++) {
         hang_up(&self->peers[rank].link, deadline);
         oh_queue_clear(&self->peers[rank].records);
+        oh_message_free(self->peers[rank].report);
     }
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
@@ -86,7 +86,7 @@ onehop_status oh_team_join(const oh_join *join, oh_team **team)
 
     *team = NULL;
     if (!status)
-        set_up(self, boot);
+        set_up(self, boot, join);
     free(boot);
     if (status) {
         free(self);
@@ -105,6 +105,7 @@ onehop_status oh_team_join(const oh_join *join, oh_team **team)
 void oh_team_goodbye(oh_team *self)
 {
     pthread_mutex_lock(&self->lock);
+    oh_broadcast_report(self);
     oh_broadcast(self, OH_GOODBYE, NULL, 0, -1);
     self->said_goodbye = true;
     pthread_mutex_unlock(&self->lock);

@@ -3,7 +3,7 @@
  *
  * One thread at a time makes the exchanges, in the same order on every rank. Each is bounded by the
  * timeout, and fails at once, naming the rank, if a rank that it needs has left or the communicator
- * has failed. The functions under "Health" are for any thread. */
+ * has failed. The functions under "Health" and "Long waits" are for any thread. */
 #ifndef OH_TEAM_H
 #define OH_TEAM_H
 
@@ -11,6 +11,7 @@
 #include <stdbool.h>
 
 #include "base/settings.h"
+#include "core/call.h"
 
 typedef struct oh_team oh_team;
 
@@ -69,13 +70,15 @@ typedef struct {
     _Atomic uint32_t status;                /* the first error, or ONEHOP_OK */
     _Atomic uint8_t left[ONEHOP_MAX_RANKS]; /* one of those three */
     _Atomic int64_t timeout_ms;             /* for each wait; or ONEHOP_FOREVER */
+    int (*wait_hook)(void *context);
+    void *wait_context;
+    /* For the core to set, so that ranks can compare their calls after a stall. */
+    _Atomic uint64_t calls; /* made so far; oh_team_record counts its own */
+    atomic_bool has_graphs;
 } oh_health;
 
 /* Valid until oh_team_close. */
-const oh_health *oh_team_health(const oh_team *team);
-
-/* A change of health, so the watch's hook runs. */
-void oh_team_set_timeout(oh_team *team, int64_t timeout_ms);
+oh_health *oh_team_health(oh_team *team);
 
 /* Makes this the communicator's first error, unless it has one: logs it and relays it to every
  * peer, where it becomes the first error too. `culprit` is the rank it names, or -1. Either way,
@@ -85,14 +88,73 @@ onehop_status oh_team_fail(oh_team *team, onehop_status status, int culprit, con
 
 /* oh_team_fail with the usual sentence, for a call that waited for `peer` in vain. */
 onehop_status oh_team_fail_lost(oh_team *team, int peer);
-onehop_status oh_team_fail_timeout(oh_team *team, int peer);
+
+/* oh_team_fail for ranks that made different `calls`, one for each rank: see oh_find_odd_rank. */
+onehop_status oh_team_fail_mismatch(oh_team *team, const oh_signature *calls);
+
+/* Asks the config's wait hook, on a thread of the caller's that waits. It may fail the
+ * communicator. */
+onehop_status oh_team_ask_wait_hook(oh_team *team);
 
 /* The first error; if there is one, it becomes this thread's last error. `culprit` may be NULL. */
 onehop_status oh_team_status(oh_team *team, int *culprit);
+
+/* *word, which a device reads, becomes 1 when the communicator fails: before any peer or any thread
+ * hears of that. There is room for two. */
+void oh_team_add_stop_word(oh_team *team, uint32_t *word);
+void oh_team_remove_stop_word(oh_team *team, const uint32_t *word);
+
+/* Whether every peer has left, or has said that it has failed and so has set its stop words. */
+bool oh_team_all_have_failed(oh_team *team);
+
+/* Returns once all that had reached this host's sockets has been read. */
+void oh_team_catch_up(oh_team *team);
 
 /* Runs `hook` once now, after every change of health (on the thread that made it), and on the watch
  * thread every `period_ms` (0: never), before a departure or a relayed error is recorded too. Hooks
  * may run at the same time and may call oh_team_fail. Setting NULL waits for those running. */
 void oh_team_watch(oh_team *team, void (*hook)(void *), void *context, int period_ms);
+
+/* Long waits */
+
+/* A rank may be in one wait of each kind. */
+typedef enum {
+    OH_WAIT_OWN,       /* a kernel of ours, or a CPU call */
+    OH_WAIT_NCCL,      /* the device is in a call of the fallback's */
+    OH_WAIT_HAND_OVER, /* the host is, as NCCL connects at first use */
+    OH_WAIT_EXTERNAL,
+    OH_WAIT_BARRIER,
+    OH_WAIT_EXCHANGE,
+    OH_WAIT_KINDS
+} oh_wait_kind;
+
+typedef struct {
+    oh_wait_kind kind;
+    uint64_t id;                  /* a new one starts a new wait */
+    oh_signature call;            /* or OH_NO_CALL */
+    bool lacks[ONEHOP_MAX_RANKS]; /* of our own calls, barriers and exchanges: whose part */
+} oh_wait;
+
+/* Call it at least every 50 ms while a wait lasts. It warns and times out, and finds ranks that are
+ * stuck in different calls. If the wait is to end, it fails the communicator and gives its status.
+ */
+onehop_status oh_team_still_waiting(oh_team *team, const oh_wait *wait);
+/* Unless it `is_over`, the wait may be seen again, and its time has then run on. */
+void oh_team_not_waiting(oh_team *team, oh_wait_kind kind, bool is_over);
+
+/* Counts and records a call that does not compare itself with the peers': one that goes to NCCL, a
+ * barrier, or a refused one. `calls_ahead` come before it, but have yet to be counted. */
+void oh_team_record(oh_team *team, const oh_shape *shape, bool is_external, size_t calls_ahead);
+
+/* How far the device is in the fallback's calls, by their numbers, which wrap. */
+typedef struct {
+    uint32_t started, ended;
+    uint32_t refused;  /* the last refused one that has started */
+    uint32_t released; /* the last of those that every rank is known to have refused */
+} oh_nccl_progress;
+
+void oh_team_set_nccl_progress(oh_team *team, const oh_nccl_progress *progress);
+/* Whether every rank has said that this call of the fallback's is a refused one. */
+bool oh_team_all_refused(oh_team *team, uint32_t number);
 
 #endif

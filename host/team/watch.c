@@ -15,7 +15,7 @@ void oh_watch_wake(oh_team *self)
         eventfd_write(self->wake, 1);
 }
 
-static void note_departure(oh_team *self, int rank, bool orderly)
+static void record_departure(oh_team *self, int rank, bool orderly)
 {
     if (atomic_load(&self->health.left[rank]))
         return;
@@ -27,7 +27,7 @@ static void note_departure(oh_team *self, int rank, bool orderly)
     oh_run_hook(self);
 }
 
-static void note_error(oh_team *self, int rank, const oh_outcome *error)
+static void take_relayed_error(oh_team *self, int rank, const oh_outcome *error)
 {
     if (!atomic_load(&self->health.status)) {
         oh_run_hook(self);
@@ -50,6 +50,8 @@ static oh_message *file_messages(oh_team *self, oh_peer *peer)
         } else if (message->header.kind == OH_ARRIVAL) {
             peer->arrivals++;
             oh_message_free(message);
+        } else if (message->header.kind == OH_REPORT || message->header.kind == OH_QUESTION) {
+            oh_file_report(self, peer, message);
         } else {
             break;
         }
@@ -59,7 +61,7 @@ static oh_message *file_messages(oh_team *self, oh_peer *peer)
 }
 
 /* A link that this process could not keep up is its own failure, not the peer's death. */
-static void note_end(oh_team *self, int rank)
+static void close_link(oh_team *self, int rank)
 {
     oh_link *link = &self->peers[rank].link;
 
@@ -73,7 +75,7 @@ static void note_end(oh_team *self, int rank)
     pthread_mutex_lock(&self->lock);
     oh_link_close(link);
     pthread_mutex_unlock(&self->lock);
-    note_departure(self, rank, false);
+    record_departure(self, rank, false);
 }
 
 static void read_peer(oh_team *self, int rank)
@@ -83,12 +85,12 @@ static void read_peer(oh_team *self, int rank)
 
     for (oh_message *message; (message = file_messages(self, peer)); oh_message_free(message)) {
         if (oh_outcome_read(message, &error))
-            note_error(self, rank, &error);
+            take_relayed_error(self, rank, &error);
         else if (message->header.kind == OH_GOODBYE)
-            note_departure(self, rank, true);
+            record_departure(self, rank, true);
     }
     if (peer->link.ended)
-        note_end(self, rank);
+        close_link(self, rank);
 }
 
 /* Sends what is queued and lists what to wait for. Returns how long the wait may be. */
@@ -122,6 +124,8 @@ static void *watch(void *argument)
         bool stopping = self->stopping;
         int64_t period_ns = self->hook_period_ms * INT64_C(1000000);
         int64_t deadline = prepare(self, watched);
+        self->passes++;
+        pthread_cond_broadcast(&self->changed);
         pthread_mutex_unlock(&self->lock);
         if (stopping)
             return NULL;
@@ -133,12 +137,22 @@ static void *watch(void *argument)
         for (int rank = 0; rank < self->world_size; rank++)
             if (rank != self->rank && watched[rank].revents & ~POLLOUT)
                 read_peer(self, rank);
-        pthread_cond_broadcast(&self->changed);
-        if (oh_running_ns() >= tick) {
+        if (oh_has_passed(tick)) {
             oh_run_hook(self);
             last_tick = oh_running_ns();
         }
     }
+}
+
+/* The pass that is under way may have looked too early, so this waits for the end of the next. */
+void oh_team_catch_up(oh_team *self)
+{
+    pthread_mutex_lock(&self->lock);
+    for (const uint64_t enough = self->passes + 2; self->passes < enough;) {
+        oh_watch_wake(self);
+        pthread_cond_wait(&self->changed, &self->lock);
+    }
+    pthread_mutex_unlock(&self->lock);
 }
 
 onehop_status oh_watch_start(oh_team *self)

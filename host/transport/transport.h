@@ -15,11 +15,8 @@ typedef struct {
     oh_team *team;
     oh_machine machine; /* from the CUDA back end's `create` */
     oh_routes routes;
-    /* The config's. `poll` passes the last on to the device; abort and destroy clear it. */
-    int (*wait_hook)(void *context);
-    void *wait_context;
+    /* The config's, until abort or destroy. `poll` passes it on to the device. */
     atomic_bool holds_on_failure;
-    uint32_t *fallback_stop; /* or NULL; for `run`: once it is set, the fallback's calls give NaN */
 } oh_world;
 
 /* Ends a step on all ranks: gives the lowest failing rank's status and message, or ONEHOP_OK. */
@@ -47,10 +44,15 @@ static inline int oh_first_departure(const oh_world *world)
     return -1;
 }
 
-static inline void oh_warn_of_late_rank(const oh_world *world, int peer)
+/* Another thread may clear it meanwhile, and its word must be the last. */
+static inline void oh_pass_on_holding(const oh_world *world, uint32_t *word)
 {
-    oh_log(OH_LOG_WARN, world->rank, "a call has waited over %g s for rank %d, and waits on",
-           (double)world->settings.warn_ms / 1000, peer);
+    bool holds;
+
+    do {
+        holds = world->holds_on_failure;
+        __atomic_store_n(word, holds, __ATOMIC_SEQ_CST);
+    } while (holds != world->holds_on_failure);
 }
 
 #define OH_PATH_BYTES 64
@@ -75,8 +77,8 @@ typedef struct {
      * thread's `release` runs all that are held. */
     onehop_status (*hold)(void *state, const oh_call *call);
     onehop_status (*release)(void);
-    /* Optional: hands a failure that the device has recorded to oh_team_fail. If the
-     * communicator has failed, whatever is launched afterwards gives NaN. Any thread. */
+    /* Optional: hands a failure that the device has recorded to oh_team_fail, and tells the device
+     * of any other. From any thread; it never waits for a call. */
     void (*poll)(void *state);
     /* Fills in sharing, multicast and buffer_bytes; and its paths' counts, if graphs replay them.
      */

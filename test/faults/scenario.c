@@ -80,7 +80,8 @@ static int prepare(const rank *self, const scenario *given)
     return open_descriptors(self);
 }
 
-/* A parked buffer is freed by a later create or destroy, once the peers' goodbyes have come. */
+/* A buffer that peers may still reach is freed by a later create or destroy, once the peers'
+ * goodbyes have come. */
 static void check_nothing_is_left(const rank *self, int descriptors)
 {
     for (int tries = 0; tries < 100 && driver_holds(NULL); tries++) {
@@ -116,9 +117,8 @@ static void play(rank *self, const void *argument)
 
 void scenario_run(const scenario *given)
 {
-    const world_spec spec = {given->ranks,       true,
-                             given->layout,      given->hosts,
-                             SMALL_BUFFER_BYTES, .deadline_s = DEADLINE_S};
+    const world_spec spec = {given->ranks, !given->on_cpu,     given->layout,
+                             given->hosts, SMALL_BUFFER_BYTES, .deadline_s = DEADLINE_S};
 
     start_log();
     team_run_once(spec, play, given, sizeof *given);

@@ -23,6 +23,9 @@ typedef struct {
 #define SHARES_BY(mode, ...) .expected = {ONEHOP_OK, ONEHOP_SHARING_##mode, false, {__VA_ARGS__}}
 #define FAILS_WITH(error, ...) .expected = {ONEHOP_ERR_##error, .says = {__VA_ARGS__}}
 
+/* How a body's call goes. */
+typedef enum { BY_ONEHOP, BY_NCCL, EXTERNALLY, IN_BARRIER } call_way;
+
 typedef struct scenario scenario;
 struct scenario {
     const char *name;
@@ -35,13 +38,15 @@ struct scenario {
     rank_layout layout;
     const char *call;                    /* of the driver, for a body that tampers with one */
     void (*vary)(const scenario *given); /* runs variants of the scenario, in its place */
-    bool is_long;                        /* for make test-long */
+    call_way way;
+    bool in_graph, on_cpu;
+    bool is_long; /* for make test-long */
 };
 
 /* Each list ends with an empty entry. */
 extern const scenario link_scenarios[], refusal_scenarios[], sweep_scenarios[], death_scenarios[],
     identity_scenarios[], ordering_scenarios[], stream_scenarios[], lifetime_scenarios[],
-    fallback_scenarios[], nccl_scenarios[];
+    fallback_scenarios[], nccl_scenarios[], wait_scenarios[];
 
 /* In the test's process: runs the body on every rank. Afterwards no rank that lives may hold
  * anything of the driver's, or a descriptor, that it did not hold before. */

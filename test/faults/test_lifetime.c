@@ -46,6 +46,7 @@ static void leave_in_turn(rank *self, const scenario *given, int first, int step
             if (turn == 1) {
                 CHECK_OK(self, call_start(self, &one));
                 call_check_failed(self, &one);
+                CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_PEER_LOST);
             }
             destroy(self);
         }
@@ -55,14 +56,14 @@ static void leave_in_turn(rank *self, const scenario *given, int first, int step
 
 static void leave_in_every_order_of_three(rank *self, const scenario *given)
 {
-    bool parks = given->expected.sharing == ONEHOP_SHARING_IPC || given->expected.multicast;
+    bool defers = given->expected.sharing == ONEHOP_SHARING_IPC || given->expected.multicast;
 
     device_open(self, self->number);
     device_reserve(self, 0);
     size_t before = free_bytes(self);
     for (int order = 0; order < 6; order++) {
         leave_in_turn(self, given, order % 3, 1 + order / 3);
-        CHECK(self, parks || free_bytes(self) == before);
+        CHECK(self, defers || free_bytes(self) == before);
     }
 }
 
@@ -105,11 +106,11 @@ typedef struct {
     rank twin;
     const scenario *given;
     onehop_config config;
-} errand;
+} twin_job;
 
 static void *create_twin(void *argument)
 {
-    errand *job = argument;
+    twin_job *job = argument;
 
     connect_as_expected(&job->twin, job->given, &job->config);
     return NULL;
@@ -117,11 +118,11 @@ static void *create_twin(void *argument)
 
 static void *destroy_twin(void *argument)
 {
-    destroy(&((errand *)argument)->twin);
+    destroy(&((twin_job *)argument)->twin);
     return NULL;
 }
 
-static void on_another_thread(void *(*action)(void *), errand *job)
+static void on_another_thread(void *(*action)(void *), twin_job *job)
 {
     pthread_t thread;
 
@@ -129,7 +130,7 @@ static void on_another_thread(void *(*action)(void *), errand *job)
     pthread_join(thread, NULL);
 }
 
-static void capture_around(rank *self, void *(*action)(void *), errand *job)
+static void capture_around(rank *self, void *(*action)(void *), twin_job *job)
 {
     call calls[] = {{ALL_REDUCE, 100, ONEHOP_F32}, {ALL_GATHER, 100, ONEHOP_F32}};
 
@@ -148,7 +149,7 @@ static void capture_around(rank *self, void *(*action)(void *), errand *job)
 
 static void create_during_a_capture(rank *self, const scenario *given)
 {
-    errand job = {rank_twin(self, true), given, bare_config(self, self->number)};
+    twin_job job = {rank_twin(self, true), given, bare_config(self, self->number)};
 
     /* A name from rank_config lasts only until the next. */
     job.config.address = strdupa(job.config.address);
@@ -162,7 +163,7 @@ static void create_during_a_capture(rank *self, const scenario *given)
 
 static void destroy_during_a_capture_elsewhere(rank *self, const scenario *given)
 {
-    errand job = {rank_twin(self, true), given, bare_config(self, self->number + 4)};
+    twin_job job = {rank_twin(self, true), given, bare_config(self, self->number + 4)};
 
     create_twin(&job);
     connect_and_call(self, given);
@@ -172,7 +173,7 @@ static void destroy_during_a_capture_elsewhere(rank *self, const scenario *given
 /* CUDA refuses to wait for a device that has a capture, and spoils the capture. */
 static void destroy_during_a_capture_here(rank *self, const scenario *given)
 {
-    errand job = {rank_twin(self, true), given};
+    twin_job job = {rank_twin(self, true), given};
     call one = {ALL_REDUCE, 100, ONEHOP_F32};
     CUgraph captured = NULL;
 

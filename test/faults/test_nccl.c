@@ -8,12 +8,12 @@
 
 #define NCCL_SYSTEM_ERROR 2
 
-static void prepare(rank *self, const scenario *given, int64_t timeout_ms, call *large)
+static void prepare(rank *self, const scenario *given, call *large)
 {
     onehop_config config = rank_config(self);
 
     config.fallback = ONEHOP_FALLBACK_NCCL;
-    config.timeout_ms = timeout_ms;
+    config.timeout_ms = ONEHOP_FOREVER;
     connect_as_expected(self, given, &config);
     *large = (call){ALL_REDUCE, 4096, ONEHOP_BF16, .values = VALUES_SMALL};
     calls_run(self, large, 1);
@@ -32,7 +32,7 @@ static void lose_a_rank(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     onehop_config next = rank_config(self);
     next.fallback = ONEHOP_FALLBACK_NCCL;
     if (self->number != 0)
@@ -54,7 +54,7 @@ static void fail_a_replay(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     call calls[] = {large,
                     {ALL_GATHER, 4099, ONEHOP_F8E4M3, .misalign = 1},
                     {REDUCE_SCATTER, 1100, ONEHOP_F64, .in_place = true},
@@ -80,16 +80,16 @@ static void fail_a_replay(rank *self, const scenario *given)
     graph_destroy(self, &replayed);
 }
 
-static void abort_behind_the_back_of(const rank *self, int peer)
+static void abort_while_stopping(const rank *self, int peer)
 {
     CHECK(self, kill(rank_process(self, peer), SIGSTOP) == 0);
     CHECK_OK(self, onehop_comm_abort(self->comm));
-    sleep_ms(40);
+    sleep_ms(400);
     CHECK(self, kill(rank_process(self, peer), SIGCONT) == 0);
 }
 
 /* An aborted kernel of NCCL's sends on what it has. The next rank in the ring, which hears of the
- * failure a little later, must not take that for its result. */
+ * failure later, must not take that for its result. */
 static void abort_in_a_ring(rank *self, const scenario *given)
 {
     for (int round = 0; round < 3; round++) {
@@ -102,7 +102,7 @@ static void abort_in_a_ring(rank *self, const scenario *given)
             CHECK_OK(self, call_start(self, &large));
         rank_meet(self);
         if (self->number == round)
-            abort_behind_the_back_of(self, (round + 2) % 3);
+            abort_while_stopping(self, (round + 2) % 3);
         else
             check_failure(self, &large, ONEHOP_ERR_ABORTED, "aborted");
     }
@@ -134,7 +134,7 @@ static void replay_after_a_lost_launch(rank *self, const scenario *given)
 {
     call calls[] = {{0}, {ALL_REDUCE, 8, ONEHOP_F32}};
 
-    prepare(self, given, ONEHOP_FOREVER, &calls[0]);
+    prepare(self, given, &calls[0]);
     calls_place(self, calls, LENGTH(calls));
     calls_fill(self, calls, LENGTH(calls));
     graph_begin(self);
@@ -149,22 +149,11 @@ static void replay_after_a_lost_launch(rank *self, const scenario *given)
     graph_destroy(self, &replayed);
 }
 
-static void skip_a_call(rank *self, const scenario *given)
-{
-    call large;
-
-    prepare(self, given, 3000, &large);
-    if (self->number == 0) {
-        CHECK_OK(self, call_start(self, &large));
-        check_failure(self, &large, ONEHOP_ERR_TIMEOUT, "did not end within 3 s");
-    }
-}
-
 static void leave_after_the_last_call(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     if (self->number == 1) {
         CHECK_OK(self, onehop_comm_destroy(self->comm));
         self->comm = NULL;
@@ -180,7 +169,7 @@ static void break_the_network(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     if (self->number == 0)
         CHECK_OK(self, call_start(self, &large));
     rank_meet(self);
@@ -194,7 +183,7 @@ static void refuse_a_call(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     if (self->number == 0)
         CHECK_OK(self, call_start(self, &large));
     rank_meet(self);
@@ -225,7 +214,7 @@ static void outlive_the_communicator(rank *self, const scenario *given)
 {
     call large;
 
-    prepare(self, given, ONEHOP_FOREVER, &large);
+    prepare(self, given, &large);
     graph_begin(self);
     calls_submit(self, &large, 1);
     graph kept = graph_end(self);
@@ -244,19 +233,6 @@ static void refuse_to_join(rank *self, const scenario *given)
     check_calls(self);
     rank_disconnect(self);
     rank_kill(self, self->number);
-}
-
-static void warn_of_a_late_rank(rank *self, const scenario *given)
-{
-    call small = {ALL_REDUCE, 8, ONEHOP_F32};
-
-    connect_and_call(self, given);
-    calls_place(self, &small, 1);
-    calls_fill(self, &small, 1);
-    while (self->number == 1 && !log_says("rank 0: a call has waited over 0.2 s for rank 1"))
-        sleep_ms(10);
-    calls_submit(self, &small, 1);
-    calls_check(self, &small, 1);
 }
 
 #define ON_ONE_HOST SMALL_LIMITS, SHARES_BY(VMM)
@@ -278,7 +254,6 @@ const scenario nccl_scenarios[] = {
      ON_ONE_HOST},
     {"a refused launch leaves NaN in a replay of NCCL's call", replay_after_a_lost_launch, 2,
      ON_ONE_HOST},
-    {"NCCL's call times out", skip_a_call, 2, ON_TWO_HOSTS, .is_long = true},
     {"a rank that has left fails only a call that needs it", leave_after_the_last_call, 2,
      ON_TWO_HOSTS},
     {"NCCL's asynchronous error reaches every rank", break_the_network, 2, ON_ONE_HOST},
@@ -297,7 +272,5 @@ const scenario nccl_scenarios[] = {
      SMALL_LIMITS,
      {[1] = "CUDASIM_FAIL=ncclCommInitRank"},
      SHARES_BY(VMM, "rank 1: ncclCommInitRank failed")},
-    {"a long wait warns, naming the rank, and goes on", warn_of_a_late_rank, 2,
-     "ONEHOP_WARN_AFTER=200ms", SHARES_BY(VMM)},
     {0},
 };

@@ -65,17 +65,25 @@ static void alternate_between_streams(rank *self, const scenario *given)
     CHECK_CU(self, StreamDestroy, moved.stream);
 }
 
-/* The peers make no call, so rank 1's first cannot end before its second starts. */
+/* Graphs are not ordered without NCCL_GRAPH_MIXING_SUPPORT. The peers replay neither, so rank 1's
+ * first cannot end before its second starts. */
 static void overlap_two_calls(rank *self, const scenario *given)
 {
     call calls[CALLS];
+    graph graphs[2];
 
     connect_and_call(self, given);
     prepare_calls(self, calls);
+    for (int i = 0; i < 2; i++) {
+        graph_begin(self);
+        CHECK_OK(self, call_start(self, &calls[i ? 3 : 0]));
+        graphs[i] = graph_end(self);
+        graph_instantiate(self, &graphs[i]);
+    }
     if (self->number == 1) {
         rank moved = on_a_new_stream(self);
-        CHECK_OK(self, call_start(self, &calls[0]));
-        CHECK_OK(self, call_start(&moved, &calls[3]));
+        graph_launch(self, &graphs[0]);
+        graph_launch(&moved, &graphs[1]);
         call_check_failed(self, &calls[0]);
         call_check_failed(&moved, &calls[3]);
         CHECK_CU(self, StreamDestroy, moved.stream);
@@ -84,6 +92,8 @@ static void overlap_two_calls(rank *self, const scenario *given)
         sleep_ms(1);
     CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_MISMATCH,
                  "two calls of rank 1 ran at the same time");
+    for (int i = 0; i < 2; i++)
+        graph_destroy(self, &graphs[i]);
 }
 
 /* The peers must not take rank 1's next call for the one that it lost. */
@@ -152,7 +162,8 @@ const scenario stream_scenarios[] = {
      SHARES_BY(VMM), .layout = LAYOUT_THREADS},
     {"calls may alternate between streams that events order", alternate_between_streams, 3,
      WITH_MULTICAST(VMM)},
-    {"calls that overlap are an error on all ranks", overlap_two_calls, 3, WITH_MULTICAST(VMM)},
+    {"calls that overlap are an error on all ranks", overlap_two_calls, 3,
+     "NCCL_GRAPH_MIXING_SUPPORT=0", WITH_MULTICAST(VMM)},
     {"a refused launch is an error on all ranks", lose_a_launch, 3, WITH_MULTICAST(VMM)},
     {"no replay takes the place of a refused launch", replay_after_a_lost_launch, 2,
      SHARES_BY(VMM)},

@@ -7,7 +7,8 @@ FUZZ_TARGETS := $(patsubst test/fuzz/fuzz_%.c,%,$(wildcard test/fuzz/fuzz_*.c))
 FUZZERS      := $(FUZZ_TARGETS:%=$(FUZZ_DIR)/%)
 FUZZ_FLAGS   := -O1 -gline-tables-only -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZED       := $(patsubst %.c,$(FUZZ_DIR)/obj/%.o, \
-                    $(wildcard host/base/*.c host/team/*.c) host/topo/machine.c host/plan/tuning_text.c)
+                    $(wildcard host/base/*.c host/team/*.c) host/core/call.c \
+                    host/topo/machine.c host/plan/tuning_text.c)
 
 # The library gets network.c's stand-ins for these, so that no input can reach a real socket or name.
 FAKED := socket bind listen accept4 connect getaddrinfo getrandom ppoll clock_gettime

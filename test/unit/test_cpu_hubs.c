@@ -102,7 +102,7 @@ static void check_blame(void **state, void (*task)(member *), onehop_status expe
     for (odd_rank = 1; odd_rank < RANKS; odd_rank += 2) {
         crowd_onto(2);
         for (int rank = 0; rank < RANKS && expected == ONEHOP_ERR_TIMEOUT; rank++)
-            world[rank].comm->world.settings.timeout_ms = rank == RANKS - 1 ? 500 : LONG_TIMEOUT_MS;
+            onehop_comm_set_timeout(world[rank].comm, rank == RANKS - 1 ? 500 : LONG_TIMEOUT_MS);
         on_every_rank(task, expected);
         snprintf(name, sizeof name, "rank %d", odd_rank);
         for (int rank = 0; rank < RANKS; rank++)

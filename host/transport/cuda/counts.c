@@ -7,9 +7,9 @@
 
 #include "base/deadline.h"
 
-/* Streams share hardware queues, so a copy can be stuck behind a kernel that waits for a peer.
- * The limit is long enough that a busy host is not taken for that. */
-#define PATIENCE_NS INT64_C(3000000000)
+/* Streams share hardware queues, so a copy can be stuck behind any kernel, even one that waits for
+ * this thread's next call. Giving up on it fails nothing: the counts are only older. */
+#define COPY_MS 3000
 #define POLL_PERIOD_US 20
 
 static CUdeviceptr counts_on_device(const oh_cuda *cuda)
@@ -24,13 +24,13 @@ onehop_status oh_cuda_zero_counts(oh_cuda *cuda)
     return OH_CU(StreamSynchronize, cuda->stream);
 }
 
-static CUresult wait_a_while(const oh_cuda *cuda)
+static CUresult wait_for_stream(const oh_cuda *cuda, int64_t timeout_ms)
 {
-    int64_t deadline = oh_running_ns() + PATIENCE_NS;
+    const int64_t deadline = oh_deadline(timeout_ms);
     CUresult result;
 
     while ((result = oh_cu.StreamQuery(cuda->stream)) == CUDA_ERROR_NOT_READY &&
-           oh_running_ns() < deadline)
+           !oh_has_passed(deadline))
         usleep(POLL_PERIOD_US);
     return result;
 }
@@ -41,7 +41,7 @@ static void refresh(oh_cuda *cuda)
                                             sizeof cuda->pinned->calls, cuda->stream);
 
     if (result == CUDA_SUCCESS)
-        result = wait_a_while(cuda);
+        result = wait_for_stream(cuda, COPY_MS);
     for (int path = 0; result == CUDA_SUCCESS && path <= ONEHOP_PATH_TWO_SHOT; path++)
         cuda->calls[path] = cuda->pinned->calls[path];
 }
@@ -60,18 +60,30 @@ void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls)
     pthread_mutex_unlock(&cuda->stream_lock);
 }
 
-/* Only a long wait looks at the mailbox. A graph's replay that finds its peers' data at once would
- * never hear of the failure, and that data may be of a call that this rank could not launch. */
+/* Whether this rank has failed by not launching a call that its peers have made. */
+static bool has_lost_a_call(const oh_world *world)
+{
+    int culprit;
+    const onehop_status status = oh_team_status(world->team, &culprit);
+
+    return culprit == world->rank &&
+           (status == ONEHOP_ERR_CUDA || status == ONEHOP_ERR_NCCL || status == ONEHOP_ERR_SYSTEM);
+}
+
+/* Only a long wait looks at the mailbox, so a replay that finds its peers' data at once would never
+ * hear of the failure. Its result is right, unless that data is of a call that this rank lost. Only
+ * then does this wait for the flag to land, and so an abort never waits behind a stuck call. */
 void oh_cuda_seal(oh_cuda *cuda)
 {
     CUdeviceptr flag = cuda->arguments.states + offsetof(oh_lane_states, failed);
     CUstreamCaptureMode mode;
 
-    pthread_mutex_lock(&cuda->stream_lock);
-    if (!cuda->sealed && oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
-        cuda->sealed = oh_cu.MemsetD32Async(flag, OH_FAILED, 1, cuda->stream) == CUDA_SUCCESS;
-        wait_a_while(cuda);
-        oh_cuda_leave(mode);
-    }
-    pthread_mutex_unlock(&cuda->stream_lock);
+    if (cuda->sealed || oh_cuda_enter(cuda->context, &mode))
+        return;
+    bool sealed = oh_cu.MemsetD32Async(flag, OH_FAILED, 1, cuda->stream) == CUDA_SUCCESS;
+    if (sealed && has_lost_a_call(cuda->world))
+        wait_for_stream(cuda, COPY_MS);
+    if (sealed)
+        cuda->sealed = true;
+    oh_cuda_leave(mode);
 }

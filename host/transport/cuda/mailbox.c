@@ -13,7 +13,9 @@ static void report_failure(const oh_cuda *cuda)
     case OH_CAUSE_STOPPED:
         break;
     case OH_CAUSE_TIMEOUT:
-        oh_team_fail_timeout(team, peer);
+        oh_team_fail(team, ONEHOP_ERR_TIMEOUT, peer,
+                     "rank %d did not take part in a call within %g s", peer,
+                     (double)cuda->world->settings.timeout_ms / 1000);
         break;
     case OH_CAUSE_PEER_LOST:
         oh_team_fail_lost(team, peer);
@@ -25,11 +27,12 @@ static void report_failure(const oh_cuda *cuda)
                      peer);
         break;
     case OH_CAUSE_MISMATCH: {
-        oh_signature ours = oh_cuda_read_header(&mailbox->ours);
-        oh_signature theirs = oh_cuda_read_header(&mailbox->theirs);
-        char text[OH_MESSAGE_BYTES];
-        oh_describe_mismatch(text, sizeof text, cuda->world->rank, ours, peer, theirs);
-        oh_team_fail(team, ONEHOP_ERR_MISMATCH, peer, "%s", text);
+        oh_signature calls[ONEHOP_MAX_RANKS];
+        for (int rank = 0; rank < cuda->world->world_size; rank++)
+            calls[rank] = OH_NO_CALL;
+        calls[cuda->world->rank] = oh_cuda_read_header(&mailbox->ours);
+        calls[peer] = oh_cuda_read_header(&mailbox->theirs);
+        oh_team_fail_mismatch(team, calls);
         break;
     }
     }
@@ -46,7 +49,6 @@ void oh_cuda_poll(void *state)
         report_failure(cuda);
     if (!atomic_load(&health->status))
         return;
-    __atomic_store_n(&mailbox->stop, 1, __ATOMIC_RELEASE);
     if (!__atomic_load_n(&mailbox->failure, __ATOMIC_RELAXED))
         oh_cuda_seal(cuda);
 }
@@ -56,7 +58,9 @@ static void warn_of_late_rank(oh_cuda *cuda)
     uint32_t late = __atomic_load_n(&cuda->pinned->mailbox.late, __ATOMIC_RELAXED);
 
     if (late && !atomic_exchange(&cuda->warned, true))
-        oh_warn_of_late_rank(cuda->world, (int)late - 1);
+        oh_log(OH_LOG_WARN, cuda->world->rank,
+               "a call has waited over %g s for rank %d, and waits on",
+               (double)cuda->world->settings.warn_ms / 1000, (int)late - 1);
 }
 
 void oh_cuda_relay(void *state)

@@ -35,11 +35,12 @@ typedef struct {
     size_t buffer_bytes;
     oh_gpu gpus[ONEHOP_MAX_RANKS];
     oh_shared shared;
-    pthread_mutex_t stream_lock;              /* once creation is over */
+    pthread_mutex_t stream_lock;              /* for reading the counts */
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
-    bool sealed;                              /* under the same lock */
+    atomic_bool sealed;
     atomic_bool warned;
     struct oh_deferred *deferred;
+    uint64_t wait_began; /* the kernels' latest long wait, by the device's clock */
 } oh_cuda;
 
 static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
@@ -92,7 +93,7 @@ onehop_status oh_cuda_agree_on_limits(oh_world *world);
 /* counts.c. Reading is for any thread, and gives the last counts if the device does not answer. */
 onehop_status oh_cuda_zero_counts(oh_cuda *cuda);
 void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls);
-/* Once the communicator has failed, from any thread: every later kernel gives NaN. */
+/* Once the communicator has failed, from any thread: later kernels fail at once. */
 void oh_cuda_seal(oh_cuda *cuda);
 
 #endif

@@ -36,6 +36,7 @@ static onehop_status create(oh_world *world, void **state)
         return status;
     }
     oh_cuda_count_rank();
+    oh_team_add_stop_word(world->team, &cuda->pinned->mailbox.stop);
     oh_team_watch(world->team, oh_cuda_relay, cuda, WATCH_PERIOD_MS);
     *state = cuda;
     return ONEHOP_OK;
@@ -63,6 +64,7 @@ static void destroy(void *state)
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
     oh_team_watch(team, NULL, NULL, 0);
+    oh_team_remove_stop_word(team, &cuda->pinned->mailbox.stop);
     if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
         oh_cuda_poll(cuda);
         oh_cuda_release(cuda);
@@ -77,8 +79,6 @@ static void destroy(void *state)
 __attribute__((cold)) static onehop_status first_error(oh_cuda *cuda)
 {
     oh_cuda_poll(cuda);
-    if (cuda->world->fallback_stop)
-        __atomic_store_n(cuda->world->fallback_stop, 1, __ATOMIC_SEQ_CST);
     return oh_team_status(cuda->world->team, NULL);
 }
 

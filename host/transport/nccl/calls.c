@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #define MARK_THREADS 256
+#define TRIES_PER_HOOK 1024
 
 /* One thread's calls for the ranks of its process, which NCCL must get in one group. */
 static _Thread_local oh_nccl *held;
@@ -158,7 +159,7 @@ static onehop_status hand_over(const oh_nccl *self)
     const oh_traits *traits = traits_of(self);
     const size_t bytes = oh_shape_bytes(&call->shape);
 
-    /* The keeper looks for a user after the failure, so either it sees us or we see that. */
+    /* The monitor looks for a user after the failure, so either it sees us or we see that. */
     OH_TRY(oh_team_status(self->world->team, NULL));
     if (!bytes)
         return ONEHOP_OK;
@@ -189,7 +190,7 @@ static onehop_status end(oh_nccl *self)
 
 /* The peers have made the call, so a step that fails fails the communicator. But for a spoiled
  * capture, whose call would never have run. */
-static void note(oh_nccl *self, onehop_status status)
+static void record(oh_nccl *self, onehop_status status)
 {
     if (status && status != ONEHOP_ERR_ARGUMENT)
         status = oh_nccl_fail(self, status);
@@ -212,7 +213,9 @@ static onehop_status await_launch(const oh_nccl *self)
 {
     int result = OH_NCCL_IN_PROGRESS;
 
-    for (; result == OH_NCCL_IN_PROGRESS; sched_yield()) {
+    for (unsigned tries = 1; result == OH_NCCL_IN_PROGRESS; tries++, sched_yield()) {
+        if (tries % TRIES_PER_HOOK == 0)
+            oh_team_ask_wait_hook(self->world->team);
         OH_TRY(oh_team_status(self->world->team, NULL));
         OH_TRY(OH_NCCL(&self->nccl, CommGetAsyncError, self->comm, &result));
     }
@@ -224,13 +227,13 @@ static onehop_status hand_over_all(oh_nccl *first)
     OH_TRY(OH_NCCL(&first->nccl, GroupStart));
     for (oh_nccl *self = first; self; self = self->next)
         if (!self->outcome)
-            note(self, hand_over(self));
+            record(self, hand_over(self));
     int result = first->nccl.GroupEnd();
     if (result != OH_NCCL_IN_PROGRESS)
         return oh_nccl_check(&first->nccl, "GroupEnd", result);
     for (oh_nccl *self = first; self; self = self->next)
         if (!self->outcome)
-            note(self, await_launch(self));
+            record(self, await_launch(self));
     return ONEHOP_OK;
 }
 
@@ -239,20 +242,23 @@ static onehop_status run_all(oh_nccl *first)
     onehop_status outcome = ONEHOP_OK;
 
     for (oh_nccl *self = first; self; self = self->next) {
+        const oh_signature signature = oh_signature_of(&self->call->shape);
+
+        atomic_store_explicit(&self->signature_count, signature.count, memory_order_relaxed);
+        atomic_store_explicit(&self->signature_kind, signature.kind, memory_order_relaxed);
+        self->handed_over++;
         self->outcome = ONEHOP_OK;
-        note(self, in_context(self, begin));
+        record(self, in_context(self, begin));
         while (!oh_nccl_claim(self, OH_USER_CALLER))
             sched_yield();
     }
     onehop_status status = in_context(first, hand_over_all);
     for (oh_nccl *self = first; self; self = self->next) {
-        note(self, status);
+        record(self, status);
         atomic_store(&self->user, OH_USER_NOBODY);
     }
     for (oh_nccl *self = first; self; self = self->next) {
-        if (self->outcome && self->outcome != ONEHOP_ERR_ARGUMENT)
-            __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
-        note(self, in_context(self, end));
+        record(self, in_context(self, end));
         outcome = outcome ?: self->outcome;
     }
     for (oh_nccl *self = first; outcome && self; self = self->next)

@@ -1,4 +1,5 @@
-/* One rank of the fallback: NCCL's communicator, the thread that keeps it, and the marks. */
+/* One rank of the fallback: NCCL's communicator, the thread that monitors it, and the marks that
+ * the device leaves around each call. */
 #ifndef OH_TRANSPORT_NCCL_STATE_H
 #define OH_TRANSPORT_NCCL_STATE_H
 
@@ -10,16 +11,16 @@
 #include "transport/transport.h"
 
 typedef enum {
-    OH_KEEPER_STARTING,
-    OH_KEEPER_WAITING, /* for the id */
-    OH_KEEPER_JOINING,
-    OH_KEEPER_READY,
-    OH_KEEPER_REFUSED,
-    OH_KEEPER_DONE
-} oh_keeper_state;
+    OH_MONITOR_STARTING,
+    OH_MONITOR_WAITING, /* for the id */
+    OH_MONITOR_JOINING,
+    OH_MONITOR_READY,
+    OH_MONITOR_REFUSED,
+    OH_MONITOR_DONE
+} oh_monitor_state;
 
 /* NCCL lets one thread at a time use a communicator. */
-typedef enum { OH_USER_NOBODY, OH_USER_CALLER, OH_USER_KEEPER } oh_nccl_user;
+typedef enum { OH_USER_NOBODY, OH_USER_CALLER, OH_USER_MONITOR } oh_nccl_user;
 
 typedef struct oh_nccl {
     oh_nccl_table nccl;
@@ -37,18 +38,25 @@ typedef struct oh_nccl {
     CUdeviceptr staging;
     onehop_status outcome;
     struct oh_nccl *next;
-    _Atomic oh_nccl_user user; /* who is, or is about to be, inside NCCL with `comm` */
 
-    /* The rest is for keeper.c, under the lock. */
+    /* From there to the monitor. */
+    _Atomic oh_nccl_user user; /* who is, or is about to be, inside NCCL with `comm` */
+    _Atomic uint64_t handed_over;
+    _Atomic uint64_t signature_count; /* of the latest of those calls */
+    _Atomic uint32_t signature_kind;
+
+    /* The rest is for monitor.c, under the lock but for the first. */
+    _Atomic int64_t last_look; /* by oh_now_ns */
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    oh_keeper_state keeper;
+    oh_monitor_state state;
     oh_nccl_id id;
     int rank, world_size;
-    const oh_world *world; /* NULL once the keeper is dismissed */
-    bool failed;           /* as of then */
-    bool orphaned;         /* nobody waits for the keeper, so it frees all this */
+    oh_nccl_progress progress;
+    const oh_world *world; /* NULL once the monitor is dismissed */
+    bool must_abort;       /* as of then */
+    bool is_detached;      /* nobody waits for the monitor, so it frees all this */
     char refusal[OH_MESSAGE_BYTES];
 } oh_nccl;
 
@@ -59,14 +67,16 @@ static inline bool oh_nccl_claim(oh_nccl *self, oh_nccl_user user)
     return atomic_compare_exchange_strong(&self->user, &nobody, user);
 }
 
-/* keeper.c. *started: it must be dismissed, whatever the outcome. */
-onehop_status oh_keeper_start(oh_nccl *self, bool *started);
+/* monitor.c. *started: it must be dismissed, whatever the outcome. */
+onehop_status oh_monitor_start(oh_nccl *self, bool *started);
 /* Collective: returns once NCCL's communicator is made on all ranks, or refused on one. */
-onehop_status oh_keeper_join(oh_nccl *self);
-/* From here on the keeper touches neither the world nor the marks. */
-void oh_keeper_dismiss(oh_nccl *self, bool failed);
+onehop_status oh_monitor_join(oh_nccl *self);
+/* For a process that may just have been woken: makes sure that it knows of a peer's failure. */
+void oh_monitor_catch_up(const oh_nccl *self);
+/* From here on the monitor touches neither the world nor the marks. */
+void oh_monitor_dismiss(oh_nccl *self, bool must_abort);
 /* Waits a while for it to end NCCL's communicator. Frees `self`, then or later. */
-void oh_keeper_release(oh_nccl *self);
+void oh_monitor_release(oh_nccl *self);
 
 /* calls.c. Fails the communicator with the last error; or, if a rank has left, with that. */
 onehop_status oh_nccl_fail(const oh_nccl *self, onehop_status status);

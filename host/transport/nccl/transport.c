@@ -48,7 +48,7 @@ static onehop_status prepare(oh_nccl *self, const oh_world *world, bool *started
     OH_TRY(oh_cuda_enter(context, &mode));
     onehop_status status = load_marks(self);
     oh_cuda_leave(mode);
-    return status ?: oh_keeper_start(self, started);
+    return status ?: oh_monitor_start(self, started);
 }
 
 /* Asking for an id starts a thread that ends only once all ranks have come, and a rank that joins
@@ -69,11 +69,12 @@ static onehop_status share_id(oh_nccl *self, const oh_world *world)
     return ONEHOP_OK;
 }
 
-static void end(oh_nccl *self, bool failed)
+static void end(oh_nccl *self, bool must_abort)
 {
-    oh_keeper_dismiss(self, failed);
+    oh_team_remove_stop_word(self->world->team, &self->marks->stop);
+    oh_monitor_dismiss(self, must_abort);
     unload_marks(self);
-    oh_keeper_release(self);
+    oh_monitor_release(self);
 }
 
 static onehop_status create(oh_world *world, void **state)
@@ -87,11 +88,11 @@ static onehop_status create(oh_world *world, void **state)
     if (!status)
         status = share_id(self, world);
     if (!status)
-        status = oh_keeper_join(self);
+        status = oh_monitor_join(self);
     if (!status) {
         world->routes.keeps_fp8 =
             !oh_nccl_reduces_fp8(self->nccl.version, world->machine.architecture);
-        world->fallback_stop = &self->marks->stop;
+        oh_team_add_stop_word(world->team, &self->marks->stop);
         *state = self;
     } else if (started) {
         end(self, true);
@@ -115,7 +116,7 @@ static bool has_failed_call(void *state)
 {
     const oh_nccl *self = state;
 
-    return oh_has_failed(self->world) && __atomic_load_n(&self->marks->calls, __ATOMIC_RELAXED);
+    return __atomic_load_n(&self->marks->result_lost, __ATOMIC_RELAXED);
 }
 
 static void destroy(void *state)
@@ -129,8 +130,8 @@ static void poll_health(void *state)
 {
     const oh_nccl *self = state;
 
-    if (oh_has_failed(self->world))
-        __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
+    oh_pass_on_holding(self->world, &self->marks->hold);
+    oh_monitor_catch_up(self);
 }
 
 static void info(void *state, onehop_info *out)

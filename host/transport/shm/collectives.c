@@ -155,6 +155,7 @@ static onehop_status two_shot_at_hubs(const job *work, const char *send, char *r
     for (OH_EACH_PEER_BELOW(hub, shm, shm->hubs))
         turn_over(work, lent[hub], recv, (span){0}, send, share_of(whole, hub, shm->hubs));
     oh_shm_send(shm, shm->epoch + 1, shm->hubs);
+    atomic_fetch_add_explicit(&shm->waiters[shm->rank]->hub_calls, 1, memory_order_relaxed);
     if (is_hub) {
         const span mine = share_of(whole, shm->rank, shm->hubs);
         OH_TRY(oh_shm_receive_all(shm));

@@ -12,8 +12,8 @@
     (peer) < (end);                                                                                \
     (peer) += 1 + ((peer) + 1 == (shm)->rank)
 
-/* Fails the communicator, because the header that `peer` has sent states another call. */
-onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer) __attribute__((cold));
+/* Fails the communicator, because a peer's header states another call. */
+onehop_status oh_shm_fail_mismatch(oh_shm *shm) __attribute__((cold));
 
 static inline bool oh_shm_matches(oh_shm *shm, int peer)
 {
@@ -72,7 +72,7 @@ static inline onehop_status oh_shm_receive(oh_shm *shm, int senders)
         if (!oh_shm_spin(shm, peer))
             OH_TRY(oh_shm_wait(shm, peer, senders));
         if (!oh_shm_matches(shm, peer))
-            return oh_shm_fail_mismatch(shm, peer);
+            return oh_shm_fail_mismatch(shm);
     }
     return ONEHOP_OK;
 }

@@ -27,6 +27,8 @@ typedef struct {
     /* 1 + the rank whose header this one may be asleep on, or 0. */
     _Alignas(2 * OH_SHM_LINE_BYTES) _Atomic uint32_t awaited;
     _Atomic int cpu; /* where it was last seen */
+    /* For how many calls it has sent the hubs its part. Only a long wait reads this. */
+    _Alignas(OH_SHM_LINE_BYTES) _Atomic uint32_t hub_calls;
 } oh_shm_waiter;
 
 /* What a rank holds between two exchanges, by peer. Its own entries point at its input. */
@@ -45,7 +47,6 @@ typedef struct {
     size_t slot_bytes;
     size_t one_shot_bytes; /* the largest all-reduce that is one-shot */
     int hubs;       /* where ranks outnumber CPUs, one for each CPU: the lowest ranks. Else 0 */
-    bool warned;    /* of a late rank */
     unsigned spins; /* before a wait takes its slow path */
     unsigned yield_ban, next_yield_ban; /* in waits: see wait.c */
     const oh_world *world;

@@ -14,37 +14,22 @@
 #define TIME_SLICE_NS 700000 /* a yield that takes this long has lost a time slice */
 #define LONGEST_YIELD_BAN 4096
 #define FIRST_NAP_NS 1000000
-#define HUB_GRACE_MS 500
 #define LONGEST_NAP_NS 16000000 /* bounds how late a failure is seen */
 
-onehop_status oh_shm_fail_mismatch(oh_shm *shm, int peer)
+/* The odd rank is known only once all have been heard. Hubs hear from all, and the others from
+ * them. */
+onehop_status oh_shm_fail_mismatch(oh_shm *shm)
 {
-    const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
-    const oh_signature theirs = {header->count, header->kind};
-    char text[OH_MESSAGE_BYTES];
+    oh_signature calls[ONEHOP_MAX_RANKS];
 
-    oh_describe_mismatch(text, sizeof text, shm->rank, shm->call, peer, theirs);
-    return oh_team_fail(shm->world->team, ONEHOP_ERR_MISMATCH, peer, "%s", text);
-}
+    calls[shm->rank] = shm->call;
+    for (OH_EACH_PEER(peer, shm)) {
+        const oh_shm_header *header = oh_shm_held(shm)->headers[peer];
 
-/* Looks at every sender, so that one slow rank does not hide another's death or mismatch. */
-static onehop_status check_peers(oh_shm *shm, int senders)
-{
-    oh_team *team = shm->world->team;
-    const oh_health *health = oh_team_health(team);
-
-    if (atomic_load(&health->status))
-        return oh_team_status(team, NULL);
-    for (OH_EACH_PEER_BELOW(peer, shm, senders)) {
-        /* In this order: a rank may send its part, and then leave. */
-        bool left = atomic_load(&health->left[peer]);
-        bool arrived = oh_shm_arrived(shm, peer);
-        if (arrived && !oh_shm_matches(shm, peer))
-            return oh_shm_fail_mismatch(shm, peer);
-        if (left && !arrived)
-            return oh_team_fail_lost(team, peer);
+        OH_TRY(oh_shm_wait(shm, peer, shm->world_size));
+        calls[peer] = (oh_signature){header->count, header->kind};
     }
-    return ONEHOP_OK;
+    return oh_team_fail_mismatch(shm->world->team, calls);
 }
 
 int oh_shm_tell_cpu(oh_shm *shm)
@@ -123,34 +108,28 @@ void oh_shm_wake(oh_shm *shm, oh_shm_header *header)
     syscall(SYS_futex, &header->epoch, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
-/* A hub is not to blame while it waits for another rank. */
-static int culprit(const oh_shm *shm, int peer, int senders)
+static bool has_yet_to_reach_hubs(const oh_shm *shm, int rank)
 {
-    const int further = (int)atomic_load(&shm->waiters[peer]->awaited) - 1;
-
-    return senders < shm->world_size && further >= 0 && further != shm->rank ? further : peer;
+    return (int32_t)(shm->waiters[rank]->hub_calls - shm->waiters[shm->rank]->hub_calls) < 0;
 }
 
-static bool has_passed(int64_t limit_ms, int64_t waited_ms)
-{
-    return limit_ms != ONEHOP_FOREVER && waited_ms >= limit_ms;
-}
-
-/* A rank that is no hub can finish a call, and leave, only once every hub has begun to answer. So
- * a hub that stays silent after that is not in the call, and cannot tell us of the departure.
- * *since_ms starts at -1. */
-static onehop_status check_beyond_hubs(oh_shm *shm, int hub, int hubs, int64_t waited_ms,
-                                       int64_t *since_ms)
+/* Finds whose part is missing, and fails if one of them has left. It looks at all, so that a slow
+ * rank does not hide another's death. A hub is not to blame while it lacks a part itself. */
+static onehop_status find_missing(oh_shm *shm, int senders, bool *lacks)
 {
     const oh_health *health = oh_team_health(shm->world->team);
+    bool hubs_wait = false;
 
-    for (int rank = hubs; rank < shm->world_size; rank++) {
-        if (!atomic_load(&health->left[rank]))
-            continue;
-        if (*since_ms < 0)
-            *since_ms = waited_ms;
-        if (waited_ms - *since_ms > HUB_GRACE_MS && !oh_shm_arrived(shm, hub))
+    for (int rank = shm->world_size - 1; rank >= 0; rank--) {
+        /* In this order: a rank may send its part, and then leave. */
+        const bool left = atomic_load(&health->left[rank]);
+        const bool is_behind = senders < shm->world_size && has_yet_to_reach_hubs(shm, rank);
+        const bool is_silent = rank < senders && rank != shm->rank && !oh_shm_arrived(shm, rank);
+
+        if (left && (is_behind || is_silent))
             return oh_team_fail_lost(shm->world->team, rank);
+        hubs_wait |= is_behind;
+        lacks[rank] = is_behind || (is_silent && !hubs_wait);
     }
     return ONEHOP_OK;
 }
@@ -160,34 +139,29 @@ static onehop_status check_beyond_hubs(oh_shm *shm, int hub, int hubs, int64_t w
  * to land. If it ever takes longer, the cost is one nap, since naps end by themselves. */
 static onehop_status sleep_until_arrival(oh_shm *shm, int peer, int senders, int64_t start)
 {
-    const oh_settings *settings = &shm->world->settings;
+    oh_team *team = shm->world->team;
     _Atomic uint32_t *epoch = &oh_shm_held(shm)->headers[peer]->epoch;
     /* What the header shows until the peer writes it. A hub's answer steps back. */
     const uint32_t stale = senders < shm->world_size ? shm->epoch + 1 : shm->epoch - 1;
     struct timespec nap = {.tv_nsec = FIRST_NAP_NS};
-    int64_t departure_ms = -1;
+    oh_wait wait = {OH_WAIT_OWN, start, .call = shm->call};
+    onehop_status status = ONEHOP_OK;
+    bool is_long = false;
 
-    while (!oh_shm_arrived(shm, peer)) {
-        const int64_t waited_ms = (oh_now_ns() - start) / 1000000;
-        const bool late = has_passed(oh_team_health(shm->world->team)->timeout_ms, waited_ms);
-        if (nap.tv_nsec > FIRST_NAP_NS && shm->world->wait_hook &&
-            shm->world->wait_hook(shm->world->wait_context))
-            return oh_team_fail(shm->world->team, ONEHOP_ERR_ABORTED, shm->rank,
-                                "rank %d was interrupted while it waited for rank %d", shm->rank,
-                                peer);
-        OH_TRY(check_peers(shm, senders));
-        OH_TRY(check_beyond_hubs(shm, peer, senders, waited_ms, &departure_ms));
-        if (late && !oh_shm_arrived(shm, peer))
-            return oh_team_fail_timeout(shm->world->team, culprit(shm, peer, senders));
-        if (!shm->warned && has_passed(settings->warn_ms, waited_ms)) {
-            shm->warned = true;
-            oh_warn_of_late_rank(shm->world, culprit(shm, peer, senders));
+    while (!status && !oh_shm_arrived(shm, peer)) {
+        status = oh_team_status(team, NULL) ?: find_missing(shm, senders, wait.lacks);
+        if (!status && nap.tv_nsec > FIRST_NAP_NS && !oh_shm_arrived(shm, peer)) {
+            is_long = true;
+            status = oh_team_still_waiting(team, &wait) ?: oh_team_ask_wait_hook(team);
         }
-        syscall(SYS_futex, epoch, FUTEX_WAIT, stale, &nap, NULL, 0);
+        if (!status)
+            syscall(SYS_futex, epoch, FUTEX_WAIT, stale, &nap, NULL, 0);
         if (nap.tv_nsec < LONGEST_NAP_NS)
             nap.tv_nsec *= 2;
     }
-    return ONEHOP_OK;
+    if (is_long)
+        oh_team_not_waiting(team, OH_WAIT_OWN, true);
+    return status;
 }
 
 onehop_status oh_shm_wait(oh_shm *shm, int peer, int senders)
@@ -198,8 +172,7 @@ onehop_status oh_shm_wait(oh_shm *shm, int peer, int senders)
     if (wait_awake(shm, peer, senders, start))
         return ONEHOP_OK;
     atomic_store(awaited, peer + 1);
-    /* After a failure the waiter stays, for `culprit`. */
-    OH_TRY(sleep_until_arrival(shm, peer, senders, start));
+    const onehop_status status = sleep_until_arrival(shm, peer, senders, start);
     atomic_store_explicit(awaited, 0, memory_order_relaxed);
-    return ONEHOP_OK;
+    return status;
 }

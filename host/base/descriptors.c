@@ -1,6 +1,7 @@
 #include "base/descriptors.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -107,10 +108,32 @@ static bool raise_limit(rlim_t count)
     return !setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-void oh_allow_descriptors(size_t count)
+/* The kernel hands out the lowest free number, so there is room while the highest are unused. */
+static bool has_room(rlim_t limit, size_t count)
+{
+    struct pollfd numbers[256];
+
+    if (limit < count)
+        return false;
+    for (rlim_t next = limit - count; next < limit;) {
+        int listed = 0;
+
+        while (listed < 256 && next < limit)
+            numbers[listed++] = (struct pollfd){(int)next++, 0, 0};
+        poll(numbers, listed, 0);
+        while (listed--)
+            if (numbers[listed].revents != POLLNVAL)
+                return false;
+    }
+    return true;
+}
+
+void oh_reserve_descriptors(size_t count)
 {
     take_lock();
-    raise_limit(count);
+    const struct rlimit limit = file_limit();
+    if (limit.rlim_cur < limit.rlim_max && !has_room(limit.rlim_cur, count))
+        raise_limit(limit.rlim_cur + count);
     drop_lock();
 }
 

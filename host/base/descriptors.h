@@ -27,8 +27,8 @@ void oh_socket_close(int *fd);
 void oh_port_hold(int fd, int port);
 void oh_port_release(int port);
 
-/* Raises the soft limit on open files, as far as it may go, unless it is at least `count`. */
-void oh_allow_descriptors(size_t count);
+/* Raises the soft limit on open files, as far as it may go, unless `count` more can be opened. */
+void oh_reserve_descriptors(size_t count);
 
 /* Whether an errno says that this process or host is short of something: no peer is to blame. */
 static inline bool oh_is_shortage(int error)
@@ -37,7 +37,7 @@ static inline bool oh_is_shortage(int error)
 }
 
 /* Sets the last error to "cannot <action>: <errno's text>", with the cure if descriptors ran out.
- */
+ * The action ends with the system call: "share memory (memfd_create)". */
 void oh_set_system_error(const char *action);
 #define oh_fail_system(action) (oh_set_system_error(action), ONEHOP_ERR_SYSTEM)
 

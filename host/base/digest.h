@@ -23,6 +23,15 @@ bool oh_digest_equal(const oh_digest *left, const oh_digest *right);
 #define OH_HEX_BYTES 33
 void oh_digest_hex(const oh_digest *digest, char text[OH_HEX_BYTES]);
 
+/* The first 64 bits. */
+static inline uint64_t oh_digest_number(oh_digest digest)
+{
+    uint64_t number;
+
+    __builtin_memcpy(&number, digest.bytes, sizeof number);
+    return number;
+}
+
 onehop_status oh_random(oh_digest *digest);
 
 #endif

@@ -26,6 +26,18 @@ onehop_status onehop_make_local_address(char address[ONEHOP_ADDRESS_BYTES])
     return ONEHOP_OK;
 }
 
+static bool spans_hosts(const oh_launcher *launcher)
+{
+    return launcher->local_size > 0 && launcher->local_size < launcher->world_size;
+}
+
+static bool is_job_across_hosts(void)
+{
+    oh_launcher launcher;
+
+    return !oh_launcher_detect(&launcher) && spans_hosts(&launcher);
+}
+
 onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
 {
     oh_settings settings;
@@ -34,7 +46,11 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
     if (!address)
         return oh_fail(ONEHOP_ERR_ARGUMENT, "the place for the address is null");
     OH_TRY(oh_settings_read(&settings));
-    OH_TRY(oh_interface_choose(settings.interface, &endpoint));
+    onehop_status status = oh_interface_choose(settings.interface, &endpoint);
+    if (status == ONEHOP_ERR_SYSTEM || (status && is_job_across_hosts()))
+        return status;
+    if (status)
+        oh_log(OH_LOG_INFO, -1, "%s, so the address reaches only this host", onehop_last_error());
     OH_TRY(onehop_make_local_address(address));
     if (endpoint.any.sa_family == AF_UNSPEC)
         return ONEHOP_OK;
@@ -45,7 +61,7 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
     if (fd < 0 || endpoint.any.sa_family == AF_UNSPEC) {
         oh_socket_close(&fd);
         address[0] = '\0';
-        return oh_fail_system("reserve a TCP port");
+        return oh_fail_socket("reserve a TCP port");
     }
     oh_port_hold(fd, oh_endpoint_port(&endpoint));
     char *end = strchr(address, '\0');
@@ -55,13 +71,12 @@ onehop_status onehop_make_address(char address[ONEHOP_ADDRESS_BYTES])
 }
 
 /* The name shows nothing of the key, and no two users share one. */
-static void set_local(oh_address *address)
+static void set_local(oh_address *address, const char *purpose)
 {
     uid_t user = geteuid();
-    oh_digest name = oh_sign(&address->key, "socket", &user, sizeof user);
+    oh_digest name = oh_sign(&address->key, purpose, &user, sizeof user);
 
-    address->endpoints[0] = oh_endpoint_local(&name);
-    address->count = 1;
+    address->local = oh_endpoint_local(&name);
 }
 
 static void set_named(oh_address *address, const char *kind, const char *name, const char *token)
@@ -69,7 +84,7 @@ static void set_named(oh_address *address, const char *kind, const char *name, c
     oh_digest secret = oh_hash(token, strlen(token));
 
     address->key = oh_sign(&secret, kind, name, strlen(name));
-    set_local(address);
+    set_local(address, "socket");
 }
 
 static onehop_status resolve(oh_address *address, const char *host, int port)
@@ -150,15 +165,16 @@ static onehop_status set_made(oh_address *address, char *secret)
     if (secret[digits])
         return set_tcp(address, secret + digits + 1, secret, digits);
     snprintf(address->label, sizeof address->label, "a made address on this host");
+    address->cure = "; it has no port, so it reaches only the host that made it (if that is not "
+                    "meant, see NCCL_SOCKET_IFNAME there)";
     address->key = oh_hash(secret, digits);
-    set_local(address);
+    set_local(address, "socket");
     return ONEHOP_OK;
 }
 
-static bool spans_hosts(const oh_join *join, const oh_launcher *launcher)
+static bool is_whole_job(const oh_join *join, const oh_launcher *launcher)
 {
-    return launcher->local_size > 0 && launcher->local_size < launcher->world_size &&
-           join->world_size == launcher->world_size;
+    return join->world_size == launcher->world_size;
 }
 
 static onehop_status set_from_launcher(oh_address *address, const oh_join *join,
@@ -169,14 +185,15 @@ static onehop_status set_from_launcher(oh_address *address, const oh_join *join,
                        "%d ranks have no address to meet at: start them with a launcher such as "
                        "onehop-run, or set ONEHOP_ADDRESS or the config's address",
                        join->world_size);
-    if (spans_hosts(join, launcher))
+    if (spans_hosts(launcher) && is_whole_job(join, launcher))
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "%s put %d of the %d ranks on this host; across hosts, set "
                        "ONEHOP_ADDRESS=host:port and ONEHOP_TOKEN, or use onehop_make_address",
                        launcher->name, launcher->local_size, launcher->world_size);
-    if (launcher->job_is_parent)
-        address->cure = "; ranks with only a rank and a world size meet if they have one parent "
-                        "process, so from subshells or separate shells give all the same "
+    address->job = (oh_job){0, {launcher->parents[0], launcher->parents[1]}};
+    if (launcher->parents[0])
+        address->cure = "; these ranks count as one job only if one process starts them all, so "
+                        "from subshells, separate shells or containers give all the same "
                         "ONEHOP_ADDRESS, such as a name";
     snprintf(address->label, sizeof address->label, "this %s job's socket", launcher->name);
     set_named(address, "job", launcher->job, join->settings->token);
@@ -186,7 +203,7 @@ static onehop_status set_from_launcher(oh_address *address, const oh_join *join,
 static onehop_status set_bare(oh_address *address, const char *name, const oh_join *join,
                               const oh_launcher *launcher)
 {
-    if (spans_hosts(join, launcher))
+    if (spans_hosts(launcher) && is_whole_job(join, launcher))
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the address \"%s\" has no port, so it reaches only this host, where %s put "
                        "%d of the %d ranks: add :port to rank 0's host, and set ONEHOP_TOKEN",
@@ -215,9 +232,15 @@ static onehop_status set_given(oh_address *address, oh_span given, const oh_join
         return set_made(address, text + strlen(SCHEME));
     if (is_part_of_made(text))
         return fail_damaged();
-    if (strchr(text, ':'))
-        return set_tcp(address, text, token, strlen(token));
-    return set_bare(address, text, join, launcher);
+    if (!strchr(text, ':')) {
+        if (join->world_size <= launcher->world_size)
+            address->job.id = launcher->id;
+        return set_bare(address, text, join, launcher);
+    }
+    /* Ranks that number themselves may mean to join two jobs together. */
+    if (is_whole_job(join, launcher) && join->rank == launcher->rank)
+        address->job.id = launcher->id;
+    return set_tcp(address, text, token, strlen(token));
 }
 
 onehop_status oh_address_find(const oh_join *join, oh_address *address)
@@ -242,6 +265,13 @@ onehop_status oh_address_find(const oh_join *join, oh_address *address)
                        "a sub-group (%d of the %d ranks that %s started) needs its own address: "
                        "set the config's address to one that no other group uses",
                        join->world_size, launcher.world_size, launcher.name);
-    return given.length ? set_given(address, given, join, &launcher)
-                        : set_from_launcher(address, join, &launcher);
+    OH_TRY(given.length ? set_given(address, given, join, &launcher)
+                        : set_from_launcher(address, join, &launcher));
+    if (address->tcp) {
+        char purpose[sizeof address->label + sizeof join->settings->host_id + 8];
+
+        snprintf(purpose, sizeof purpose, "port %s %s", address->label, join->settings->host_id);
+        set_local(address, purpose);
+    }
+    return ONEHOP_OK;
 }

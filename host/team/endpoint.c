@@ -17,6 +17,8 @@
 #define SILENCE_SECONDS 15
 #define PROBE_SECONDS 3
 
+static _Thread_local const char *failed_call = "";
+
 oh_endpoint oh_endpoint_local(const oh_digest *name)
 {
     oh_endpoint endpoint = {.local = {.sun_family = AF_UNIX}};
@@ -56,7 +58,8 @@ oh_endpoint oh_endpoint_of(int fd)
 {
     oh_endpoint endpoint = {0};
 
-    getsockname(fd, &endpoint.any, &(socklen_t){sizeof endpoint});
+    if (getsockname(fd, &endpoint.any, &(socklen_t){sizeof endpoint}))
+        failed_call = "getsockname";
     return endpoint;
 }
 
@@ -96,11 +99,26 @@ static bool set_option(int fd, int level, int option, int value)
     return !setsockopt(fd, level, option, &value, sizeof value) || !oh_is_shortage(errno);
 }
 
-static int give_up(int fd, int error)
+/* Closes the socket, which may be -1, and keeps errno. */
+static int give_up(int fd, const char *call)
 {
     oh_socket_close(&fd);
-    errno = error;
+    failed_call = call;
     return -1;
+}
+
+static int refuse(int fd, int error)
+{
+    errno = error;
+    return give_up(fd, "connect");
+}
+
+void oh_set_socket_error(const char *action)
+{
+    char text[128];
+
+    snprintf(text, sizeof text, "%s (%s)", action, failed_call);
+    oh_set_system_error(text);
 }
 
 int oh_bind(const oh_endpoint *endpoint)
@@ -108,19 +126,19 @@ int oh_bind(const oh_endpoint *endpoint)
     int fd = oh_socket_open(endpoint->any.sa_family);
 
     if (fd < 0)
-        return -1;
+        return give_up(fd, "socket");
     /* Also lets a restarted job have a port whose old connections linger. */
     if (endpoint->any.sa_family != AF_UNIX && !set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1))
-        return give_up(fd, errno);
+        return give_up(fd, "setsockopt");
     if (endpoint->any.sa_family == AF_INET6 && !set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0))
-        return give_up(fd, errno);
-    return bind(fd, &endpoint->any, length_of(endpoint)) ? give_up(fd, errno) : fd;
+        return give_up(fd, "setsockopt");
+    return bind(fd, &endpoint->any, length_of(endpoint)) ? give_up(fd, "bind") : fd;
 }
 
 int oh_listen(const oh_endpoint *endpoint)
 {
     int fd = oh_bind(endpoint);
-    return fd >= 0 && listen(fd, SOMAXCONN) ? give_up(fd, errno) : fd;
+    return fd >= 0 && listen(fd, SOMAXCONN) ? give_up(fd, "listen") : fd;
 }
 
 static int check_user(int fd)
@@ -128,8 +146,8 @@ static int check_user(int fd)
     struct ucred peer;
 
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}))
-        return give_up(fd, errno);
-    return peer.uid == geteuid() ? fd : give_up(fd, EACCES);
+        return give_up(fd, "getsockopt");
+    return peer.uid == geteuid() ? fd : refuse(fd, EACCES);
 }
 
 static bool keep_alive(int fd)
@@ -149,39 +167,50 @@ static int prepare(int fd)
 
     /* A socket of unknown kind might be a Unix one, whose user must be checked. */
     if (near.any.sa_family == AF_UNSPEC)
-        return give_up(fd, errno);
+        return give_up(fd, "getsockname");
     if (near.any.sa_family == AF_UNIX)
         return check_user(fd);
-    /* Dialling a local port that nobody has yet can connect a socket to itself. It is reset, since
-     * a lingering close would keep that port from its owner. */
+    /* Connecting to a local port that nobody has yet can join a socket to itself. It is reset,
+     * since a lingering close would keep that port from its owner. */
     getpeername(fd, &far.any, &(socklen_t){sizeof far});
     if (!memcmp(&near.any, &far.any, length_of(&near))) {
         setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-        return give_up(fd, ECONNREFUSED);
+        return refuse(fd, ECONNREFUSED);
     }
-    return keep_alive(fd) ? fd : give_up(fd, errno);
+    return keep_alive(fd) ? fd : give_up(fd, "setsockopt");
 }
 
-int oh_connect(const oh_endpoint *endpoint, int64_t deadline)
+int oh_connect_start(const oh_endpoint *endpoint)
 {
     int fd = oh_socket_open(endpoint->any.sa_family);
 
     if (fd < 0)
-        return -1;
-    int error = connect(fd, &endpoint->any, length_of(endpoint)) ? errno : 0;
-    if (error == EINPROGRESS) {
-        error = ETIMEDOUT;
-        if (oh_poll(&(struct pollfd){fd, POLLOUT, 0}, 1, deadline) > 0 &&
-            getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}))
-            error = errno;
-    }
-    return error ? give_up(fd, error) : prepare(fd);
+        return give_up(fd, "socket");
+    if (connect(fd, &endpoint->any, length_of(endpoint)) && errno != EINPROGRESS)
+        return give_up(fd, "connect");
+    return fd;
+}
+
+int oh_connect_finish(int fd, bool is_writable)
+{
+    int error = ETIMEDOUT;
+
+    if (is_writable && getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}))
+        return give_up(fd, "getsockopt");
+    return error ? refuse(fd, error) : prepare(fd);
+}
+
+int oh_connect(const oh_endpoint *endpoint, int64_t deadline)
+{
+    struct pollfd watched = {oh_connect_start(endpoint), POLLOUT, 0};
+
+    return watched.fd < 0 ? -1 : oh_connect_finish(watched.fd, oh_poll(&watched, 1, deadline) > 0);
 }
 
 int oh_accept(int listener)
 {
     int fd = oh_socket_accept(listener);
-    return fd < 0 ? -1 : prepare(fd);
+    return fd < 0 ? give_up(fd, "accept4") : prepare(fd);
 }
 
 /* Interfaces */
@@ -233,13 +262,13 @@ onehop_status oh_interface_choose(const char *filter, oh_endpoint *endpoint)
     struct ifaddrs *all = NULL;
     bool found = false;
 
+    *endpoint = (oh_endpoint){0};
     /* A sandbox may hide the interfaces, which is as if there were none. */
     if (getifaddrs(&all)) {
         if (oh_is_shortage(errno))
-            return oh_fail_system("list the network interfaces");
+            return oh_fail_system("list the network interfaces (getifaddrs)");
         all = NULL;
     }
-    *endpoint = (oh_endpoint){0};
     if (*filter)
         found = find(all, filter, endpoint);
     for (int i = 0; !*filter && !found && preferences[i]; i++)

@@ -38,6 +38,14 @@ int oh_listen(const oh_endpoint *endpoint);
 int oh_connect(const oh_endpoint *endpoint, int64_t deadline);
 int oh_accept(int listener);
 
+/* oh_connect in two halves. Between them, wait for the socket to become writable. */
+int oh_connect_start(const oh_endpoint *endpoint);
+int oh_connect_finish(int fd, bool is_writable);
+
+/* As oh_fail_system, after one of the functions above: it names the system call that failed. */
+void oh_set_socket_error(const char *action);
+#define oh_fail_socket(action) (oh_set_socket_error(action), ONEHOP_ERR_SYSTEM)
+
 /* NCCL_SOCKET_IFNAME's syntax: a list of prefixes, after "^" to exclude them and "=" to take them
  * as whole names. */
 bool oh_interface_matches(const char *filter, const char *name);

@@ -134,7 +134,7 @@ static onehop_status exchange(oh_team *self, const void *mine, size_t bytes, int
                             "rank %d and rank %d are at different steps of setting up", self->rank,
                             odd_rank);
     errno = EMFILE;
-    return no_room ? fail_here(self, "receive a descriptor") : ONEHOP_OK;
+    return no_room ? fail_here(self, "receive a descriptor (recvmsg)") : ONEHOP_OK;
 }
 
 onehop_status oh_team_all_gather(oh_team *self, const void *mine, void *all, size_t bytes)
@@ -154,7 +154,7 @@ onehop_status oh_team_all_gather_fds(oh_team *self, int mine, int *all)
     if (mine >= 0)
         all[self->rank] = oh_descriptor_copy(mine);
     if (mine >= 0 && all[self->rank] < 0)
-        return fail_here(self, "copy a descriptor");
+        return fail_here(self, "copy a descriptor (fcntl)");
 
     onehop_status status = exchange(self, NULL, 0, mine, NULL, all);
     for (int rank = 0; status && rank < self->world_size; rank++) {

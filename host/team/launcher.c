@@ -1,15 +1,98 @@
+/* Which launcher started this process, by its variables and by which ancestor set them. */
 #include "team/launcher.h"
 
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/text.h"
-#include "team/ancestry.h"
+
+/* Ancestors */
+
+typedef struct {
+    int generations; /* 1 for the parent */
+    pid_t pid;
+} ancestor;
+
+static FILE *open_proc(pid_t pid, const char *file)
+{
+    char path[64];
+
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, file);
+    return fopen(path, "re");
+}
+
+pid_t oh_parent_of(pid_t pid)
+{
+    FILE *file = open_proc(pid, "stat");
+    char line[256] = "";
+
+    if (!file)
+        return 0;
+    size_t length = fread(line, 1, sizeof line - 1, file);
+    fclose(file);
+    /* "pid (name) S parent", where the name may hold anything. */
+    const char *name_end = memrchr(line, ')', length);
+    return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+}
+
+static bool is_ours(const char *variable, const char *name)
+{
+    size_t length = strlen(name);
+
+    if (strncmp(variable, name, length) || variable[length] != '=')
+        return false;
+    const char *value = oh_environment(name);
+    return value && !strcmp(variable + length + 1, value);
+}
+
+static bool shares_values(pid_t pid, const char *const *names)
+{
+    FILE *file = open_proc(pid, "environ");
+    char *variable = NULL;
+    size_t capacity = 0;
+    int unmatched = 0;
+
+    if (!file)
+        return false;
+    for (int i = 0; names[i]; i++)
+        unmatched += oh_environment(names[i]) != NULL;
+    while (unmatched > 0 && getdelim(&variable, &capacity, '\0', file) > 0)
+        for (int i = 0; names[i]; i++)
+            unmatched -= is_ours(variable, names[i]);
+    free(variable);
+    fclose(file);
+    return unmatched <= 0;
+}
+
+/* The nearest ancestor that was not itself started with our values of these variables, or whose
+ * environment cannot be read. */
+static ancestor find_origin(const char *const *names)
+{
+    ancestor found = {1, getppid()};
+
+    while (found.pid > 0 && shares_values(found.pid, names))
+        found = (ancestor){found.generations + 1, oh_parent_of(found.pid)};
+    return found;
+}
+
+/* Containers repeat process ids, so the namespace is part of the result. */
+static oh_digest identify_origin(const char *const *names)
+{
+    struct stat space = {0};
+
+    stat("/proc/self/ns/pid", &space);
+    const uint64_t process[] = {space.st_ino, find_origin(names).pid};
+    return oh_hash(process, sizeof process);
+}
+
+/* Launchers */
 
 enum { RANK, WORLD_SIZE, FIRST_JOB_VARIABLE };
 
@@ -19,6 +102,8 @@ typedef struct {
     const char *variables[8];
     const char *local_rank, *local_size;
     bool (*is_present)(void); /* besides the rank; may be NULL */
+    /* How many of the job's variables, from the first, name it on all of its hosts. */
+    int global_variables;
     /* Its variables can be the same in two jobs, so the launcher's process tells them apart. */
     bool job_is_process;
 } launcher_kind;
@@ -39,7 +124,7 @@ static bool is_deepspeed(void)
 }
 
 /* RANK alone is too common a name to mean anything. */
-static bool is_like_torchrun(void)
+static bool is_script(void)
 {
     return !is_torchrun() && !is_deepspeed() && is_set("WORLD_SIZE");
 }
@@ -65,44 +150,54 @@ static const launcher_kind kinds[] = {
      {"ONEHOP_RANK", "ONEHOP_WORLD_SIZE", "ONEHOP_JOB"},
      "ONEHOP_RANK",
      "ONEHOP_WORLD_SIZE",
-     NULL,
-     false},
+     .global_variables = 1},
     {"torchrun",
      {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
       "TORCHELASTIC_RESTART_COUNT"},
      "LOCAL_RANK",
      "LOCAL_WORLD_SIZE",
-     is_torchrun,
-     false},
+     .is_present = is_torchrun},
     {"deepspeed",
      {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"},
      "LOCAL_RANK",
      "LOCAL_SIZE",
      is_deepspeed,
-     true},
+     .job_is_process = true},
     {"torchrun-style",
      {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"},
      "LOCAL_RANK",
      "LOCAL_WORLD_SIZE",
-     is_like_torchrun,
-     false},
+     .is_present = is_script},
     {"Open MPI",
      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid",
       "OMPI_MCA_orte_hnp_uri", "PMIX_SERVER_URI2"},
      "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE",
-     NULL,
-     false},
-    {"MPICH", {"PMI_RANK", "PMI_SIZE"}, "MPI_LOCALRANKID", "MPI_LOCALNRANKS", is_hydra, true},
+     .global_variables = 2},
+    {"MPICH",
+     {"PMI_RANK", "PMI_SIZE"},
+     "MPI_LOCALRANKID",
+     "MPI_LOCALNRANKS",
+     is_hydra,
+     .job_is_process = true},
     {"srun",
      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID", "SLURM_STEP_ID"},
      "SLURM_LOCALID",
      NULL,
      is_srun,
-     false},
+     .global_variables = 2},
 };
 
 #define KIND_COUNT (sizeof kinds / sizeof *kinds)
+
+/* Other launchers number their ranks with these. Taking such a rank for a world of one would give
+ * wrong sums in silence. */
+static const char *const unknown_ranks[] = {
+    "PMI_ID", /* MPICH's -pmi-port, which tells the world size only over its socket */
+    "PMIX_RANK",      "PALS_RANKID",        "ALPS_APP_PE",
+    "FLUX_TASK_RANK", "JSM_NAMESPACE_RANK", "MV2_COMM_WORLD_RANK",
+    "MPIRUN_RANK",    "MP_CHILD",           "HOROVOD_RANK",
+};
 
 static bool is_present(const launcher_kind *kind)
 {
@@ -120,19 +215,50 @@ static bool names_its_job(const launcher_kind *kind)
 /* A script that only copies its launcher's rank into RANK has not launched anything. */
 static int distance(const launcher_kind *kind)
 {
-    if (kind->is_present == is_like_torchrun && !names_its_job(kind))
+    if (kind->is_present == is_script && !names_its_job(kind))
         return INT_MAX;
-    return oh_find_origin(kind->variables).generations;
+    return find_origin(kind->variables).generations;
 }
 
-static const launcher_kind *find_innermost(void)
+static const launcher_kind *find_innermost(const launcher_kind *except)
 {
     const launcher_kind *best = NULL;
 
     for (const launcher_kind *kind = kinds; kind < kinds + KIND_COUNT; kind++)
-        if (is_present(kind) && (!best || distance(kind) < distance(best)))
+        if (kind != except && is_present(kind) && (!best || distance(kind) < distance(best)))
             best = kind;
     return best;
+}
+
+static onehop_status fail_unknown(const char *variable)
+{
+    return oh_fail(ONEHOP_ERR_ARGUMENT,
+                   "%s is set by a launcher that onehop cannot read: set ONEHOP_RANK and "
+                   "ONEHOP_WORLD_SIZE, or the config's rank, world size and address",
+                   variable);
+}
+
+/* `known` is the innermost of the known launchers, or NULL. */
+static onehop_status refuse_unknown(const launcher_kind *known)
+{
+    for (size_t i = 0; i < sizeof unknown_ranks / sizeof *unknown_ranks; i++) {
+        const char *const names[] = {unknown_ranks[i], NULL};
+
+        if (is_set(*names) &&
+            (!known || find_origin(names).generations < find_origin(known->variables).generations))
+            return fail_unknown(*names);
+    }
+    if (known)
+        return ONEHOP_OK;
+    for (const launcher_kind *kind = kinds; kind < kinds + KIND_COUNT; kind++) {
+        const char *size = oh_environment(kind->variables[WORLD_SIZE]);
+
+        /* salloc's shell has a step of its own. */
+        if (size && !oh_is_one_of(oh_trim(size), "1") && kind->is_present != is_srun)
+            return oh_fail(ONEHOP_ERR_ARGUMENT, "%s is set, but %s is not",
+                           kind->variables[WORLD_SIZE], kind->variables[RANK]);
+    }
+    return is_set("RANK") && is_set("LOCAL_RANK") ? fail_unknown("RANK") : ONEHOP_OK;
 }
 
 /* -1 if the variable is unset. */
@@ -176,37 +302,58 @@ static onehop_status read_slurm_local_size(int *local_size)
     return ONEHOP_OK;
 }
 
-static void name_job(const launcher_kind *kind, oh_launcher *launcher)
+static oh_digest hash_job_variables(const launcher_kind *kind, int count)
 {
+    const char *const *names = kind->variables + FIRST_JOB_VARIABLE;
     oh_digest digest = oh_hash(kind->name, strlen(kind->name));
-    char hex[OH_HEX_BYTES];
 
-    for (int i = FIRST_JOB_VARIABLE; kind->variables[i]; i++) {
-        const char *raw = oh_environment(kind->variables[i]);
-        oh_span value = oh_trim(raw ? raw : "");
-        digest = oh_sign(&digest, kind->variables[i], value.start, value.length);
+    for (int i = 0; i < count && names[i]; i++) {
+        oh_span value = oh_trim(oh_environment(names[i]) ?: "");
+        digest = oh_sign(&digest, names[i], value.start, value.length);
     }
-    launcher->job_is_parent = !kind->job_is_process && !names_its_job(kind);
-    if (kind->job_is_process || launcher->job_is_parent) {
-        pid_t origin = oh_find_origin(kind->variables).pid;
-        digest = oh_sign(&digest, "process", &origin, sizeof origin);
-    }
-    oh_digest_hex(&digest, hex);
-    snprintf(launcher->job, sizeof launcher->job, "%s", hex);
+    return digest;
 }
 
-onehop_status oh_launcher_detect(oh_launcher *launcher)
+/* A killed torchrun leaves its ranks behind, and the next has the same variables, but for the
+ * folder in this one's FOLDER/RANK/error.json. */
+static oh_digest add_torchrun_folder(oh_digest digest)
 {
-    const launcher_kind *kind = find_innermost();
+    const char *path = oh_environment("TORCHELASTIC_ERROR_FILE") ?: "";
+    size_t length = strlen(path);
 
-    *launcher = (oh_launcher){.world_size = 1, .local_rank = -1, .local_size = -1};
-    if (!kind)
-        return ONEHOP_OK;
+    for (int slashes = 0; length && slashes < 2;)
+        slashes += path[--length] == '/';
+    return oh_sign(&digest, "folder", path, length);
+}
+
+static void name_job(const launcher_kind *kind, oh_launcher *launcher)
+{
+    oh_digest digest = hash_job_variables(kind, INT_MAX);
+
+    if (kind->is_present == is_torchrun)
+        digest = add_torchrun_folder(digest);
+    if (kind->global_variables && names_its_job(kind))
+        launcher->id = oh_digest_number(hash_job_variables(kind, kind->global_variables));
+    else if (kind->is_present == is_torchrun && launcher->local_size == launcher->world_size)
+        launcher->id = oh_digest_number(digest);
+
+    if (kind->job_is_process || kind->is_present == is_script || !names_its_job(kind)) {
+        const oh_digest origin = identify_origin(kind->variables);
+
+        launcher->parents[0] = oh_digest_number(origin);
+        if (kind->job_is_process || !names_its_job(kind))
+            digest = oh_sign(&digest, "process", &origin, sizeof origin);
+    }
+    oh_digest_hex(&digest, launcher->job);
+}
+
+static onehop_status read_launcher(const launcher_kind *kind, oh_launcher *launcher)
+{
     const char *rank = kind->variables[RANK];
     const char *world_size = kind->variables[WORLD_SIZE];
+
     if (kind->is_present == is_srun && !is_set(world_size))
         world_size = "SLURM_NTASKS";
-
     OH_TRY(read_number(rank, &launcher->rank));
     OH_TRY(read_number(world_size, &launcher->world_size));
     OH_TRY(read_number(kind->local_rank, &launcher->local_rank));
@@ -220,5 +367,30 @@ onehop_status oh_launcher_detect(oh_launcher *launcher)
                        launcher->rank, world_size, launcher->world_size);
     launcher->name = kind->name;
     name_job(kind, launcher);
+    return ONEHOP_OK;
+}
+
+/* A wrapper that copies its launcher's rank into RANK is a parent of one rank only. */
+static void look_past_wrapper(const launcher_kind *script, oh_launcher *launcher)
+{
+    const launcher_kind *outer = find_innermost(script);
+    oh_launcher around = {0};
+
+    if (outer && !read_launcher(outer, &around) && around.rank == launcher->rank &&
+        around.world_size == launcher->world_size)
+        launcher->parents[1] = oh_digest_number(identify_origin(outer->variables));
+}
+
+onehop_status oh_launcher_detect(oh_launcher *launcher)
+{
+    const launcher_kind *kind = find_innermost(NULL);
+
+    *launcher = (oh_launcher){.world_size = 1, .local_rank = -1, .local_size = -1};
+    OH_TRY(refuse_unknown(kind));
+    if (!kind)
+        return ONEHOP_OK;
+    OH_TRY(read_launcher(kind, launcher));
+    if (kind->is_present == is_script)
+        look_past_wrapper(kind, launcher);
     return ONEHOP_OK;
 }

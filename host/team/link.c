@@ -1,5 +1,8 @@
 #include "team/link.h"
 
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -7,9 +10,6 @@
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
-
-/* A descriptor that the kernel has no room for this long counts as refused. */
-#define CONGESTION_MS 5000
 
 typedef union {
     struct cmsghdr aligned;
@@ -110,7 +110,7 @@ onehop_status oh_link_status(const oh_link *link)
     if (!link->error)
         return ONEHOP_OK;
     errno = link->error;
-    return oh_fail_system("exchange a message with a peer");
+    return oh_fail_system("exchange a message with a peer (sendmsg, recvmsg)");
 }
 
 /* Whoever waits on either end sees the link end. */
@@ -128,28 +128,17 @@ static bool is_peer_gone(int error)
            error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH || error == ENOTCONN;
 }
 
-/* Whether the send that just failed is worth repeating later. */
-static bool should_wait(oh_link *link, const oh_message *message)
-{
-    if (message->fd < 0 || (errno != ETOOMANYREFS && !oh_is_shortage(errno))) {
-        link->congested_until = 0;
-        return errno == EAGAIN || errno == EINTR;
-    }
-    if (!link->congested_until)
-        link->congested_until = oh_deadline(CONGESTION_MS);
-    return oh_running_ns() < link->congested_until;
-}
-
 void oh_link_flush(oh_link *link)
 {
     while (link->unsent.first) {
         oh_message *message = link->unsent.first;
         ssize_t sent = send_part(link->fd, message);
 
-        if (sent < 0 && should_wait(link, message))
+        /* A user may have only so many descriptors on their way, until the peers take them. */
+        link->is_congested = sent < 0 && errno == ETOOMANYREFS;
+        if (sent < 0 && (link->is_congested || errno == EAGAIN || errno == EINTR))
             return;
-        link->congested_until = 0;
-        if (sent < 0 && message->fd < 0) {
+        if (sent < 0 && (message->fd < 0 || oh_is_shortage(errno))) {
             if (is_peer_gone(errno))
                 oh_queue_clear(&link->unsent);
             else
@@ -284,6 +273,31 @@ oh_message *oh_link_receive(oh_link *link, size_t most)
     oh_message *message = link->arriving;
     link->arriving = NULL;
     return message;
+}
+
+/* Whether the peer's host has all that was sent. Closing a TCP socket sooner may drop the rest. */
+static bool is_delivered(const oh_link *link)
+{
+    struct tcp_info tcp;
+
+    return !link->unsent.first &&
+           (getsockopt(link->fd, IPPROTO_TCP, TCP_INFO, &tcp, &(socklen_t){sizeof tcp}) ||
+            !tcp.tcpi_unacked);
+}
+
+void oh_link_hang_up(oh_link *link, int64_t deadline)
+{
+    /* The peer may be doing the same, so its messages are taken too. */
+    for (int64_t pause_ns = 0;; oh_back_off(&pause_ns, deadline)) {
+        oh_link_flush(link);
+        for (oh_message *unread; (unread = oh_link_receive(link, OH_LONGEST_MESSAGE));)
+            oh_message_free(unread);
+        if (link->ended || is_delivered(link) || oh_has_passed(deadline))
+            break;
+    }
+    if (!link->ended)
+        shutdown(link->fd, SHUT_WR);
+    oh_link_close(link);
 }
 
 oh_message *oh_link_await(oh_link *link, int64_t deadline)

@@ -1,5 +1,5 @@
-/* Messages over one stream socket, in order, each with perhaps a descriptor. Only oh_link_await and
- * oh_link_drain block. A link does no locking of its own.
+/* Messages over one stream socket, in order, each with perhaps a descriptor. Only the functions
+ * with a deadline block. A link does no locking of its own.
  *
  * No message is lost in silence: if the system refuses one, the link ends, on both sides. */
 #ifndef OH_TEAM_LINK_H
@@ -35,10 +35,9 @@ void oh_queue_clear(oh_queue *queue);
 
 typedef struct {
     int fd;
-    bool ended; /* nothing more will arrive: closed, broken, or talking nonsense */
-    int error;  /* an errno, if it is this process that could not go on */
-    /* Not 0 while the kernel is short of room in a way whose end poll() will not report. */
-    int64_t congested_until;
+    bool ended;        /* nothing more will arrive: closed, broken, or talking nonsense */
+    int error;         /* an errno, if it is this process that could not go on */
+    bool is_congested; /* sending must wait, and poll() will not tell for how long */
     oh_queue unsent;
     oh_message *arriving;
 } oh_link;
@@ -50,6 +49,8 @@ static inline oh_link oh_link_on(int fd)
 }
 
 void oh_link_close(oh_link *link);
+/* Closes it once the peer's host has taken all that was sent, or the link has ended. */
+void oh_link_hang_up(oh_link *link, int64_t deadline);
 
 /* Sends what fits and queues the rest. `fd` (or -1) stays the caller's. False, with errno, only if
  * this process is at fault: a dead peer shows when receiving. */

@@ -45,7 +45,7 @@ static onehop_status admit(oh_listener *listener, int fd)
     connection.link = oh_link_on(oh_accept(fd));
     if (connection.link.ended) {
         /* Any other failure is that one connection's own. */
-        return oh_is_shortage(errno) ? oh_fail_system("accept a connection") : ONEHOP_OK;
+        return oh_is_shortage(errno) ? oh_fail_socket("accept a connection") : ONEHOP_OK;
     }
     if (listener->sends_challenge)
         oh_link_send(&connection.link, OH_CHALLENGE, &connection.challenge,
@@ -56,8 +56,8 @@ static onehop_status admit(oh_listener *listener, int fd)
     return ONEHOP_OK;
 }
 
-/* A connection that this process fails to read may be a rank's. One that waits for a challenge
- * tries again; one that has knocked does not. */
+/* A connection that this process fails to read may be a rank's. At the root that rank connects
+ * again; in the mesh it does not, so there the failure is reported. */
 static onehop_status hear(oh_listener *listener, int index, oh_connection *connection, void *body)
 {
     oh_message *message = oh_link_receive(&listener->pending[index].link, listener->bytes);
@@ -85,11 +85,10 @@ onehop_status oh_listener_wait(oh_listener *listener, struct pollfd *others, int
     for (int i = 0; i < listener->pending_count; i++)
         waiting[i] = (struct pollfd){listener->pending[i].link.fd, POLLIN, 0};
     if (oh_poll(watched, count + listener->socket_count + listener->pending_count, deadline) < 0)
-        return oh_fail_system("wait for the other ranks");
+        return oh_fail_system("wait for the other ranks (poll)");
     memcpy(others, watched, count * sizeof *others);
 
-    /* Those inside are heard before more come in, so a flood cannot push out one that has spoken.
-     */
+    /* Reading comes before accepting, so that a flood cannot push out a rank that has spoken. */
     for (int i = listener->pending_count - 1; i >= 0; i--) {
         if (waiting[i].revents)
             OH_TRY(hear(listener, i, connection, body));

@@ -8,7 +8,7 @@
 #include "base/digest.h"
 #include "team/link.h"
 
-#define OH_LISTENER_SOCKETS 8
+#define OH_LISTENER_SOCKETS 9
 #define OH_LISTENER_PENDING 128 /* beyond this, the longest-waiting connection is dropped */
 #define OH_LISTENER_OTHERS (2 * ONEHOP_MAX_RANKS)
 
@@ -27,7 +27,7 @@ typedef struct {
     int pending_count;
 } oh_listener;
 
-/* Takes over the listener. */
+/* Takes over the listening socket. */
 void oh_listener_add(oh_listener *listener, int fd);
 
 /* Returns after any activity, on `others` too, or at the deadline. If connection->link has not

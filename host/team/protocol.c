@@ -11,11 +11,7 @@
 
 static uint64_t short_hash(const void *data, size_t bytes)
 {
-    oh_digest digest = oh_hash(data, bytes);
-    uint64_t value;
-
-    memcpy(&value, digest.bytes, sizeof value);
-    return value;
+    return oh_digest_number(oh_hash(data, bytes));
 }
 
 /* A host is where abstract names reach: one network namespace of one running kernel. A sandbox may
@@ -37,7 +33,8 @@ static onehop_status identify_host(const char *host_id, uint64_t *identity)
     snprintf(text, sizeof text, "%s %llu %s", kernel, (unsigned long long)network.st_ino, host_id);
     *identity = short_hash(text, strlen(text));
     errno = error;
-    return oh_is_shortage(error) ? oh_fail_system("find out which host this is") : ONEHOP_OK;
+    return oh_is_shortage(error) ? oh_fail_system("read /proc to find which host this is (open)")
+                                 : ONEHOP_OK;
 }
 
 /* Containers repeat process ids, and a fork repeats the random bytes that exec provides. */
@@ -46,9 +43,11 @@ static uint64_t process_identity(void)
     return short_hash((const void *)getauxval(AT_RANDOM), 16) + getpid();
 }
 
-onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join)
+onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join, bool tcp)
 {
-    _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit on a info");
+    const char *host_id = join->settings->host_id;
+
+    _Static_assert(3 + OH_AGREED_SETTINGS <= OH_TERMS, "the terms must fit");
 
     memset(info, 0, sizeof *info);
     info->rank = join->rank;
@@ -59,7 +58,16 @@ onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join)
     snprintf(info->terms[2], OH_TERM_BYTES, "%s", join->terms ? join->terms : "");
     oh_settings_agreed(join->settings, &info->terms[3]);
     info->contact.process = process_identity();
-    return identify_host(join->settings->host_id, &info->contact.host);
+    info->contact.host = short_hash(host_id, strlen(host_id));
+    return tcp ? identify_host(host_id, &info->contact.host) : ONEHOP_OK;
+}
+
+bool oh_may_be_same_job(const oh_job *one, const oh_job *other)
+{
+    if (one->id && other->id)
+        return one->id == other->id;
+    return !one->parents[0] || !other->parents[0] || one->parents[0] == other->parents[0] ||
+           (one->parents[1] && one->parents[1] == other->parents[1]);
 }
 
 onehop_status oh_rank_info_compare(const oh_rank_info *one, const oh_rank_info *other)

@@ -1,17 +1,17 @@
 /* What ranks say to each other.
  *
- * One rank, the root, listens at the address: rank 0 on TCP, the first to come on a Unix name.
+ * One rank, the root, listens at the address: rank 0 if that has a port, else the first to come.
  *
- *     root -> peer  CHALLENGE  a challenge
- *     peer -> root  HELLO     the peer's info, signed together with the challenge
- *     root -> peer  WELCOME   the root's own proof; or REFUSAL
- *     root -> peer  ROSTER    once all have come and agree: how to reach each; or a OUTCOME
- *     rank  -> rank   KNOCK     on a new connection for each pair, signed for this bootstrap alone
- *     peer -> root  OUTCOME   linked to all, or why not; before the contacts, "my time is up"
- *     root -> peer  OUTCOME   the same for everyone
+ *     root -> peer  CHALLENGE   random bytes
+ *     peer -> root  HELLO       the peer's info, signed together with the challenge
+ *     root -> peer  WELCOME     the root's own proof; or REFUSAL; or OTHER_JOB, to come back later
+ *     root -> peer  CONTACTS    how to reach each rank, once all have come and agree; or OUTCOME
+ *     rank -> rank  PEER_HELLO  on a new connection for each pair, signed for this bootstrap alone
+ *     peer -> root  OUTCOME     linked to all, or why not; before CONTACTS, that it gives up
+ *     root -> peer  OUTCOME     the same for everyone
  *
- * Then the bootstrap is over and all ranks are equal. Everything up to the first outcome must keep
- * its layout in every version, or two versions could not tell each other that they differ. */
+ * Then all ranks are equal. Everything up to the first outcome must keep its layout in every
+ * version, or two versions could not tell each other that they differ. */
 #ifndef OH_TEAM_PROTOCOL_H
 #define OH_TEAM_PROTOCOL_H
 
@@ -30,6 +30,7 @@ enum {
     OH_OUTCOME,
     OH_CONTACTS,
     OH_PEER_HELLO,
+    OH_OTHER_JOB,
     /* Between linked ranks, where an outcome is a relayed error: */
     OH_RECORD,
     OH_ARRIVAL,
@@ -45,11 +46,18 @@ typedef struct {
     uint32_t unused;
 } oh_contact;
 
-#define OH_TERMS 12
+/* Two jobs may use one address at once. These are oh_launcher's; 0 says nothing. */
+typedef struct {
+    uint64_t id, parents[2];
+} oh_job;
+
+#define OH_TERMS 11
 
 typedef struct {
     int32_t rank, world_size;
     char terms[OH_TERMS][OH_TERM_BYTES]; /* what must agree, in words, the version first */
+    oh_job job;
+    char reserved[OH_TERM_BYTES - sizeof(oh_job)];
     oh_contact contact;
 } oh_rank_info;
 
@@ -91,8 +99,11 @@ static inline oh_digest oh_welcome_proof(const oh_digest *key, const oh_hello *h
     return oh_sign(key, "welcome", &hello->proof, sizeof hello->proof);
 }
 
-/* Everything but the listeners. */
-onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join);
+/* Everything but the job and the listeners. Only ranks that may meet over TCP can be on different
+ * machines. */
+onehop_status oh_rank_info_fill(oh_rank_info *info, const oh_join *join, bool tcp);
+
+bool oh_may_be_same_job(const oh_job *one, const oh_job *other);
 
 /* ONEHOP_ERR_MISMATCH, showing both sides, unless the two can be in one communicator. */
 onehop_status oh_rank_info_compare(const oh_rank_info *one, const oh_rank_info *other);

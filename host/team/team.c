@@ -1,14 +1,10 @@
 /* Joining and leaving. */
 #include <stdlib.h>
-#include <sys/socket.h>
 
 #include "base/deadline.h"
 #include "base/descriptors.h"
 #include "team/bootstrap.h"
 #include "team/state.h"
-
-/* How long a leaving rank waits for a peer to make room for its last words. */
-#define LAST_WORDS_MS 200
 
 static void set_up(oh_team *self, const oh_bootstrap *boot, const oh_join *join)
 {
@@ -16,7 +12,7 @@ static void set_up(oh_team *self, const oh_bootstrap *boot, const oh_join *join)
 
     self->rank = boot->info.rank;
     self->world_size = boot->info.world_size;
-    self->health.timeout_ms = boot->settings->timeout_ms;
+    self->health.timeout_ms = join->settings->timeout_ms;
     self->warn_ms = join->settings->warn_ms;
     self->health.wait_hook = join->wait_hook;
     self->health.wait_context = join->wait_context;
@@ -34,23 +30,15 @@ static void set_up(oh_team *self, const oh_bootstrap *boot, const oh_join *join)
     }
 }
 
-/* Closing a TCP socket with unread input resets it, and drops what is still on its way out. */
-static void hang_up(oh_link *link, int64_t deadline)
-{
-    oh_link_drain(link, deadline);
-    if (!link->ended)
-        shutdown(link->fd, SHUT_WR);
-    for (oh_message *unread; (unread = oh_link_receive(link, OH_LONGEST_MESSAGE));)
-        oh_message_free(unread);
-    oh_link_close(link);
-}
-
+/* A peer that missed the goodbye would take this rank for dead. It is held up only by a lost
+ * packet, or by a stopped peer whose socket is full. After a failure, nothing is worth waiting for.
+ */
 static void release(oh_team *self)
 {
-    int64_t deadline = oh_deadline(LAST_WORDS_MS);
+    int64_t deadline = self->health.status ? 0 : oh_deadline(self->health.timeout_ms);
 
     for (int rank = 0; rank < self->world_size; rank++) {
-        hang_up(&self->peers[rank].link, deadline);
+        oh_link_hang_up(&self->peers[rank].link, deadline);
         oh_queue_clear(&self->peers[rank].records);
         oh_message_free(self->peers[rank].report);
     }
@@ -59,18 +47,10 @@ static void release(oh_team *self)
     free(self);
 }
 
-static onehop_status meet(oh_bootstrap *boot, const oh_join *join)
+static onehop_status bootstrap(oh_bootstrap *boot, const oh_join *join)
 {
-    oh_settings joining = *join->settings;
-
-    OH_TRY(oh_rank_info_fill(&boot->info, join));
-    OH_TRY(oh_address_find(join, &boot->address));
-    if (join->timeout_ms)
-        joining.timeout_ms = join->timeout_ms;
-    boot->settings = &joining;
-    onehop_status status = oh_bootstrap_run(boot);
-    boot->settings = join->settings;
-    OH_TRY(status);
+    OH_TRY(oh_bootstrap_prepare(boot, join));
+    OH_TRY(oh_bootstrap_run(boot));
     if (join->world_size > 1)
         oh_log(OH_LOG_INFO, join->rank, "%d ranks joined at %s", join->world_size,
                boot->address.label);
@@ -82,7 +62,7 @@ onehop_status oh_team_join(const oh_join *join, oh_team **team)
     oh_bootstrap *boot = calloc(1, sizeof *boot);
     oh_team *self = calloc(1, sizeof *self + join->world_size * sizeof(oh_peer));
     onehop_status status =
-        boot && self ? meet(boot, join) : oh_fail_system("allocate memory to join");
+        boot && self ? bootstrap(boot, join) : oh_fail_system("allocate memory to join");
 
     *team = NULL;
     if (!status)

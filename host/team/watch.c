@@ -103,7 +103,7 @@ static int64_t prepare(oh_team *self, struct pollfd *watched)
 
         oh_link_flush(link);
         watched[rank] = (struct pollfd){link->fd, POLLIN, 0};
-        if (link->congested_until)
+        if (link->is_congested)
             deadline = oh_deadline(CONGESTION_RETRY_MS);
         else if (link->unsent.first)
             watched[rank].events |= POLLOUT;
@@ -159,7 +159,7 @@ onehop_status oh_watch_start(oh_team *self)
 {
     self->wake = oh_descriptor_lift(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (self->wake < 0)
-        return oh_fail_system("make an event descriptor");
+        return oh_fail_system("make an event descriptor (eventfd)");
     onehop_status status = oh_thread_start(&self->thread, "onehop-watch", watch, self);
     if (status) {
         close(self->wake);

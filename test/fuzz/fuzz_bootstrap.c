@@ -1,9 +1,9 @@
 /* One rank's whole bootstrap, as the root or as a peer, with whoever the input describes.
  *
  * The first byte gives the role, rank and world size. Then 'C' starts a connection and 'X' hangs it
- * up. 'H', 'W', 'R', 'V' and 'K' send a well-formed hello, challenge and welcome, contacts, outcome
- * or knock, for the rank in the next byte. Each 'p' after that changes a byte of it before it is
- * signed. Any other byte, and any after a backslash, is sent as it is. */
+ * up. 'H', 'W', 'R', 'V' and 'K' send a well-formed hello, challenge and welcome, list of contacts,
+ * outcome or peer's hello, for the rank in the next byte. Each 'p' after that changes a byte of it
+ * before it is signed. Any other byte, and any after a backslash, is sent as it is. */
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
@@ -172,7 +172,7 @@ static int count_free_descriptors(void)
     return count;
 }
 
-static onehop_status meet(const uint8_t *data, size_t bytes)
+static onehop_status run_bootstrap(const uint8_t *data, size_t bytes)
 {
     script input = {data, data + bytes, false};
     const int role = take(&input);
@@ -181,8 +181,7 @@ static onehop_status meet(const uint8_t *data, size_t bytes)
                           .terms = "a test"};
     const int free_descriptors = count_free_descriptors();
 
-    boot = (oh_bootstrap){.settings = &settings};
-    REQUIRE(!oh_rank_info_fill(&boot.info, &join) && !oh_address_find(&join, &boot.address));
+    REQUIRE(!oh_bootstrap_prepare(&boot, &join));
     fake.address_is_taken = role & 1;
     follow(&input);
 
@@ -199,7 +198,7 @@ static onehop_status meet(const uint8_t *data, size_t bytes)
     return status;
 }
 
-/* Unless the scripts can take a rank all the way in, the fuzzing would stop at the listener. */
+/* Unless the scripts can take a rank all the way in, the fuzzing would stop at the first proof. */
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     static const uint8_t as_root[] = "0H1V0CK1", as_peer[] = "3W0R0V0C";
@@ -209,13 +208,13 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     oh_log_set_level(OH_LOG_OFF);
     memset(&not_random, RANDOM_BYTE, sizeof not_random);
     fake.skips_waits = true;
-    REQUIRE(meet(as_root, sizeof as_root - 1) == ONEHOP_OK);
-    REQUIRE(meet(as_peer, sizeof as_peer - 1) == ONEHOP_OK);
+    REQUIRE(run_bootstrap(as_root, sizeof as_root - 1) == ONEHOP_OK);
+    REQUIRE(run_bootstrap(as_peer, sizeof as_peer - 1) == ONEHOP_OK);
     return 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
-    meet(data, bytes);
+    run_bootstrap(data, bytes);
     return 0;
 }

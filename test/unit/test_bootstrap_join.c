@@ -61,15 +61,14 @@ static void rank_0_twice_on_one_tcp_port_fails_all(void **state)
 
 static oh_bootstrap *prepare_bootstrap(const test_rank *self)
 {
-    const oh_join join = {self->rank, self->world_size, self->address, &self->settings,
-                          .terms = self->terms};
-    oh_bootstrap *boot = calloc(1, sizeof *boot);
+    static _Thread_local oh_join join;
+    oh_bootstrap *boot = malloc(sizeof *boot);
 
-    if (!boot || oh_address_find(&join, &boot->address))
+    join = (oh_join){self->rank, self->world_size, self->address, &self->settings,
+                     .terms = self->terms};
+    if (!boot || oh_bootstrap_prepare(boot, &join))
         abort();
-    boot->settings = &self->settings;
     boot->deadline = oh_deadline(self->settings.timeout_ms);
-    oh_rank_info_fill(&boot->info, &join);
     return boot;
 }
 
@@ -129,6 +128,54 @@ static void a_limit_on_joining_holds_where_calls_have_none(void **state)
     assert_non_null(strstr(ranks[0].error, "rank 1"));
 }
 
+static int connect_patiently(const oh_endpoint *endpoint)
+{
+    int fd = -1;
+
+    for (int i = 0; i < 30000 && (fd = oh_connect(endpoint, oh_deadline(1000))) < 0; i++)
+        usleep(1000);
+    assert_true(fd >= 0);
+    return fd;
+}
+
+static int stop_at_tenth_look(void *looks)
+{
+    return ++*(int *)looks >= 10;
+}
+
+static void join_until_interrupted(test_rank *self)
+{
+    int looks = 0;
+    const oh_join join = {self->rank,  self->world_size, self->address,      &self->settings,
+                          self->terms, ONEHOP_FOREVER,   stop_at_tenth_look, &looks};
+
+    self->status = oh_team_join(&join, &self->team);
+    snprintf(self->error, sizeof self->error, "%s", onehop_last_error());
+}
+
+static void the_wait_hook_ends_every_wait_of_joining(void **state)
+{
+    (void)state;
+    for (int rank = 1; rank >= 0; rank--) {
+        plan_ranks(2, 2);
+        ranks[0].rank = rank; /* alone: rank 1 finds no root, and rank 0 no peer */
+        join_until_interrupted(&ranks[0]);
+        assert_all_fail(1, ONEHOP_ERR_ABORTED, "was interrupted", "");
+        oh_bootstrap *boot = prepare_bootstrap(&ranks[0]);
+        oh_port_release(oh_endpoint_port(&boot->address.endpoints[0]));
+        free(boot);
+    }
+    plan_ranks(3, 1);
+    oh_bootstrap *boot = prepare_bootstrap(&ranks[0]);
+    start_rank(&ranks[0], join_rank);
+    int fd = connect_patiently(&boot->address.local);
+    start_rank(&ranks[1], join_until_interrupted);
+    finish_ranks(2);
+    oh_socket_close(&fd);
+    free(boot);
+    assert_all_fail(2, ONEHOP_ERR_ABORTED, "rank 1 was interrupted", "");
+}
+
 static void a_missing_rank_0_is_named_over_tcp_and_the_secret_is_not(void **state)
 {
     (void)state;
@@ -173,16 +220,6 @@ static void groups_at_their_own_names_make_communicators_one_after_another(void 
     run_ranks(6, join_many_times);
 }
 
-static int connect_patiently(const oh_endpoint *endpoint)
-{
-    int fd = -1;
-
-    for (int i = 0; i < 30000 && (fd = oh_connect(endpoint, oh_deadline(1000))) < 0; i++)
-        usleep(1000);
-    assert_true(fd >= 0);
-    return fd;
-}
-
 /* All that a stranger may get is a challenge and a refusal. */
 static void assert_refused(oh_link *stranger)
 {
@@ -204,7 +241,8 @@ static void send_strangers(const oh_bootstrap *boot, oh_link *strangers, int cou
 
     replayed.proof = oh_hello_proof(&boot->address.key, &replayed);
     for (int i = 0; i < count; i++) {
-        int fd = connect_patiently(&boot->address.endpoints[0]);
+        int fd =
+            connect_patiently(boot->address.tcp ? boot->address.endpoints : &boot->address.local);
 
         strangers[i] = oh_link_on(fd);
         if (i == 0)
@@ -264,13 +302,13 @@ static void a_listener_without_the_secret_is_not_believed(void **state)
     assert_all_fail(1, ONEHOP_ERR_TIMEOUT, "does not answer as a rank of this job", "");
 }
 
-static void a_knock_from_outside_the_boot_takes_no_place(void **state)
+static void a_stranger_cannot_take_a_peers_place_in_the_mesh(void **state)
 {
     (void)state;
     plan_ranks(2, 1);
     oh_bootstrap *boot = prepare_bootstrap(&ranks[0]);
     boot->links[1] = oh_link_on(-1);
-    ranks[0].settings.timeout_ms = 100;
+    boot->timeout_ms = 100;
     assert_int_equal(oh_mesh_listen(boot, NULL), ONEHOP_OK);
     oh_endpoint listener = oh_endpoint_local(&boot->info.contact.local);
     oh_link stranger = oh_link_on(connect_patiently(&listener));
@@ -324,6 +362,9 @@ static void interfaces_are_chosen_as_nccl_chooses_them(void **state)
     assert_false(oh_interface_matches("^=docker0", "docker0"));
 
     setenv("NCCL_SOCKET_IFNAME", "nosuch", 1);
+    setenv("RANK", "0", 1);
+    setenv("WORLD_SIZE", "4", 1);
+    setenv("LOCAL_WORLD_SIZE", "2", 1);
     assert_int_equal(onehop_make_address(address), ONEHOP_ERR_ARGUMENT);
     assert_contains(onehop_last_error(), "NCCL_SOCKET_IFNAME is \"nosuch\"");
 }
@@ -369,11 +410,12 @@ int main(void)
         RANKS_TEST(different_versions_are_both_shown),
         RANKS_TEST(missing_ranks_are_named_on_every_rank_that_came),
         RANKS_TEST(a_limit_on_joining_holds_where_calls_have_none),
+        RANKS_TEST(the_wait_hook_ends_every_wait_of_joining),
         RANKS_TEST(a_missing_rank_0_is_named_over_tcp_and_the_secret_is_not),
         RANKS_TEST(groups_at_their_own_names_make_communicators_one_after_another),
         RANKS_TEST(strangers_are_refused_and_the_job_starts_anyway),
         RANKS_TEST(a_listener_without_the_secret_is_not_believed),
-        RANKS_TEST(a_knock_from_outside_the_boot_takes_no_place),
+        RANKS_TEST(a_stranger_cannot_take_a_peers_place_in_the_mesh),
         RANKS_TEST(a_bad_address_is_refused_with_its_cause),
         RANKS_TEST(interfaces_are_chosen_as_nccl_chooses_them),
         cmocka_unit_test(the_digests_are_sha256_and_its_hmac),

@@ -88,6 +88,19 @@ def test_a_killed_job_leaves_no_file(start_job, container):
     assert listing.split() == folders
 
 
+@pytest.mark.parametrize("tcp", [False, True], ids=["a name", "a port"])
+def test_containers_with_one_network_and_two_boot_ids_are_one_host(start_job, tmp_path, tcp):
+    (tmp_path / "boot_id").write_text(f"{uuid.uuid4()}\n")
+    script = f'mount --bind {tmp_path}/boot_id /proc/sys/kernel/random/boot_id && exec "$@"'
+    inside = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run([*inside, "true"], capture_output=True).returncode:
+        pytest.skip("no container can be made")
+    address = f"127.0.0.1:{free_port()}" if tcp else uuid.uuid4().hex
+    place = {"ONEHOP_ADDRESS": address, "ONEHOP_TOKEN": "a"}
+    ranks = start_job(1, place, ranks=[0]) + start_job(1, place, inside, ranks=[1, 2])
+    check_ends_well(ranks, 1)
+
+
 def test_two_jobs_at_once_never_meet(start_job):
     run = uuid.uuid4().hex
     jobs = {1: [], 2: []}

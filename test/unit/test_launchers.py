@@ -1,5 +1,6 @@
 """Each launcher needs no configuration. The mpiruns are real; the rest are their variables."""
 
+import select
 import shutil
 import socket
 import uuid
@@ -107,6 +108,60 @@ def test_deepspeed_jobs_with_the_default_port_never_meet(start, rank_program):
         assert finish(job) == report("deepspeed", 2, tag)
 
 
+def staggered(start, commands, variables):
+    """Job a's rank 0 waits while job b's rank 1 comes; a line on stdin starts each job's other."""
+    first = start(commands[0], {**variables, "ONEHOP_TEST_TAG": "a"})
+    second = start(commands[1], {**variables, "ONEHOP_TEST_TAG": "b"})
+    streams = [first.stderr, second.stderr, first.stdout]
+    ready = select.select(streams, [], [], 60)[0]
+    assert "waiting while another job joins" in ready[0].readline()
+    for job in (first, second):
+        job.stdin.write("\n")
+        job.stdin.flush()
+    return [[line.split("|")[5] for line in finish(job)] for job in (first, second)]
+
+
+def test_two_scripts_with_one_master_port_never_mix(start, rank_program):
+    script = 'RANK=$1 "$0" & read line; RANK=$2 "$0"; wait'
+    commands = [["sh", "-c", script, rank_program, *order] for order in ("01", "10")]
+    variables = {"WORLD_SIZE": 2, "MASTER_ADDR": uuid.uuid4().hex, "MASTER_PORT": 29500}
+    assert staggered(start, commands, variables) == [["aa", "aa"], ["bb", "bb"]]
+
+
+@pytest.mark.parametrize("tcp", [False, True], ids=["a name", "a port"])
+def test_two_launched_jobs_at_one_address_never_mix(start, rank_program, tcp):
+    script = 'export SLURM_STEP_ID=$3; SLURM_PROCID=$1 "$0" & read line; SLURM_PROCID=$2 "$0"; wait'
+    commands = [["sh", "-c", script, rank_program, *words] for words in ("011", "102")]
+    address = f"127.0.0.1:{free_port()}" if tcp else uuid.uuid4().hex
+    variables = {**srun(0, 0, 2), "ONEHOP_ADDRESS": address, "ONEHOP_TOKEN": "a"}
+    del variables["PMI_RANK"], variables["PMI_SIZE"]
+    assert staggered(start, commands, variables) == [["aa", "aa"], ["bb", "bb"]]
+
+
+def test_a_rank_left_by_a_killed_torchrun_is_not_taken_into_the_next(start, rank_program):
+    def rank(number, agent):
+        error_file = f"/tmp/torchelastic_{agent}/none_x/attempt_0/{number}/error.json"
+        own = {"TORCHELASTIC_ERROR_FILE": error_file, "ONEHOP_TEST_TAG": agent}
+        return start([rank_program], torchrun(0, number, 2) | own)
+
+    wait_for_root(rank(1, "a"))
+    assert [finish(one)[0] for one in [rank(0, "b"), rank(1, "b")]] == report("torchrun", 2, "b")
+
+
+@pytest.mark.parametrize("name", ["onehop-run", "MPICH"])
+def test_wrappers_that_set_master_port_meet_under_a_launcher(start, launch, rank_program, name):
+    script = f'RANK=$ONEHOP_RANK$PMI_RANK WORLD_SIZE=2 MASTER_PORT={RUN} "$0"; :'
+    lines = finish(start([*launch(name, 2), "sh", "-c", script, rank_program]))
+    assert [line[-3:] for line in lines] == ["|yy", "|yy"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_mpichs_pmi_port_is_not_taken_for_a_world_of_one(start, launch, rank_program, nested):
+    outer = launch("onehop-run", 1) if nested else []
+    job = start([*outer, *launch("MPICH", 2), "-pmi-port", "sh", "-c", '"$0"; :', rank_program])
+    assert ["PMI_ID is set by a launcher" in line for line in finish(job)] == [True, True]
+
+
 def test_master_port_is_left_alone(start, rank_program):
     with socket.create_server(("127.0.0.1", 0)) as store:
         port = {"MASTER_PORT": store.getsockname()[1]}
@@ -161,6 +216,9 @@ def test_what_is_no_launcher_gives_rank_0_of_1(start, rank_program, variables):
         ({**torchrun(0, 0, 2), "RANK": -1}, 'RANK is "-1"'),
         (torchrun(0, 2, 2), "RANK is 2, which is out of range since WORLD_SIZE is 2"),
         ({"PMI_RANK": 0}, "PMI_RANK is set, but PMI_SIZE is not"),
+        ({"WORLD_SIZE": 2}, "WORLD_SIZE is set, but RANK is not"),
+        ({"RANK": 1, "LOCAL_RANK": 1}, "RANK is set by a launcher that onehop cannot read"),
+        ({"PMIX_RANK": 0}, "PMIX_RANK is set by a launcher that onehop cannot read"),
         ({**torchrun(0, 0, 16), "LOCAL_WORLD_SIZE": 8}, "8 of the 16 ranks on this host"),
         (
             {**srun(0, 9, 11), "SLURM_NODEID": 2, "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"},
@@ -203,8 +261,9 @@ def test_sub_groups_with_their_own_names_meet_in_a_job_across_hosts(start, rank_
     assert tags == (["01", "01", "23", "23"] if size > 1 else list("0123"))
 
 
-def test_ranks_from_subshells_are_told_the_cure_which_works(start, rank_program):
-    script = 'for r in 0 1; do (RANK=$r WORLD_SIZE=2 "$0"; :) & done; wait'
+@pytest.mark.parametrize("port", ["", f"MASTER_PORT={RUN}"], ids=["no port", "a port"])
+def test_ranks_from_subshells_are_told_the_cure_which_works(start, rank_program, port):
+    script = f'for r in 0 1; do (RANK=$r WORLD_SIZE=2 {port} "$0"; :) & done; wait'
     command = ["sh", "-c", script, rank_program]
     apart = finish(start(command, {"ONEHOP_TIMEOUT": "100ms"}))
     assert ["give all the same ONEHOP_ADDRESS" in line for line in apart] == [True, True]

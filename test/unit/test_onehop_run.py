@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,13 @@ def job(start, onehop_run):
     return start_job
 
 
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0]
+
+
 def is_gone(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] == "Z"
+        return state_of(pid) == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
 
@@ -81,7 +86,32 @@ def test_signals_are_passed_on(start, onehop_run, name):
     assert finish(process) == ["caught", "caught"]
 
 
-@pytest.mark.parametrize("victim", ["onehop-run", "its keeper", "nobody"])
+@pytest.mark.parametrize(
+    ("stop", "then"), [("TSTP", "CONT"), ("TTIN", "CONT"), ("TTOU", "CONT"), ("TSTP", "KILL")]
+)
+def test_job_control_reaches_the_ranks_and_their_children(start, onehop_run, stop, then):
+    # A process group of its own, as a shell gives it. Linux drops stop signals to an orphaned one.
+    shell = (
+        "import os, subprocess, sys;"
+        "job = subprocess.Popen(sys.argv[1:], preexec_fn=os.setpgrp); job.wait(); input()"
+    )
+    script = "setsid sleep 100 & other=$!; sleep 100 & echo $PPID $$ $other $!; wait"
+    process = start([sys.executable, "-c", shell, onehop_run, "-n", 2, "sh", "-c", script])
+    pids = read_pids(process, 2)
+    launcher = os.getpgid(pids[0])
+    try:
+        wait_until(lambda: os.getpgid(pids[2]) == pids[2] and os.getpgid(pids[6]) == pids[6])
+        os.kill(launcher, getattr(signal, "SIG" + stop))
+        wait_until(lambda: {state_of(pid) for pid in [launcher, *pids]} == {"T"})
+        if then == "CONT":
+            os.kill(launcher, signal.SIGCONT)
+            wait_until(lambda: {state_of(pid) for pid in [launcher, *pids]} == {"S"})
+    finally:
+        os.kill(launcher, signal.SIGKILL)
+    wait_until(lambda: all(is_gone(pid) for pid in pids))
+
+
+@pytest.mark.parametrize("victim", ["onehop-run", "its supervisor", "nobody"])
 def test_no_orphan_is_left(job, victim):
     process = job(2, "setsid sleep 100 & echo $PPID $$ $!; [ $ONEHOP_RANK = 1 ] || read line; :")
     pids = read_pids(process, 2)

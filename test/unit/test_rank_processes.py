@@ -1,9 +1,11 @@
 """Addresses, deaths and limits, with each rank in its own process."""
 
 import os
+import re
 import resource
 import signal
 import socket
+import time
 import uuid
 
 import pytest
@@ -153,6 +155,55 @@ def test_one_rank_out_of_descriptors_tells_all_the_cure(start, rank_program, lim
     for rank in ranks:
         line = finish(rank, status=1)[0]
         assert "rank 3" in line and f"limit of {limit} open files; raise it (ulimit -n)" in line
+
+
+def test_time_spent_stopped_does_not_count_against_joining(start, rank_program):
+    place = {"ONEHOP_ADDRESS": uuid.uuid4().hex, "ONEHOP_TIMEOUT": "4s"}
+    ranks = [start([rank_program], by_hand(0, 3, **place))]
+    wait_for_root(ranks[0])
+    ranks.append(start([rank_program], by_hand(1, 3, **place)))
+    wait_until(lambda: listening_names(ranks[1]))
+    for rank in ranks:
+        rank.send_signal(signal.SIGSTOP)
+    time.sleep(4.2)
+    for rank in ranks:
+        rank.send_signal(signal.SIGCONT)
+    time.sleep(0.1)
+    ranks.append(start([rank_program], by_hand(2, 3, **place)))
+    assert [finish(rank)[0][-4:] for rank in ranks] == ["|yyy"] * 3
+
+
+def test_a_goodbye_reaches_a_stopped_peer_whose_socket_is_full(start, rank_program):
+    place = {"ONEHOP_ADDRESS": uuid.uuid4().hex}
+    leaver = start([rank_program, "hold", "arrive"], by_hand(0, 2, **place))
+    stopped = start([rank_program, "hold", "arrive", "wait"], by_hand(1, 2, **place))
+    assert leaver.stdout.readline() and stopped.stdout.readline()
+    stopped.send_signal(signal.SIGSTOP)
+    leaver.stdin.close()
+    time.sleep(1)
+    stopped.send_signal(signal.SIGCONT)
+    assert finish(stopped) == [] and leaver.wait() == 0
+
+
+@pytest.mark.parametrize("hard", [False, True], ids=["soft", "hard"])
+def test_many_communicators_outgrow_only_a_hard_limit_on_files(start, onehop_run, build, hard):
+    limits = (128, 128 if hard else resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    job = start(
+        [onehop_run, "-n", 2, build / "test/unit/programs/job", "cpu", 1, 120],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
+    )
+    lines = finish(job, status=int(hard))
+    expected = r".*\([a-z_4, ]+\): this process has reached its limit.*" if hard else "2001 2001"
+    assert [bool(re.fullmatch(expected, line)) for line in lines] == [True, True], lines
+
+
+def test_a_local_job_needs_no_interface(start, rank_program):
+    first = start([rank_program, "make"], by_hand(0, 2, NCCL_SOCKET_IFNAME="nosuch"))
+    made = {"ONEHOP_ADDRESS": first.stdout.readline()}
+    assert finish(start([rank_program], by_hand(1, 2, **made)))[0].endswith("|yy")
+    tcp = {"ONEHOP_ADDRESS": f"127.0.0.1:{free_port()}", "ONEHOP_TOKEN": "a"}
+    ranks = [start([rank_program], by_hand(r, 2, NCCL_SOCKET_IFNAME="nosuch", **tcp)) for r in "01"]
+    assert [finish(rank)[0][-3:] for rank in ranks] == ["|yy"] * 2
 
 
 def test_closed_standard_descriptors_stay_free(start, rank_program, place):

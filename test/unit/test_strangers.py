@@ -13,6 +13,8 @@ from bootstrap_jobs import (
     free_port,
     listening_names,
     listening_ports,
+    sockets_of,
+    table_of,
     wait_for_root,
     wait_until,
 )
@@ -65,6 +67,16 @@ def test_a_job_within_a_host_opens_no_port(start, rank_program):
     first = start([rank_program], by_hand(0, 2, ONEHOP_ADDRESS=uuid.uuid4().hex))
     wait_for_root(first)
     assert listening_ports(first) == []
+
+
+def test_ranks_on_the_roots_host_use_no_tcp(start, rank_program):
+    tcp = {"ONEHOP_ADDRESS": f"127.0.0.1:{free_port()}", "ONEHOP_TOKEN": "a"}
+    root = start([rank_program], by_hand(0, 3, NCCL_SOCKET_IFNAME="lo", **tcp))
+    wait_for_root(root)
+    peer = start([rank_program], by_hand(1, 3, NCCL_SOCKET_IFNAME="lo", **tcp))
+    wait_until(lambda: listening_names(peer))
+    assert not sockets_of(peer) & {f"socket:[{row[9]}]" for row in table_of(peer, "tcp")}
+    assert len(listening_ports(root)) == 1
 
 
 def test_ranks_listen_only_at_the_address_and_only_while_they_join(start, rank_program):

@@ -6,7 +6,7 @@
 
 #include "onehop.h"
 
-struct oh_places {
+struct oh_cpu_sets {
     hwloc_topology_t machine;
     int ranks;
     hwloc_cpuset_t cpus[ONEHOP_MAX_RANKS];
@@ -32,7 +32,7 @@ static hwloc_obj_t core_of(hwloc_topology_t machine, hwloc_obj_t thread)
 }
 
 /* Neighbouring ranks get neighbouring cores, which share the most. */
-static void take_cores(oh_places *self)
+static void take_cores(oh_cpu_sets *self)
 {
     for (int rank = 0, turn = 0; rank < self->ranks;) {
         const int before = rank;
@@ -49,7 +49,7 @@ static void take_cores(oh_places *self)
 
 /* Gives each rank the whole of the socket or node where its share starts. Of the nodes that serve a
  * CPU, the nearest comes first. */
-static void widen_shares(oh_places *self, hwloc_obj_type_t type)
+static void widen_shares(oh_cpu_sets *self, hwloc_obj_type_t type)
 {
     for (int rank = 0; rank < self->ranks; rank++) {
         const int first = hwloc_bitmap_first(self->cpus[rank]);
@@ -62,7 +62,7 @@ static void widen_shares(oh_places *self, hwloc_obj_type_t type)
     }
 }
 
-static void share_out(oh_places *self, oh_binding binding)
+static void share_out(oh_cpu_sets *self, oh_binding binding)
 {
     hwloc_obj_t root = hwloc_get_root_obj(self->machine);
     /* Ranks that must share CPUs are left to the scheduler, which can even out their work. */
@@ -80,12 +80,12 @@ static void share_out(oh_places *self, oh_binding binding)
     }
 }
 
-oh_places *oh_places_choose(oh_binding binding, int ranks)
+oh_cpu_sets *oh_cpu_sets_choose(oh_binding binding, int ranks)
 {
-    oh_places *self = calloc(1, sizeof *self);
+    oh_cpu_sets *self = calloc(1, sizeof *self);
 
     if (!self || hwloc_topology_init(&self->machine) || !load_allowed(self->machine)) {
-        oh_places_free(self);
+        oh_cpu_sets_free(self);
         return NULL;
     }
     self->ranks = ranks;
@@ -93,7 +93,7 @@ oh_places *oh_places_choose(oh_binding binding, int ranks)
     return self;
 }
 
-void oh_places_free(oh_places *places)
+void oh_cpu_sets_free(oh_cpu_sets *places)
 {
     for (int rank = 0; places && rank < places->ranks; rank++)
         hwloc_bitmap_free(places->cpus[rank]);
@@ -102,12 +102,12 @@ void oh_places_free(oh_places *places)
     free(places);
 }
 
-bool oh_places_enter(const oh_places *places, int rank)
+bool oh_cpu_sets_enter(const oh_cpu_sets *places, int rank)
 {
     return hwloc_set_cpubind(places->machine, places->cpus[rank], 0) == 0;
 }
 
-void oh_places_report(const oh_places *places)
+void oh_cpu_sets_report(const oh_cpu_sets *places)
 {
     hwloc_nodeset_t nodes = hwloc_bitmap_alloc();
     char cpu_list[4096];

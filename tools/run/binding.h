@@ -13,16 +13,16 @@ typedef enum {
     OH_BIND_SOCKET
 } oh_binding;
 
-typedef struct oh_places oh_places;
+typedef struct oh_cpu_sets oh_cpu_sets;
 
 /* Shares out the CPUs that this process may use. NULL, with errno set, if hwloc fails. */
-oh_places *oh_places_choose(oh_binding binding, int ranks);
-void oh_places_free(oh_places *places);
+oh_cpu_sets *oh_cpu_sets_choose(oh_binding binding, int ranks);
+void oh_cpu_sets_free(oh_cpu_sets *places);
 
 /* Binds the calling process. False, with errno set, if the system refuses. */
-bool oh_places_enter(const oh_places *places, int rank);
+bool oh_cpu_sets_enter(const oh_cpu_sets *places, int rank);
 
 /* A line for each rank, on stderr. */
-void oh_places_report(const oh_places *places);
+void oh_cpu_sets_report(const oh_cpu_sets *places);
 
 #endif

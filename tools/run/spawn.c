@@ -1,6 +1,6 @@
-/* The caller forks a keeper, which forks the ranks. A process that is killed cannot clean up after
- * itself, so each of the two does it for the other. All stay in the caller's process group, where
- * the terminal treats them as one job. */
+/* The caller forks a supervisor, which forks the ranks. A process that is killed cannot clean up
+ * after itself, so each of the two does it for the other. All stay in the caller's process group,
+ * where the terminal treats them as one job. */
 #include "tools/run/spawn.h"
 
 #include <dirent.h>
@@ -16,21 +16,24 @@
 
 #include "base/deadline.h"
 #include "base/digest.h"
-#include "team/ancestry.h"
+#include "team/launcher.h"
 
 /* After a failure, the others get this long to say what they saw, and as long again after SIGTERM.
  */
-#define GRACE_MS 1500
+#define SHUTDOWN_MS 1500
 
 #define COMPLAIN(format, ...)                                                                      \
     fprintf(stderr, "%s: " format "\n", program_invocation_short_name, __VA_ARGS__)
 
+#define STOP_SIGNALS 3
+static const int stop_signals[STOP_SIGNALS] = {SIGTSTP, SIGTTIN, SIGTTOU};
+
 typedef struct {
     int count;
-    const oh_places *places; /* NULL: no rank is bound */
+    const oh_cpu_sets *places; /* NULL: no rank is bound */
     char *const *argv;
     pid_t caller;
-    sigset_t awaited, original_mask;
+    sigset_t relayed, awaited, original_mask;
     pid_t pids[ONEHOP_MAX_RANKS]; /* 0 once it has ended */
     int running;
     int failures[ONEHOP_MAX_RANKS]; /* wait statuses */
@@ -50,7 +53,7 @@ static void set_number(const char *name, int value)
 static void become_rank(const job *self, int rank)
 {
     set_number("ONEHOP_RANK", rank);
-    if (self->places && !oh_places_enter(self->places, rank))
+    if (self->places && !oh_cpu_sets_enter(self->places, rank))
         COMPLAIN("rank %d runs unbound: %s", rank, strerror(errno));
     if (rank > 0) {
         close(STDIN_FILENO);
@@ -63,7 +66,7 @@ static void become_rank(const job *self, int rank)
 /* Returns 0, or the job's exit status. The pipe closes on exec, or else carries the reason. */
 static int start_rank(job *self, int rank)
 {
-    pid_t keeper = getpid();
+    pid_t supervisor = getpid();
     int report[2];
     int error = 0;
     pid_t pid = pipe2(report, O_CLOEXEC) ? -1 : fork();
@@ -74,7 +77,7 @@ static int start_rank(job *self, int rank)
     }
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        if (getppid() == keeper)
+        if (getppid() == supervisor)
             become_rank(self, rank);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0 ? CANNOT_START : 0);
@@ -146,23 +149,24 @@ static void supervise(job *self)
         siginfo_t info;
         int number = sigtimedwait(&self->awaited, &info, &limit);
 
-        if (number > 0 && number != SIGCHLD && info.si_pid == self->caller)
+        if (number > 0 && sigismember(&self->relayed, number) && info.si_pid == self->caller)
             signal_ranks(self, number);
         reap(self);
         if (self->failure && deadline == OH_NEVER)
-            deadline = oh_deadline(GRACE_MS);
+            deadline = oh_deadline(SHUTDOWN_MS);
         if (!oh_has_passed(deadline))
             continue;
         if (self->ending)
             return;
         self->ending = true;
         signal_ranks(self, SIGTERM);
-        deadline = oh_deadline(GRACE_MS);
+        signal_ranks(self, SIGCONT);
+        deadline = oh_deadline(SHUTDOWN_MS);
     }
 }
 
 /* Kills our children, and theirs as they fall to us, until none is left. */
-static void sweep(void)
+static void kill_descendants(void)
 {
     while (waitpid(-1, NULL, WNOHANG) >= 0) {
         DIR *processes = opendir("/proc");
@@ -188,7 +192,7 @@ static int exit_status(int wait_status)
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
 }
 
-/* One line for all the ranks that ended this way, which are then struck off. The order of the exits
+/* One line for all the ranks that ended this way, which are then cleared. The order of the exits
  * does not show whose fault it was: a rank may leave its communicator long before it exits. */
 static void report_alike(job *self, int status)
 {
@@ -210,78 +214,134 @@ static void report_alike(job *self, int status)
         COMPLAIN("%s %s exited with status %d", noun, ranks, WEXITSTATUS(status));
 }
 
-static int keep(job *self)
+static int run_job(job *self)
 {
+    sigset_t mask;
+
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    prctl(PR_SET_PDEATHSIG, SIGCHLD);
+    prctl(PR_SET_PDEATHSIG, SIGCONT); /* which wakes a stopped job too */
+    for (int i = 0; i < STOP_SIGNALS; i++)
+        sigdelset(&self->awaited, stop_signals[i]);
+    sigorset(&mask, &self->awaited, &self->original_mask);
+    sigprocmask(SIG_SETMASK, &mask, NULL);
 
     int status = start_ranks(self);
     if (!status)
         supervise(self);
     signal_ranks(self, SIGKILL);
-    sweep();
+    kill_descendants();
     for (int rank = 0; rank < self->count; rank++)
         if (self->failures[rank])
             report_alike(self, self->failures[rank]);
     return status ? status : exit_status(self->failure);
 }
 
+static bool is_descendant(pid_t pid)
+{
+    do
+        pid = oh_parent_of(pid);
+    while (pid > 1 && pid != getpid());
+    return pid == getpid();
+}
+
+/* Job control is for the whole job, not the ranks alone. A process in another group may be
+ * orphaned, and Linux would then drop any stop signal but SIGSTOP. */
+static void signal_descendants(int in_our_group, int elsewhere)
+{
+    DIR *processes = opendir("/proc");
+
+    for (struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (pid > 0 && is_descendant(pid))
+            kill(pid, getpgid(pid) == getpgrp() ? in_our_group : elsewhere);
+    }
+    if (processes)
+        closedir(processes);
+}
+
+/* Stops the job and then this process, as the signal would have. Returns once it is continued. */
+static void suspend(int number, bool has_reached_group)
+{
+    sigset_t one;
+
+    signal_descendants(has_reached_group ? 0 : number, SIGSTOP);
+    sigemptyset(&one);
+    sigaddset(&one, number);
+    raise(number);
+    sigprocmask(SIG_UNBLOCK, &one, NULL);
+    sigprocmask(SIG_BLOCK, &one, NULL);
+}
+
 /* Ctrl-C and its like come from the kernel, and have reached the ranks already. */
-static int relay_until_end(const job *self, pid_t keeper)
+static int relay_until_end(const job *self, pid_t supervisor)
 {
     int status = 0;
 
-    while (waitpid(keeper, &status, WNOHANG) == 0) {
+    while (waitpid(supervisor, &status, WNOHANG) == 0) {
         siginfo_t info;
         int number = sigwaitinfo(&self->awaited, &info);
-        if (number > 0 && number != SIGCHLD && (info.si_code != SI_KERNEL || number == SIGHUP))
-            kill(keeper, number);
+
+        if (number <= 0 || number == SIGCHLD)
+            continue;
+        if (sigismember(&self->relayed, number)) {
+            if (info.si_code != SI_KERNEL || number == SIGHUP)
+                kill(supervisor, number);
+            continue;
+        }
+        if (number != SIGCONT)
+            suspend(number, info.si_code == SI_KERNEL);
+        signal_descendants(SIGCONT, SIGCONT);
     }
     if (WIFSIGNALED(status))
-        sweep();
+        kill_descendants();
     return exit_status(status);
 }
 
-static oh_places *place_ranks(int count, oh_binding binding, bool report)
+static oh_cpu_sets *place_ranks(int count, oh_binding binding, bool report)
 {
     if (binding == OH_BIND_NONE && !report)
         return NULL;
-    oh_places *places = oh_places_choose(binding, count);
+    oh_cpu_sets *places = oh_cpu_sets_choose(binding, count);
     if (!places)
         COMPLAIN("the ranks run unbound, because hwloc cannot read this machine: %s",
                  strerror(errno));
     else if (report)
-        oh_places_report(places);
+        oh_cpu_sets_report(places);
     return places;
 }
 
 int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[])
 {
-    static const int signals[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    static const int signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
     job self = {.count = count, .argv = argv, .caller = getpid()};
 
     if (count < 1 || count > ONEHOP_MAX_RANKS) {
         COMPLAIN("the number of ranks is %d; it must be 1 to %d", count, ONEHOP_MAX_RANKS);
         return CANNOT_START;
     }
-    oh_places *places = place_ranks(count, binding, report);
+    oh_cpu_sets *places = place_ranks(count, binding, report);
     self.places = binding == OH_BIND_NONE ? NULL : places;
-    sigemptyset(&self.awaited);
+    sigemptyset(&self.relayed);
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
-        sigaddset(&self.awaited, signals[i]);
+        sigaddset(&self.relayed, signals[i]);
+    self.awaited = self.relayed;
+    sigaddset(&self.awaited, SIGCHLD);
+    sigaddset(&self.awaited, SIGCONT);
+    for (int i = 0; i < STOP_SIGNALS; i++)
+        sigaddset(&self.awaited, stop_signals[i]);
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, exit statuses would be lost */
     sigprocmask(SIG_BLOCK, &self.awaited, &self.original_mask);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     fflush(NULL);
 
-    pid_t keeper = fork();
-    if (keeper == 0)
-        _exit(keep(&self));
-    if (keeper < 0)
+    pid_t supervisor = fork();
+    if (supervisor == 0)
+        _exit(run_job(&self));
+    if (supervisor < 0)
         COMPLAIN("cannot start the job: %s", strerror(errno));
-    int status = keeper < 0 ? CANNOT_START : relay_until_end(&self, keeper);
+    int status = supervisor < 0 ? CANNOT_START : relay_until_end(&self, supervisor);
     prctl(PR_SET_CHILD_SUBREAPER, 0);
     sigprocmask(SIG_SETMASK, &self.original_mask, NULL);
-    oh_places_free(places);
+    oh_cpu_sets_free(places);
     return status;
 }

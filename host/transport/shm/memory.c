@@ -65,7 +65,9 @@ static onehop_status make_file(const oh_shm *shm, int *file)
                        "the file size limit (ulimit -f) is below the %zu bytes of shared memory",
                        total_bytes(shm));
     *file = oh_descriptor_lift(memfd_create("onehop", MFD_CLOEXEC));
-    if (*file < 0 || ftruncate(*file, total_bytes(shm)))
+    if (*file < 0)
+        return oh_fail_system("make shared memory (memfd_create)");
+    if (ftruncate(*file, total_bytes(shm)))
         return oh_fail(ONEHOP_ERR_SYSTEM, "cannot make %zu bytes of shared memory: %m",
                        total_bytes(shm));
     return ONEHOP_OK;

@@ -1,6 +1,7 @@
-/* job cpu|cuda TAG
+/* job cpu|cuda TAG [COMMUNICATORS]
  * One rank of a whole communicator, started as the environment says. It prints a sum at once and
- * after each line of stdin: of 1000 TAG + 10 (the sum's number) + rank, in each element. */
+ * after each line of stdin: of 1000 TAG + 10 (the sum's number) + rank, in each element. Of several
+ * communicators, it uses the last. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,16 +45,17 @@ int main(int argc, char **argv)
     static int32_t plain[COUNT];
     onehop_config config = ONEHOP_CONFIG_INIT;
     onehop_info info = ONEHOP_INFO_INIT;
-    onehop_comm *comm;
+    onehop_comm *comm = NULL;
 
-    if (argc != 3)
+    if (argc < 3)
         return 2;
     const int cuda = !strcmp(argv[1], "cuda");
     int32_t base = 1000 * (int32_t)strtol(argv[2], NULL, 10);
     setlinebuf(stdout);
     config.device = cuda ? ONEHOP_DEVICE_LOCAL_RANK : ONEHOP_DEVICE_CPU;
     config.max_buffer_bytes = 128 << 10;
-    check(onehop_comm_create(&config, &comm));
+    for (long more = argc > 3 ? strtol(argv[3], NULL, 10) : 1; more > 0; more--)
+        check(onehop_comm_create(&config, &comm));
     check(onehop_comm_info(comm, &info));
 
     void *buffer = plain;

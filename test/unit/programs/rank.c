@@ -5,6 +5,7 @@
  *     barrier   meet all the others               fork      leave a child behind, until stdin ends
  *     abort     fail the communicator, and exit   make      (first) make the address, and print it
  *     quiet     set ONEHOP_LOG=off, too late
+ *     arrive    enter more barriers than a socket holds         wait      wait at them all
  *
  * ONEHOP_TEST_GROUP splits the job into groups of that size, at the address ONEHOP_TEST_ADDRESS.
  */
@@ -68,6 +69,9 @@ static void take_step(const char *step)
     } else if (!strcmp(step, "barrier")) {
         check(oh_team_arrive(team));
         check(oh_team_wait(team));
+    } else if (!strcmp(step, "arrive") || !strcmp(step, "wait")) {
+        for (int i = 0; i < 5000; i++)
+            check(*step == 'a' ? oh_team_arrive(team) : oh_team_wait(team));
     } else if (!strcmp(step, "abort")) {
         oh_team_fail(team, ONEHOP_ERR_ABORTED, launcher.rank, "rank %d gave up", launcher.rank);
         _exit(0);

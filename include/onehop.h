@@ -252,8 +252,8 @@ onehop_status onehop_comm_abort(onehop_comm *comm);
 /* The communicator's first error, a kernel's included. Sets onehop_last_error. */
 onehop_status onehop_comm_status(onehop_comm *comm);
 
-/* This rank's limit on each wait from now on, in graphs that were captured earlier too. Positive,
- * or ONEHOP_FOREVER. */
+/* This rank's limit on each wait from now on, in graphs that were captured earlier too: positive,
+ * ONEHOP_FOREVER, or 0 for the one that it was created with. */
 onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms);
 
 /* 1 if a GPU call that has been enqueued or replayed has yet to end, else 0. It does not wait. */

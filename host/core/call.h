@@ -7,6 +7,8 @@
 
 #include "onehop.h"
 
+#define OH_INLINE static inline __attribute__((always_inline))
+
 /* Types */
 
 typedef enum { OH_INTEGER, OH_FP8, OH_MODEL_FLOAT /* bf16, fp16, fp32 */, OH_DOUBLE } oh_family;

@@ -232,11 +232,9 @@ onehop_status onehop_comm_status(onehop_comm *comm)
 onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms)
 {
     OH_TRY(refresh(comm));
-    if (timeout_ms <= 0 && timeout_ms != ONEHOP_FOREVER)
-        return oh_fail(ONEHOP_ERR_ARGUMENT,
-                       "timeout_ms is %lld; it must be positive or ONEHOP_FOREVER",
-                       (long long)timeout_ms);
-    comm->health->timeout_ms = timeout_ms > LONGEST_TIMEOUT_MS ? ONEHOP_FOREVER : timeout_ms;
+    int64_t resolved = comm->world.settings.timeout_ms;
+    OH_TRY(resolve_timeout("timeout_ms", timeout_ms, &resolved));
+    comm->health->timeout_ms = resolved;
     return ONEHOP_OK;
 }
 

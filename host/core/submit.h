@@ -5,8 +5,6 @@
 
 #include "core/comm.h"
 
-#define OH_INLINE static inline __attribute__((always_inline))
-
 /* group.c. Enqueues a GPU call in its place in the communicator's order, or holds it until the end
  * of the thread's group. */
 onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call);

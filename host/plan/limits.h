@@ -25,25 +25,25 @@ bool oh_keeps_every_call(const oh_limits *limits);
 /* Whether the general kernel would run the call. It is slower, so it keeps calls only up to
  * 1 / OH_GENERAL_DIVISOR of the limit. */
 #define OH_GENERAL_DIVISOR 4
-static inline bool oh_is_general(const oh_shape *shape)
+OH_INLINE bool oh_is_general(const oh_shape *shape)
 {
     return oh_reduces(shape->collective) &&
            (shape->op != ONEHOP_SUM || !oh_dtype_is(shape->dtype, OH_MODEL_FLOAT));
 }
 
-static inline size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *shape)
+OH_INLINE size_t oh_fallback_bytes(const oh_limits *limits, const oh_shape *shape)
 {
     size_t bytes = limits->fallback_bytes[oh_traits_of(shape->collective)->limit];
     return oh_is_general(shape) && bytes != SIZE_MAX ? bytes / OH_GENERAL_DIVISOR : bytes;
 }
 
-static inline bool oh_takes_two_shots(size_t one_shot_bytes, const oh_shape *shape)
+OH_INLINE bool oh_takes_two_shots(size_t one_shot_bytes, const oh_shape *shape)
 {
     return oh_traits_of(shape->collective)->has_two_shots && oh_shape_bytes(shape) > one_shot_bytes;
 }
 
 /* For a call that is not fused. ONEHOP_PATH_NCCL stands for whichever fallback is in use. */
-static inline onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
+OH_INLINE onehop_path oh_choose_path(const oh_limits *limits, const oh_shape *shape)
 {
     if (oh_shape_bytes(shape) >= oh_fallback_bytes(limits, shape))
         return ONEHOP_PATH_NCCL;

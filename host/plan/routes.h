@@ -13,7 +13,7 @@
  * oh_is_general, and then the fusions. */
 enum { OH_CLASS_RMSNORM = 2 * OH_COLLECTIVES, OH_CLASS_PARTIALS, OH_CALL_CLASSES };
 
-static inline int oh_class_of(const oh_shape *shape)
+OH_INLINE int oh_class_of(const oh_shape *shape)
 {
     if (oh_is_fused(shape))
         return shape->hidden_size ? OH_CLASS_RMSNORM : OH_CLASS_PARTIALS;
@@ -62,7 +62,7 @@ static inline bool oh_reduces_fp8(const oh_shape *shape)
 }
 
 /* ONEHOP_PATH_DECLINED also stands for what neither the kernels nor the fallback can run. */
-static inline onehop_path oh_route(const oh_routes *routes, const oh_shape *shape)
+OH_INLINE onehop_path oh_route(const oh_routes *routes, const oh_shape *shape)
 {
     if (!oh_is_fused(shape)) {
         onehop_path path = oh_choose_path(&routes->limits, shape);

@@ -74,51 +74,110 @@ INLINE vector divide(onehop_dtype dtype, vector sum, int count)
     return (vector)((floats)sum / (float)count);
 }
 
-/* The pairwise order takes its terms two at a time, and keeps the sums of unfinished subtrees on a
- * stack. This is the deepest that it gets. */
+/* One step's share of each source: `vectors` pieces at `offset`. */
+typedef struct {
+    onehop_dtype dtype;
+    onehop_op op;
+    char *const *sources;
+    size_t offset, piece;
+    int vectors;
+} step_terms;
+
+/* for (EACH_ACCUMULATOR(i, of)) */
+#define EACH_ACCUMULATOR(i, of)                                                                    \
+    int(i) = 0;                                                                                    \
+    (i) < (of).vectors *parts_of((of).dtype);                                                      \
+    (i)++
+
+INLINE vector term(step_terms of, int source, int i)
+{
+    const int parts = parts_of(of.dtype);
+
+    return load_part(of.dtype, of.sources[source] + of.offset + i / parts * of.piece, of.piece,
+                     i % parts);
+}
+
+/* The sources from `first` up to `end`, from the left. */
+INLINE void fold_in_turn(step_terms of, int first, int end, vector *totals)
+{
+    UNROLLED
+    for (EACH_ACCUMULATOR(i, of))
+        totals[i] = term(of, first, i);
+    for (int source = first + 1; source < end; source++) {
+        UNROLLED
+        for (EACH_ACCUMULATOR(i, of))
+            totals[i] = combine(of.dtype, of.op, totals[i], term(of, source, i));
+    }
+}
+
+INLINE void fold_four(step_terms of, int first, vector *totals)
+{
+    UNROLLED
+    for (EACH_ACCUMULATOR(i, of))
+        totals[i] = combine(
+            of.dtype, of.op, combine(of.dtype, of.op, term(of, first, i), term(of, first + 1, i)),
+            combine(of.dtype, of.op, term(of, first + 2, i), term(of, first + 3, i)));
+}
+
+/* The sums of unfinished subtrees wait on a stack. The first is the largest. */
 #define TREE_DEPTH 6
 _Static_assert(ONEHOP_MAX_RANKS <= 2 << TREE_DEPTH && ONEHOP_MAX_PARTS <= 2 << TREE_DEPTH,
                "the stack is too short");
 
-/* How many sums on the stack the pair that starts with term `first` completes. */
-INLINE int subtrees_ended(int first, int count, int depth)
+INLINE void join_subtree(step_terms of, const vector *left, vector *totals)
 {
-    return first + 2 >= count ? depth : __builtin_ctz(~(first / 2));
+    UNROLLED
+    for (EACH_ACCUMULATOR(i, of))
+        totals[i] = combine(of.dtype, of.op, left[i], totals[i]);
+}
+
+/* Sources go in fours, and each four joins the subtrees that it completes, as a count carries. For
+ * the three or fewer that are left over, pairwise order is the order from the left. */
+INLINE void fold_pairwise(step_terms of, int count, vector *totals)
+{
+    vector stack[TREE_DEPTH][STEP_VECTORS];
+    vector(*top)[STEP_VECTORS] = stack;
+
+    if (__builtin_constant_p(count) && count == 8) {
+        fold_four(of, 0, *stack);
+        fold_four(of, 4, totals);
+        join_subtree(of, *stack, totals);
+        return;
+    }
+    for (int first = 0;;) {
+        fold_four(of, first, totals);
+        if (first + 4 == count)
+            break;
+        for (int carry = first; carry & 4; carry >>= 1)
+            join_subtree(of, *--top, totals);
+        UNROLLED
+        for (EACH_ACCUMULATOR(i, of))
+            (*top)[i] = totals[i];
+        top++;
+        first += 4;
+        if (first + 4 > count) {
+            fold_in_turn(of, first, count, totals);
+            break;
+        }
+    }
+    while (top > stack)
+        join_subtree(of, *--top, totals);
 }
 
 /* Folds `vectors` pieces at `offset` into `results`. */
 INLINE void fold_pieces(onehop_dtype dtype, onehop_op op, const oh_fold *fold, size_t offset,
                         int vectors, size_t piece, vector *results)
 {
+    const step_terms of = {dtype, op, fold->sources, offset, piece, vectors};
+    const bool rounds = !oh_dtype_is(dtype, OH_INTEGER) && (op == ONEHOP_SUM || op == ONEHOP_PROD);
     const int parts = parts_of(dtype);
     vector totals[STEP_VECTORS];
-    vector stack[TREE_DEPTH][STEP_VECTORS];
 
-    for (int source = 0, depth = 0;; source += 2, depth++) {
-        const char *from = fold->sources[source] + offset;
-        UNROLLED
-        for (int i = 0; i < vectors * parts; i++)
-            totals[i] = load_part(dtype, from + i / parts * piece, piece, i % parts);
-        if (__builtin_expect(source + 1 < fold->count, 1)) {
-            from = fold->sources[source + 1] + offset;
-            UNROLLED
-            for (int i = 0; i < vectors * parts; i++) {
-                vector next = load_part(dtype, from + i / parts * piece, piece, i % parts);
-                totals[i] = combine(dtype, op, totals[i], next);
-            }
-        }
-        for (int ended = subtrees_ended(source, fold->count, depth); ended; ended--) {
-            depth--;
-            UNROLLED
-            for (int i = 0; i < vectors * parts; i++)
-                totals[i] = combine(dtype, op, stack[depth][i], totals[i]);
-        }
-        if (source + 2 >= fold->count)
-            break;
-        UNROLLED
-        for (int i = 0; i < vectors * parts; i++)
-            stack[depth][i] = totals[i];
-    }
+    /* Only rounding makes the order matter. */
+    if (rounds && fold->count > 3)
+        fold_pairwise(of, fold->count, totals);
+    else
+        fold_in_turn(of, 0, fold->count, totals);
     if (op == ONEHOP_SUM && __builtin_expect(fold->average, 0)) {
         UNROLLED
         for (int i = 0; i < vectors * parts; i++)
@@ -193,11 +252,17 @@ INLINE size_t add_pair_steps(onehop_dtype dtype, const oh_fold *fold, size_t off
     return fold_steps(dtype, ONEHOP_SUM, &pair, offset);
 }
 
+/* The loop with the count known, so that a usual world's tree stays in registers. */
+INLINE size_t add_steps(onehop_dtype dtype, oh_fold fold, size_t offset, int count)
+{
+    fold.count = count;
+    return fold_steps(dtype, ONEHOP_SUM, &fold, offset);
+}
+
 INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
 {
     oh_fold fold = *given; /* a copy, which the stores cannot alias */
-    const bool adds_pair = op == ONEHOP_SUM && fold.count == 2 && !fold.average &&
-                           (dtype == ONEHOP_F32 || parts_of(dtype) == 2);
+    const bool adds = op == ONEHOP_SUM && !fold.average && oh_dtype_is(dtype, OH_MODEL_FLOAT);
 
     /* Streaming needs aligned stores, which an output that splits its elements cannot have. */
     fold.stream &= (uintptr_t)fold.output % oh_dtype_bytes(dtype) == 0;
@@ -209,7 +274,11 @@ INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
             piece = next_piece(end - offset);
             fold_step(dtype, op, &fold, offset, 1, piece, false);
         }
-        if (!adds_pair)
+        if (adds && fold.count == 4)
+            offset = add_steps(dtype, fold, offset, 4);
+        else if (adds && fold.count == 8)
+            offset = add_steps(dtype, fold, offset, 8);
+        else if (!adds || fold.count != 2)
             offset = fold_steps(dtype, op, &fold, offset);
         else if (fold.leave == OH_LEAVE_UNCHANGED)
             offset = add_pair_steps(dtype, &fold, offset, OH_LEAVE_UNCHANGED);

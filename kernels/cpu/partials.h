@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/normalize.h"
 
-/* A block of elements from each part. */
+/* A block of elements from each part. They are a power of two, so the last pair ends the tree. */
 INLINE void sum_block(onehop_dtype dtype, floats *totals, const char *first, int parts,
                       size_t stride, size_t bytes_left)
 {
@@ -24,7 +24,7 @@ INLINE void sum_block(onehop_dtype dtype, floats *totals, const char *first, int
             for (int i = 0; i < BLOCK_VECTORS; i++)
                 totals[i] += load_floats(dtype, block, i);
         }
-        for (int ended = subtrees_ended(part, parts, depth); ended; ended--) {
+        for (int carry = part; carry & 2; carry >>= 1) {
             depth--;
             UNROLLED
             for (int i = 0; i < BLOCK_VECTORS; i++)

@@ -3,12 +3,12 @@
 #include "kernels/cpu/float_mode.h"
 #include "transport/shm/exchange.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* An output this large would only push everything else out of the caches. */
 #define STREAM_BYTES (4 << 20)
 /* A slot this short is asked for all at once: it ends before the CPU's prefetcher catches on. */
 #define SHORT_SLOT_BYTES 4096
+/* Of a slot that is copied. More would push the first lines out of the nearest cache. */
+#define PREFETCHED_BYTES (16 << 10)
 /* See stop_guessing. */
 #define GUESSED_SLOT_BYTES 2048
 
@@ -27,23 +27,37 @@ static size_t least(size_t a, size_t b)
 /* A CPU guesses that a wait is over, and reads the slot early. That saves a short slot a transfer,
  * but takes a longer one's lines from the peer while it still fills them. This is only for speed.
  */
-INLINE void stop_guessing(void)
+OH_INLINE void stop_guessing(void)
 {
 #ifdef __x86_64__
     __builtin_ia32_lfence();
 #endif
 }
 
+OH_INLINE void prefetch(const char *slot, size_t bytes)
+{
+    for (size_t offset = 0; offset < bytes; offset += OH_SHM_LINE_BYTES)
+        __builtin_prefetch(slot + offset);
+}
+
+/* A copy has few of a peer's lines on their way at once, since it waits to store each. */
+OH_INLINE void prefetch_for_copy(const char *slot, size_t bytes)
+{
+    if (bytes < GUESSED_SLOT_BYTES)
+        return;
+    stop_guessing();
+    prefetch(slot, least(bytes, PREFETCHED_BYTES));
+}
+
 /* Folds the slots, with `own` in this rank's place. */
-INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
+OH_INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
 {
     const size_t wanted = fold->bytes <= SHORT_SLOT_BYTES ? fold->bytes
                           : work->widens                  ? OH_PEER_AHEAD_BYTES
                                                           : 0;
 
     for (OH_EACH_PEER(peer, work->shm))
-        for (size_t offset = 0; offset < wanted; offset += OH_SHM_LINE_BYTES)
-            __builtin_prefetch(slots[peer] + offset);
+        prefetch(slots[peer], wanted);
     slots[work->shm->rank] = (char *)own;
     fold->sources = slots;
     fold->count = work->shm->world_size;
@@ -55,8 +69,8 @@ INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold
 
 /* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. A round that another
  * whole one follows refills the slots as it reads them. */
-INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, char *recv,
-                              size_t bytes)
+OH_INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, char *recv,
+                                 size_t bytes)
 {
     oh_shm *shm = work->shm;
     bool filled = false;
@@ -106,8 +120,8 @@ static span share_of(span round, int rank, uint32_t ranks)
 
 /* Empties a slot of the last round's result and fills it for the next round. Doing both in one pass
  * overlaps the wait for the peer's lines with the wait for our input's. */
-INLINE void turn_over(const job *work, char *slot, char *recv, span last, const char *send,
-                      span next)
+OH_INLINE void turn_over(const job *work, char *slot, char *recv, span last, const char *send,
+                         span next)
 {
     const oh_cpu_kernels *kernels = work->shm->kernels;
     const size_t both = least(last.bytes, next.bytes);
@@ -170,7 +184,7 @@ static onehop_status two_shot_at_hubs(const job *work, const char *send, char *r
     return ONEHOP_OK;
 }
 
-INLINE onehop_status all_reduce(const job *work, const char *send, char *recv, size_t bytes)
+OH_INLINE onehop_status all_reduce(const job *work, const char *send, char *recv, size_t bytes)
 {
     const oh_shm *shm = work->shm;
 
@@ -191,9 +205,12 @@ static onehop_status concatenate(oh_shm *shm, const char *send, size_t stride, c
 
     for (span last = {0, 0}, next;; last = next) {
         next = round_after(last, shm->slot_bytes, bytes);
-        for (OH_EACH_PEER(peer, shm))
+        for (OH_EACH_PEER(peer, shm)) {
+            if (bytes <= PREFETCHED_BYTES)
+                prefetch_for_copy(oh_shm_held(shm)->slots[peer], last.bytes);
             turn_over(&work, oh_shm_held(shm)->slots[peer], recv + peer * bytes, last,
                       send + peer * stride, next);
+        }
         if (next.bytes == 0)
             return ONEHOP_OK;
         oh_shm_send_all(shm);
@@ -211,6 +228,7 @@ static onehop_status broadcast(oh_shm *shm, int root, const char *send, char *re
     for (span round = {0, 0}; (round = round_after(round, shm->slot_bytes, bytes)).bytes;) {
         if (shm->rank != root) {
             OH_TRY(oh_shm_exchange(shm));
+            prefetch_for_copy(oh_shm_held(shm)->slots[root], round.bytes);
             shm->kernels->copy(recv + round.start, oh_shm_held(shm)->slots[root], round.bytes,
                                stream);
             continue;
@@ -248,8 +266,8 @@ static span common(span a, span b)
 typedef enum { INPUT_TO_SLOT, INPUT_TO_OUTPUT, SLOT_TO_OUTPUT } direction;
 
 /* A rank's message is its parts of all the tensors, end to end. Copies one round of `sender`'s. */
-INLINE void copy_message(const job *work, const oh_uneven *uneven, int sender, span round,
-                         char *slot, direction way)
+OH_INLINE void copy_message(const job *work, const oh_uneven *uneven, int sender, span round,
+                            char *slot, direction way)
 {
     for (size_t tensor = 0, before = 0; tensor < (size_t)uneven->tensor_count; tensor++) {
         const span part = part_of(uneven, tensor, sender);
@@ -371,7 +389,7 @@ bool oh_shm_is_two_shot(const oh_shm *shm, const oh_shape *shape)
     return oh_takes_two_shots(shm->one_shot_bytes, &round);
 }
 
-INLINE onehop_status run_reduction(oh_shm *shm, const oh_call *call, size_t bytes)
+OH_INLINE onehop_status run_reduction(oh_shm *shm, const oh_call *call, size_t bytes)
 {
     const oh_shape *shape = &call->shape;
     const onehop_dtype dtype = oh_wire_dtype(shape);

@@ -6,17 +6,15 @@
 #include "kernels/cpu/float_mode.h"
 #include "transport/shm/exchange.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* The last piece may overlap the one before. */
-INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
+OH_INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
 {
     for (size_t offset = 0; offset + piece < bytes; offset += piece)
         memcpy(to + offset, from + offset, piece);
     memcpy(to + bytes - piece, from + bytes - piece, piece);
 }
 
-INLINE void copy_small(char *to, const char *from, size_t bytes)
+OH_INLINE void copy_small(char *to, const char *from, size_t bytes)
 {
     if (bytes >= 8)
         copy_in_pieces(to, from, bytes, 8);
@@ -26,7 +24,7 @@ INLINE void copy_small(char *to, const char *from, size_t bytes)
         *to = *from;
 }
 
-INLINE void send_inline(oh_shm *shm, const char *send, size_t stride, size_t bytes)
+OH_INLINE void send_inline(oh_shm *shm, const char *send, size_t stride, size_t bytes)
 {
     char *const *inlined = oh_shm_held(shm)->inlined;
 
@@ -35,7 +33,7 @@ INLINE void send_inline(oh_shm *shm, const char *send, size_t stride, size_t byt
     oh_shm_send_all(shm);
 }
 
-INLINE onehop_status concatenate(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
+OH_INLINE onehop_status concatenate(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
 {
     const char *own = (const char *)call->send + shm->rank * stride;
     char *recv = call->recv;
@@ -49,7 +47,7 @@ INLINE onehop_status concatenate(oh_shm *shm, const oh_call *call, size_t stride
     return ONEHOP_OK;
 }
 
-INLINE onehop_status broadcast(oh_shm *shm, const oh_call *call, size_t bytes)
+OH_INLINE onehop_status broadcast(oh_shm *shm, const oh_call *call, size_t bytes)
 {
     const int root = call->shape.root;
 
@@ -64,7 +62,7 @@ INLINE onehop_status broadcast(oh_shm *shm, const oh_call *call, size_t bytes)
     return ONEHOP_OK;
 }
 
-INLINE onehop_status reduce(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
+OH_INLINE onehop_status reduce(oh_shm *shm, const oh_call *call, size_t stride, size_t bytes)
 {
     send_inline(shm, call->send, stride, bytes);
 
@@ -87,34 +85,57 @@ INLINE onehop_status reduce(oh_shm *shm, const oh_call *call, size_t stride, siz
     return status;
 }
 
-/* A refused call returns at once, so the ranks compare their refusals before their next call. */
-static __attribute__((cold)) onehop_status compare_refusals(oh_shm *shm)
+/* `collective` is a constant, so that its traits and most of its signature cost nothing. */
+OH_INLINE onehop_status run_plain(oh_shm *shm, const oh_call *call, oh_collective collective)
 {
-    shm->call = oh_signature_of(&(oh_shape){shm->refusals, .collective = OH_REFUSED});
-    shm->refusals = 0;
-    return oh_shm_exchange(shm);
-}
+    const oh_traits *traits = oh_traits_of(collective);
+    const oh_shape *given = &call->shape;
+    const oh_shape shape = {given->count,
+                            collective,
+                            given->dtype,
+                            given->op,
+                            .root = traits->receiving == OH_TAKES_ROOTS ? given->root : 0,
+                            .checksum = traits->is_uneven ? given->checksum : 0};
+    const size_t bytes = oh_shape_bytes(&shape);
 
-onehop_status oh_shm_run(void *state, const oh_call *call)
-{
-    oh_shm *shm = state;
-    const oh_shape *shape = &call->shape;
-    const oh_traits *traits = oh_traits_of(shape->collective);
-    const size_t bytes = oh_shape_bytes(shape);
-
-    if (__builtin_expect(shape->collective == OH_REFUSED, 0)) {
-        shm->refusals++;
-        return ONEHOP_OK;
-    }
-    if (__builtin_expect(shm->refusals, 0))
-        OH_TRY(compare_refusals(shm));
-    shm->call = oh_signature_of(shape);
-    if (bytes == 0 || bytes > OH_SHM_INLINE_BYTES || oh_is_fused(shape) || traits->is_uneven ||
-        call->path == ONEHOP_PATH_TWO_SHOT)
+    shm->call = oh_signature_of(&shape);
+    if (bytes == 0 || bytes > OH_SHM_INLINE_BYTES || traits->is_uneven ||
+        (traits->has_two_shots && call->path == ONEHOP_PATH_TWO_SHOT))
         return oh_shm_run_long(shm, call, bytes);
     if (traits->receiving == OH_REDUCES)
         return reduce(shm, call, traits->scatters ? bytes : 0, bytes);
     if (traits->receiving == OH_CONCATENATES)
         return concatenate(shm, call, traits->scatters ? bytes : 0, bytes);
     return broadcast(shm, call, bytes);
+}
+
+/* A refused call returns at once, so the ranks compare their refusals before their next call. */
+static __attribute__((noinline)) onehop_status run_any(oh_shm *shm, const oh_call *call)
+{
+    if (call->shape.collective == OH_REFUSED) {
+        shm->refusals++;
+        return ONEHOP_OK;
+    }
+    if (shm->refusals) {
+        shm->call = oh_signature_of(&(oh_shape){shm->refusals, .collective = OH_REFUSED});
+        shm->refusals = 0;
+        OH_TRY(oh_shm_exchange(shm));
+        if (!oh_is_fused(&call->shape))
+            return oh_shm_run(shm, call);
+    }
+    shm->call = oh_signature_of(&call->shape);
+    return oh_shm_run_long(shm, call, oh_shape_bytes(&call->shape));
+}
+
+onehop_status oh_shm_run(void *state, const oh_call *call)
+{
+    oh_shm *shm = state;
+
+#define RUN_PLAIN(constant, ...)                                                                   \
+    if (call->shape.collective == OH_##constant)                                                   \
+        return run_plain(shm, call, OH_##constant);
+    if (__builtin_expect(!shm->refusals && !oh_is_fused(&call->shape), 1)) {
+        OH_EACH_COLLECTIVE(RUN_PLAIN)
+    }
+    return run_any(shm, call);
 }

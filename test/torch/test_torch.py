@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.timeout(600)
 
-EAGER = ["backend", "ordering", "failures", "hosts", "others", "bucketed"]
+EAGER = ["backend", "ordering", "failures", "hosts", "others", "bucketed", "partials"]
 
 
 def test_the_wheel_serves_every_python_and_links_no_pytorch(wheel, site):

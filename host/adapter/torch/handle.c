@@ -1,12 +1,16 @@
 #include "adapter/torch/handle.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "adapter/torch/shim.h"
-#include "base/settings.h"
+
+#define WATCH_MS 100
+#define HOOKS_MS 15000 /* for Python's abort hooks, which may never get the interpreter's lock */
 
 typedef struct entry {
     struct entry *next;
@@ -14,50 +18,153 @@ typedef struct entry {
     char name[];
 } entry;
 
-/* Guards the names, and keeps every communicator from closing. Never held through a wait. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t names_lock = PTHREAD_MUTEX_INITIALIZER;
 static entry *names;
+static unsigned forks;
+static _Thread_local char last_error[1024];
 
+const char *oh_torch_error(void)
+{
+    return last_error;
+}
+
+onehop_status oh_torch_fail(onehop_status status, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(last_error, sizeof last_error, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+/* PyTorch's programs tell a timeout by that word. */
 static onehop_status labelled(const oh_handle *handle, onehop_status status)
 {
-    return status ? oh_fail(status, "%s: %s", handle->label, onehop_last_error()) : ONEHOP_OK;
+    if (!status)
+        return ONEHOP_OK;
+    return oh_torch_fail(status, "%s: %s%s", handle->label,
+                         status == ONEHOP_ERR_TIMEOUT ? "timeout: " : "", onehop_last_error());
 }
 
-static onehop_status closed(void)
+static void lock_names(void)
 {
-    return oh_fail(ONEHOP_ERR_ABORTED, "it has been destroyed");
+    pthread_mutex_lock(&names_lock);
 }
 
-static onehop_status connect_ranks(oh_handle *handle, onehop_config *config)
+static void unlock_names(void)
 {
-    onehop_info info = ONEHOP_INFO_INIT;
-    oh_settings settings;
+    pthread_mutex_unlock(&names_lock);
+}
 
-    OH_TRY(oh_settings_read(&settings));
-    if (config->fallback != ONEHOP_FALLBACK_NEVER)
-        config->fallback = settings.fallback == ONEHOP_FALLBACK_NEVER ? ONEHOP_FALLBACK_NEVER
-                                                                      : ONEHOP_FALLBACK_DECLINE;
-    OH_TRY(onehop_comm_create(config, &handle->comm));
-    OH_TRY(onehop_comm_info(handle->comm, &info));
-    if (info.sharing == ONEHOP_SHARING_NONE)
-        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the GPUs cannot share memory");
+static void start_child(void)
+{
+    forks++;
+    unlock_names();
+}
+
+__attribute__((constructor)) static void count_forks(void)
+{
+    pthread_atfork(lock_names, unlock_names, start_child);
+}
+
+static bool is_inherited(const oh_handle *handle)
+{
+    return handle->forks != forks;
+}
+
+static onehop_status fail_inherited(const oh_handle *handle)
+{
+    return oh_torch_fail(ONEHOP_ERR_ABORTED,
+                         "%s: it belongs to the process that this one was forked from",
+                         handle->label);
+}
+
+/* The watchdog */
+
+static bool is_told_to_stop(oh_handle *handle)
+{
+    struct timespec until;
+
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += WATCH_MS * 1000000L;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    return sem_timedwait(&handle->stop_watching, &until) == 0;
+}
+
+/* A failed call holds its stream. A failure with no call under way has spoiled nothing, and the
+ * next call raises it. */
+static bool is_held(oh_handle *handle)
+{
+    return oh_handle_status(handle) && oh_handle_is_busy(handle);
+}
+
+static void *watch(void *given)
+{
+    static const char *const outcomes[] = {
+        [OH_HOLD_STREAM] = "Its stream is held until the group is aborted",
+        [OH_END_PROCESS] = "This process will end, so that it cannot use that call's output. With "
+                           "TORCH_NCCL_ASYNC_ERROR_HANDLING=2 it would get an exception instead",
+        [OH_ABORT_COMMUNICATOR] = "The group is aborted, and its next call raises",
+    };
+    oh_handle *handle = given;
+
+    /* Two looks in a row, since a call that was about to end when a peer left is busy at one. */
+    for (int looks = 0; looks < 2; looks = is_held(handle) ? looks + 1 : 0)
+        if (is_told_to_stop(handle))
+            return NULL;
+    fprintf(stderr, "%s. A GPU call has failed. %s.\n", oh_torch_error(),
+            outcomes[handle->error_handling]);
+    handle->has_failed_call = true;
+    if (handle->error_handling == OH_ABORT_COMMUNICATOR)
+        oh_handle_abort(handle);
+    if (handle->error_handling != OH_END_PROCESS)
+        return NULL;
+    for (int waited = 0; handle->has_hooks && waited < HOOKS_MS; waited += WATCH_MS)
+        usleep(WATCH_MS * 1000);
+    abort();
+}
+
+static onehop_status start_watchdog(oh_handle *handle)
+{
+    sem_init(&handle->stop_watching, 0, 0);
+    if (pthread_create(&handle->watchdog, NULL, watch, handle))
+        return oh_torch_fail(ONEHOP_ERR_SYSTEM, "%s: no thread for its watchdog", handle->label);
+    handle->is_watched = true;
     return ONEHOP_OK;
 }
 
-onehop_status oh_handle_open(onehop_config config, const char *label, oh_handle **handle)
+void oh_handle_stop_watchdog(oh_handle *handle)
+{
+    if (is_inherited(handle) || !atomic_exchange(&handle->is_watched, false))
+        return;
+    sem_post(&handle->stop_watching);
+    pthread_join(handle->watchdog, NULL);
+}
+
+/* Opening and closing */
+
+onehop_status oh_handle_open(onehop_config config, const char *label, oh_error_handling handling,
+                             oh_handle **handle)
 {
     oh_handle *made = malloc(sizeof *made);
 
     if (!made)
-        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
+        return oh_torch_fail(ONEHOP_ERR_SYSTEM, "%s: no memory for a communicator", label);
     /* A signal's handler in Python runs inside a wait, and may call us again. */
     *made = (oh_handle){.busy = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
+                        .life = PTHREAD_RWLOCK_INITIALIZER,
                         .holders = 1,
                         .device = config.device,
                         .world_size = config.world_size,
-                        .process = getpid()};
+                        .forks = forks,
+                        .error_handling = handling};
     snprintf(made->label, sizeof made->label, "%s", label);
-    onehop_status status = labelled(made, connect_ranks(made, &config));
+    config.hold_on_failure = config.device != ONEHOP_DEVICE_CPU;
+    onehop_status status = labelled(made, onehop_comm_create(&config, &made->comm));
+    if (!status && config.hold_on_failure)
+        status = start_watchdog(made);
     if (status)
         oh_handle_release(made);
     else
@@ -65,9 +172,9 @@ onehop_status oh_handle_open(onehop_config config, const char *label, oh_handle 
     return status;
 }
 
-static onehop_comm *withdraw(oh_handle *handle)
+static void withdraw_names(oh_handle *handle)
 {
-    pthread_mutex_lock(&lock);
+    lock_names();
     for (entry **link = &names; *link;) {
         entry *named = *link;
         if (named->handle == handle) {
@@ -78,29 +185,33 @@ static onehop_comm *withdraw(oh_handle *handle)
             link = &named->next;
         }
     }
-    onehop_comm *comm = handle->comm;
-    handle->comm = NULL;
-    pthread_mutex_unlock(&lock);
-    return comm;
+    unlock_names();
 }
 
-void oh_handle_close(oh_handle *handle)
+onehop_status oh_handle_close(oh_handle *handle)
 {
-    if (handle->process != getpid())
-        return;
+    withdraw_names(handle);
+    if (is_inherited(handle))
+        return ONEHOP_OK;
+    oh_handle_stop_watchdog(handle);
     if (pthread_mutex_lock(&handle->busy)) {
         oh_handle_abort(handle);
-        return;
+        return ONEHOP_OK;
     }
-    onehop_comm_destroy(withdraw(handle));
+    pthread_rwlock_wrlock(&handle->life);
+    onehop_comm *comm = handle->comm;
+    handle->comm = NULL;
+    pthread_rwlock_unlock(&handle->life);
     pthread_mutex_unlock(&handle->busy);
+    return labelled(handle, onehop_comm_destroy(comm));
 }
 
 void oh_handle_release(oh_handle *handle)
 {
     if (--handle->holders)
         return;
-    if (handle->process == getpid() && oh_handle_is_running(handle))
+    oh_handle_stop_watchdog(handle);
+    if (oh_handle_is_busy(handle))
         oh_handle_abort(handle);
     oh_handle_close(handle);
     free(handle);
@@ -112,14 +223,14 @@ onehop_status oh_handle_publish(oh_handle *handle, const char *name)
     entry *named = malloc(sizeof *named + bytes);
 
     if (!named)
-        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a group's name");
+        return oh_torch_fail(ONEHOP_ERR_SYSTEM, "%s: no memory for its name", handle->label);
     memcpy(named->name, name, bytes);
     named->handle = handle;
     handle->holders++;
-    pthread_mutex_lock(&lock);
+    lock_names();
     named->next = names;
     names = named;
-    pthread_mutex_unlock(&lock);
+    unlock_names();
     return ONEHOP_OK;
 }
 
@@ -127,103 +238,105 @@ oh_handle *oh_handle_find(const char *name, int device)
 {
     oh_handle *found = NULL;
 
-    pthread_mutex_lock(&lock);
+    lock_names();
     for (const entry *named = names; named && !found; named = named->next)
         if (named->handle->device == device && strcmp(named->name, name) == 0)
             found = named->handle;
     if (found)
         found->holders++;
-    pthread_mutex_unlock(&lock);
+    unlock_names();
     return found;
 }
 
-static onehop_status call(onehop_comm *comm, const oh_request *r, void *stream)
-{
-    if (r->rmsnorm)
-        return onehop_all_reduce_rmsnorm(r->rmsnorm, comm, stream);
-    if (r->collective == ONEHOP_ALL_REDUCE)
-        return onehop_all_reduce(r->send, r->recv, r->count, r->dtype, r->op, comm, stream);
-    if (r->collective == ONEHOP_ALL_GATHER)
-        return onehop_all_gather(r->send, r->recv, r->count, r->dtype, comm, stream);
-    return onehop_reduce_scatter(r->send, r->recv, r->count, r->dtype, r->op, comm, stream);
-}
+/* Calls */
 
-#ifdef OH_WITH_CUDA
-static onehop_status enqueue(oh_handle *handle, const oh_request *request)
-{
-    void *current = NULL;
-
-    if (!oh_torch.get_current_cuda_stream ||
-        oh_torch.get_current_cuda_stream(handle->device, &current))
-        return oh_fail(ONEHOP_ERR_CUDA, "PyTorch has no stream on GPU %d", handle->device);
-    return call(handle->comm, request, current);
-}
-#endif
-
-static onehop_status run_alone(oh_handle *handle, const oh_request *request)
+static const char *prepare(oh_handle *handle)
 {
     if (!handle->comm)
-        return closed();
-#ifdef OH_WITH_CUDA
-    if (handle->device != ONEHOP_DEVICE_CPU)
-        return enqueue(handle, request);
-#endif
-    return call(handle->comm, request, NULL);
+        return "it has been destroyed";
+    if (handle->device != ONEHOP_DEVICE_CPU &&
+        (!oh_torch.get_current_cuda_stream ||
+         oh_torch.get_current_cuda_stream(handle->device, &handle->stream)))
+        return "PyTorch has no stream on its GPU";
+    return NULL;
 }
 
-onehop_status oh_handle_run(oh_handle *handle, const oh_request *request)
+bool oh_handle_enter(oh_handle *handle)
 {
-    if (pthread_mutex_lock(&handle->busy))
-        return labelled(handle, oh_fail(ONEHOP_ERR_ARGUMENT, "a signal's handler called it while "
-                                                             "it was waiting in another call"));
-    onehop_status status = run_alone(handle, request);
+    const char *obstacle = "a signal's handler called it while it was waiting in another call";
+
+    if (is_inherited(handle))
+        return !fail_inherited(handle);
+    if (!pthread_mutex_lock(&handle->busy)) {
+        obstacle = prepare(handle);
+        if (!obstacle)
+            return true;
+        pthread_mutex_unlock(&handle->busy);
+    }
+    return !oh_torch_fail(ONEHOP_ERR_ABORTED, "%s: %s", handle->label, obstacle);
+}
+
+onehop_status oh_handle_leave(oh_handle *handle, onehop_status status)
+{
+    atomic_store_explicit(&handle->calls, handle->calls + 1, memory_order_relaxed);
     pthread_mutex_unlock(&handle->busy);
     return labelled(handle, status);
 }
 
-bool oh_handle_declines(oh_handle *handle, const oh_request *request)
+/* Runs `statement` unless the communicator is closed, and keeps it open meanwhile. */
+#define IF_OPEN(handle, statement)                                                                 \
+    do {                                                                                           \
+        if (is_inherited(handle))                                                                  \
+            break;                                                                                 \
+        pthread_rwlock_rdlock(&(handle)->life);                                                    \
+        if ((handle)->comm)                                                                        \
+            (statement);                                                                           \
+        pthread_rwlock_unlock(&(handle)->life);                                                    \
+    } while (0)
+
+bool oh_handle_declines(oh_handle *handle, onehop_collective collective, size_t count,
+                        onehop_dtype dtype, onehop_op op)
 {
     onehop_plan plan = ONEHOP_PLAN_INIT;
 
-    pthread_mutex_lock(&lock);
-    if (handle->comm)
-        onehop_explain(handle->comm, request->collective, request->count, request->dtype,
-                       request->op, &plan);
-    pthread_mutex_unlock(&lock);
+    if (handle->device != ONEHOP_DEVICE_CPU)
+        IF_OPEN(handle, onehop_explain(handle->comm, collective, count, dtype, op, &plan));
     return plan.path == ONEHOP_PATH_DECLINED;
 }
 
 onehop_status oh_handle_status(oh_handle *handle)
 {
-    pthread_mutex_lock(&lock);
-    onehop_status status = handle->comm ? onehop_comm_status(handle->comm) : ONEHOP_OK;
-    pthread_mutex_unlock(&lock);
+    onehop_status status = ONEHOP_OK;
+
+    IF_OPEN(handle, status = onehop_comm_status(handle->comm));
+    return is_inherited(handle) ? fail_inherited(handle) : labelled(handle, status);
+}
+
+onehop_status oh_handle_set_timeout(oh_handle *handle, int64_t timeout_ms)
+{
+    onehop_status status = ONEHOP_OK;
+
+    IF_OPEN(handle, status = onehop_comm_set_timeout(handle->comm, timeout_ms));
     return labelled(handle, status);
 }
 
 void oh_handle_abort(oh_handle *handle)
 {
-    pthread_mutex_lock(&lock);
-    if (handle->comm)
-        onehop_comm_abort(handle->comm);
-    pthread_mutex_unlock(&lock);
+    IF_OPEN(handle, onehop_comm_abort(handle->comm));
 }
 
-bool oh_handle_is_running(oh_handle *handle)
+bool oh_handle_is_busy(oh_handle *handle)
 {
-    pthread_mutex_lock(&lock);
-    const bool running = onehop_comm_is_busy(handle->comm);
-    pthread_mutex_unlock(&lock);
-    return running;
+    bool is_busy = false;
+
+    IF_OPEN(handle, is_busy = onehop_comm_is_busy(handle->comm));
+    return is_busy;
 }
 
-uint64_t oh_handle_calls(oh_handle *handle)
+onehop_info oh_handle_info(oh_handle *handle)
 {
     onehop_info info = ONEHOP_INFO_INIT;
 
-    pthread_mutex_lock(&lock);
-    if (handle->comm)
-        onehop_comm_info(handle->comm, &info);
-    pthread_mutex_unlock(&lock);
-    return info.path_calls[ONEHOP_PATH_ONE_SHOT] + info.path_calls[ONEHOP_PATH_TWO_SHOT];
+    IF_OPEN(handle, onehop_comm_info(handle->comm, &info));
+    return info;
 }

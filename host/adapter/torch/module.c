@@ -1,4 +1,5 @@
 /* onehop._native, on Python's stable ABI. onehop/_native.pyi describes its functions. */
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "adapter/torch/handle.h"
@@ -10,6 +11,25 @@
 #define FUNCTION(name)                                                                             \
     static PyObject *py_##name(PyObject *self __attribute__((unused)), PyObject *given)
 
+/* Declares `handle`, and reads it and the other arguments. */
+#define PARSE(format, ...)                                                                         \
+    oh_handle *handle;                                                                             \
+    if (!PyArg_ParseTuple(given, "O&" format, convert_handle, &handle, ##__VA_ARGS__))             \
+    return NULL
+
+/* Evaluates an expression while other threads have the interpreter. */
+#define UNLOCKED(expression)                                                                       \
+    __extension__({                                                                                \
+        PyThreadState *thread = PyEval_SaveThread();                                               \
+        __auto_type value = (expression);                                                          \
+        PyEval_RestoreThread(thread);                                                              \
+        value;                                                                                     \
+    })
+
+#define CALL(function, ...) taken_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, function, __VA_ARGS__)))
+
+#define LONGEST_JOIN_MS (INT64_C(30) * 60 * 1000)
+
 static PyObject *error_class;
 
 static PyObject *none_or_raise(onehop_status status)
@@ -17,25 +37,51 @@ static PyObject *none_or_raise(onehop_status status)
     if (!status)
         Py_RETURN_NONE;
     if (!oh_signals_raise())
-        PyErr_Format(error_class, "%s", onehop_last_error());
+        PyErr_Format(error_class, "%s", oh_torch_error());
     return NULL;
 }
 
-static oh_handle *unwrap(PyObject *capsule)
+static PyObject *taken_or_raise(onehop_status status)
 {
-    return PyCapsule_GetPointer(capsule, NULL);
+    return !status || status == ONEHOP_ERR_UNSUPPORTED ? PyBool_FromLong(!status)
+                                                       : none_or_raise(status);
 }
 
 static int convert_handle(PyObject *capsule, void *handle)
 {
-    *(oh_handle **)handle = unwrap(capsule);
+    *(oh_handle **)handle = PyCapsule_GetPointer(capsule, NULL);
     return *(oh_handle **)handle != NULL;
 }
 
-static void release(PyObject *capsule)
+static int convert_pointer(PyObject *number, void *pointer)
 {
-    oh_handle_release(unwrap(capsule));
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
 }
+#define POINTER(place) convert_pointer, &(place)
+
+typedef struct {
+    int length;
+    union {
+        size_t sizes[ONEHOP_MAX_RANKS];
+        void *pointers[ONEHOP_MAX_RANKS];
+    };
+} numbers;
+
+static int convert_numbers(PyObject *list, void *place)
+{
+    numbers *read = place;
+    const Py_ssize_t length = PyList_Size(list);
+
+    if (length > ONEHOP_MAX_RANKS)
+        PyErr_SetString(PyExc_ValueError, "the list is too long");
+    for (read->length = 0; read->length < length && !PyErr_Occurred(); read->length++)
+        read->sizes[read->length] = PyLong_AsSize_t(PyList_GetItem(list, read->length));
+    return !PyErr_Occurred();
+}
+#define NUMBERS(place) convert_numbers, &(place)
+
+/* Setting up */
 
 FUNCTION(set_up)
 {
@@ -46,7 +92,15 @@ FUNCTION(set_up)
         return NULL;
     Py_IncRef(error_class);
     oh_signals_watch(main_thread);
-    return none_or_raise(oh_torch_open_shim(library));
+    const char *missing = oh_torch_open_shim(library);
+    if (missing)
+        return PyErr_Format(PyExc_ImportError, "onehop cannot find %s in this PyTorch", missing);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(set_up_shortcut)
+{
+    return oh_shortcut_set_up(given) ? none_or_raise(ONEHOP_OK) : NULL;
 }
 
 FUNCTION(register_kernels)
@@ -71,174 +125,309 @@ FUNCTION(fail_operator)
     Py_RETURN_NONE;
 }
 
+/* A communicator's life */
+
 FUNCTION(make_address)
 {
     char address[ONEHOP_ADDRESS_BYTES];
-    onehop_status status = onehop_make_address(address);
+    int is_local;
 
-    (void)given;
-    return status ? none_or_raise(status) : PyUnicode_FromString(address);
+    if (!PyArg_ParseTuple(given, "p", &is_local))
+        return NULL;
+    if (is_local ? onehop_make_local_address(address) : onehop_make_address(address))
+        return PyErr_Format(error_class, "%s", onehop_last_error());
+    return PyUnicode_FromString(address);
+}
+
+static void release(PyObject *capsule)
+{
+    oh_handle_release(PyCapsule_GetPointer(capsule, NULL));
+}
+
+static _Thread_local PyObject *peer_failure; /* only while this thread joins */
+
+static int should_stop_waiting(void *unused)
+{
+    (void)unused;
+    if (!peer_failure)
+        return oh_signals_run_handlers();
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *text = PyObject_CallNoArgs(peer_failure);
+    const bool stops = !text || PyObject_IsTrue(text);
+    if (!text && !oh_signals_keep())
+        PyErr_Clear();
+    Py_DecRef(text);
+    PyGILState_Release(state);
+    return stops || oh_signals_run_handlers();
 }
 
 FUNCTION(open)
 {
     onehop_config config = ONEHOP_CONFIG_INIT;
+    oh_error_handling handling;
     oh_handle *handle = NULL;
     const char *label;
-    long long timeout_ms;
     int every_size;
 
-    if (!PyArg_ParseTuple(given, "iisiLps", &config.rank, &config.world_size, &config.address,
-                          &config.device, &timeout_ms, &every_size, &label))
+    if (!PyArg_ParseTuple(given, "iisiLpissO", &config.rank, &config.world_size, &config.address,
+                          &config.device, &config.timeout_ms, &every_size, &handling, &config.name,
+                          &label, &peer_failure))
         return NULL;
-    config.timeout_ms = timeout_ms;
-    config.wait_hook = oh_signals_run_handlers;
-    config.fallback = every_size ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DEFAULT;
-    PyThreadState *thread = PyEval_SaveThread();
-    onehop_status status = oh_handle_open(config, label, &handle);
-    PyEval_RestoreThread(thread);
+    if (config.timeout_ms == ONEHOP_FOREVER)
+        config.join_timeout_ms = LONGEST_JOIN_MS;
+    config.wait_hook = should_stop_waiting;
+    config.fallback = every_size ? ONEHOP_FALLBACK_NEVER : ONEHOP_FALLBACK_DECLINE;
+    const onehop_status status = UNLOCKED(oh_handle_open(config, label, handling, &handle));
+    peer_failure = NULL;
     if (status == ONEHOP_ERR_UNSUPPORTED)
         return PyUnicode_FromFormat("%s", onehop_last_error());
-    return status ? none_or_raise(status) : PyCapsule_New(handle, NULL, release);
+    if (status)
+        return none_or_raise(status);
+    if (UNLOCKED(oh_handle_info(handle)).sharing != ONEHOP_SHARING_NONE)
+        return PyCapsule_New(handle, NULL, release);
+
+    onehop_plan plan = ONEHOP_PLAN_INIT;
+    onehop_explain(handle->comm, ONEHOP_ALL_REDUCE, 1, ONEHOP_F32, ONEHOP_SUM, &plan);
+    PyObject *reason = PyUnicode_FromFormat("%s", plan.reason);
+    oh_handle_release(handle);
+    return reason;
 }
 
 FUNCTION(close)
 {
-    oh_handle *handle = unwrap(given);
-
-    if (!handle)
-        return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    oh_handle_close(handle);
-    PyEval_RestoreThread(thread);
-    Py_RETURN_NONE;
-}
-
-static PyObject *run(oh_handle *handle, const oh_request *request)
-{
-    if (handle->device != ONEHOP_DEVICE_CPU && oh_handle_declines(handle, request))
-        Py_RETURN_FALSE;
-    PyThreadState *thread = PyEval_SaveThread();
-    onehop_status status = oh_handle_run(handle, request);
-    PyEval_RestoreThread(thread);
-    return status ? none_or_raise(status) : PyBool_FromLong(true);
-}
-
-static PyObject *py_run(PyObject *self, PyObject *const *given, Py_ssize_t count)
-{
-    (void)self;
-    if (count != 7)
-        return PyErr_Format(PyExc_TypeError, "run takes 7 arguments");
-    oh_handle *handle = unwrap(given[0]);
-    const oh_request request = {
-        .collective = PyLong_AsLong(given[1]),
-        .count = PyLong_AsSize_t(given[2]),
-        .dtype = PyLong_AsLong(given[3]),
-        .op = PyLong_AsLong(given[4]),
-        .send = PyLong_AsVoidPtr(given[5]),
-        .recv = PyLong_AsVoidPtr(given[6]),
-    };
-    return PyErr_Occurred() ? NULL : run(handle, &request);
-}
-
-FUNCTION(set_up_shortcut)
-{
-    return oh_shortcut_set_up(given) ? none_or_raise(ONEHOP_OK) : NULL;
-}
-
-static PyObject *py_shortcut(PyObject *self, PyObject *const *given, Py_ssize_t count)
-{
-    oh_request request;
-
-    (void)self;
-    if (count != 3)
-        return PyErr_Format(PyExc_TypeError, "shortcut takes 3 arguments");
-    oh_handle *handle = oh_shortcut_read(given[0], given[1], given[2], &request);
-    return handle ? run(handle, &request) : PyBool_FromLong(false);
-}
-
-FUNCTION(takes)
-{
-    oh_request request = {0};
-    oh_handle *handle;
-
-    if (!PyArg_ParseTuple(given, "O&inii", convert_handle, &handle, &request.collective,
-                          &request.count, &request.dtype, &request.op))
-        return NULL;
-    return PyBool_FromLong(!oh_handle_declines(handle, &request));
+    PARSE("");
+    return none_or_raise(UNLOCKED(oh_handle_close(handle)));
 }
 
 FUNCTION(publish)
 {
-    oh_handle *handle;
     const char *name;
 
-    if (!PyArg_ParseTuple(given, "O&s", convert_handle, &handle, &name))
-        return NULL;
+    PARSE("s", &name);
     return none_or_raise(oh_handle_publish(handle, name));
-}
-
-FUNCTION(set_queued)
-{
-    oh_handle *handle;
-    int queued;
-
-    if (!PyArg_ParseTuple(given, "O&p", convert_handle, &handle, &queued))
-        return NULL;
-    handle->queued = queued;
-    Py_RETURN_NONE;
 }
 
 FUNCTION(check)
 {
-    oh_handle *handle = unwrap(given);
-    return handle ? none_or_raise(oh_handle_status(handle)) : NULL;
+    PARSE("");
+    return none_or_raise(oh_handle_status(handle));
+}
+
+FUNCTION(stop_watchdog)
+{
+    PARSE("");
+    return none_or_raise(UNLOCKED((oh_handle_stop_watchdog(handle), ONEHOP_OK)));
 }
 
 FUNCTION(abort)
 {
-    oh_handle *handle = unwrap(given);
+    PARSE("");
+    return none_or_raise(UNLOCKED((oh_handle_abort(handle), ONEHOP_OK)));
+}
 
-    if (!handle)
-        return NULL;
-    oh_handle_abort(handle);
+FUNCTION(set_timeout)
+{
+    long long timeout_ms;
+
+    PARSE("L", &timeout_ms);
+    return none_or_raise(oh_handle_set_timeout(handle, timeout_ms));
+}
+
+FUNCTION(set_queued)
+{
+    int queued;
+
+    PARSE("p", &queued);
+    handle->queued = queued;
     Py_RETURN_NONE;
 }
 
-FUNCTION(is_running)
+FUNCTION(set_has_hooks)
 {
-    oh_handle *handle = unwrap(given);
-    return handle ? PyBool_FromLong(oh_handle_is_running(handle)) : NULL;
+    int has_hooks;
+
+    PARSE("p", &has_hooks);
+    handle->has_hooks = has_hooks;
+    Py_RETURN_NONE;
 }
 
-FUNCTION(calls)
+FUNCTION(has_failed_call)
 {
-    oh_handle *handle = unwrap(given);
-    return handle ? PyLong_FromUnsignedLongLong(oh_handle_calls(handle)) : NULL;
+    PARSE("");
+    return PyBool_FromLong(handle->has_failed_call);
 }
 
-#define ROW(name, convention)                                                                      \
+FUNCTION(is_busy)
+{
+    PARSE("");
+    return PyBool_FromLong(oh_handle_is_busy(handle));
+}
+
+FUNCTION(sequence_number)
+{
+    PARSE("");
+    return PyLong_FromUnsignedLongLong(handle->calls);
+}
+
+FUNCTION(counts)
+{
+    PARSE("");
+    const onehop_info info = UNLOCKED(oh_handle_info(handle));
+    return Py_BuildValue(
+        "KK", info.path_calls[ONEHOP_PATH_ONE_SHOT] + info.path_calls[ONEHOP_PATH_TWO_SHOT],
+        info.path_calls[ONEHOP_PATH_DECLINED]);
+}
+
+/* Calls */
+
+FUNCTION(takes)
+{
+    int collective, dtype, op;
+    Py_ssize_t count;
+
+    PARSE("inii", &collective, &count, &dtype, &op);
+    return PyBool_FromLong(!oh_handle_declines(handle, collective, count, dtype, op));
+}
+
+FUNCTION(run)
+{
+    int collective, dtype, op_or_root;
+    Py_ssize_t count;
+    void *send, *recv;
+
+    PARSE("iniiO&O&", &collective, &count, &dtype, &op_or_root, POINTER(send), POINTER(recv));
+    switch (collective) {
+    case ONEHOP_ALL_REDUCE:
+        return CALL(onehop_all_reduce, send, recv, count, dtype, op_or_root);
+    case ONEHOP_ALL_GATHER:
+        return CALL(onehop_all_gather, send, recv, count, dtype);
+    case ONEHOP_REDUCE_SCATTER:
+        return CALL(onehop_reduce_scatter, send, recv, count, dtype, op_or_root);
+    case ONEHOP_BROADCAST:
+        return CALL(onehop_broadcast, send, recv, count, dtype, op_or_root);
+    default:
+        return CALL(onehop_all_to_all, send, recv, count, dtype);
+    }
+}
+
+FUNCTION(all_gather_many)
+{
+    numbers send, recv, row_bytes, rows;
+
+    PARSE("O&O&O&O&", NUMBERS(send), NUMBERS(recv), NUMBERS(row_bytes), NUMBERS(rows));
+    return CALL(onehop_all_gather_many, (const void *const *)send.pointers, recv.pointers,
+                row_bytes.sizes, send.length, rows.sizes);
+}
+
+FUNCTION(reduce_scatter_v)
+{
+    void *send, *recv;
+    numbers counts;
+    int dtype, op;
+
+    PARSE("O&O&O&ii", POINTER(send), POINTER(recv), NUMBERS(counts), &dtype, &op);
+    return CALL(onehop_reduce_scatter_v, send, recv, counts.sizes, dtype, op);
+}
+
+FUNCTION(all_reduce_partials)
+{
+    int parts, parts_dtype, dtype;
+    Py_ssize_t count;
+    void *send, *recv;
+
+    PARSE("O&O&niii", POINTER(send), POINTER(recv), &count, &parts, &parts_dtype, &dtype);
+    return none_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, onehop_all_reduce_partials, send, recv,
+                                                 count, parts, parts_dtype, dtype)));
+}
+
+FUNCTION(all_reduce_rmsnorm)
+{
+    onehop_rmsnorm norm = ONEHOP_RMSNORM_INIT;
+
+    PARSE("nniiiiffO&O&O&O&O&O&O&", &norm.rows, &norm.hidden_size, &norm.dtype, &norm.fp8_dtype,
+          &norm.parts, &norm.parts_dtype, &norm.epsilon, &norm.weight_bias, POINTER(norm.input),
+          POINTER(norm.residual_in), POINTER(norm.weight), POINTER(norm.fp8_scale),
+          POINTER(norm.residual_out), POINTER(norm.output), POINTER(norm.output_fp8));
+    return none_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, onehop_all_reduce_rmsnorm, &norm)));
+}
+
+FUNCTION(exchange)
+{
+    const char *ours;
+    Py_ssize_t bytes;
+
+    PARSE("y#", &ours, &bytes);
+    PyObject *all = PyBytes_FromStringAndSize(NULL, bytes * handle->world_size);
+    if (!all)
+        return NULL;
+    char *place = PyBytes_AsString(all);
+    const onehop_status status =
+        UNLOCKED(OH_HANDLE_CALL(handle, onehop_all_gather, ours, place, bytes, ONEHOP_U8));
+    if (!status)
+        return all;
+    Py_DecRef(all);
+    return none_or_raise(status);
+}
+
+static onehop_status mark_external(bool starts, onehop_comm *comm, void *stream)
+{
+    return starts ? onehop_external_start(comm, stream) : onehop_external_end(comm);
+}
+
+FUNCTION(external)
+{
+    int starts;
+
+    PARSE("p", &starts);
+    return none_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, mark_external, starts)));
+}
+
+static PyObject *py_shortcut(PyObject *self, PyObject *const *given, Py_ssize_t count)
+{
+    oh_plain_call call;
+
+    (void)self;
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "shortcut takes 3 arguments");
+    oh_handle *handle = oh_shortcut_read(given[0], given[1], given[2], &call);
+    if (!handle)
+        Py_RETURN_FALSE;
+    return CALL(onehop_all_reduce, call.data, call.data, call.count, call.dtype, call.op);
+}
+
+#define ROW(name)                                                                                  \
     {                                                                                              \
-#name, (PyCFunction)(void (*)(void))py_##name, convention, NULL                            \
+#name, py_##name, METH_VARARGS, NULL                                                       \
     }
 
 static PyMethodDef functions[] = {
-    ROW(set_up, METH_VARARGS),
-    ROW(register_kernels, METH_NOARGS),
-    ROW(fail_operator, METH_VARARGS),
-    ROW(make_address, METH_NOARGS),
-    ROW(open, METH_VARARGS),
-    ROW(close, METH_O),
-    ROW(run, METH_FASTCALL),
-    ROW(set_up_shortcut, METH_VARARGS),
-    ROW(shortcut, METH_FASTCALL),
-    ROW(takes, METH_VARARGS),
-    ROW(publish, METH_VARARGS),
-    ROW(set_queued, METH_VARARGS),
-    ROW(check, METH_O),
-    ROW(abort, METH_O),
-    ROW(is_running, METH_O),
-    ROW(calls, METH_O),
+    ROW(set_up),
+    ROW(set_up_shortcut),
+    ROW(register_kernels),
+    ROW(fail_operator),
+    ROW(make_address),
+    ROW(open),
+    ROW(close),
+    ROW(publish),
+    ROW(check),
+    ROW(stop_watchdog),
+    ROW(abort),
+    ROW(set_timeout),
+    ROW(set_queued),
+    ROW(set_has_hooks),
+    ROW(has_failed_call),
+    ROW(is_busy),
+    ROW(sequence_number),
+    ROW(counts),
+    ROW(takes),
+    ROW(run),
+    ROW(all_gather_many),
+    ROW(reduce_scatter_v),
+    ROW(all_reduce_partials),
+    ROW(all_reduce_rmsnorm),
+    ROW(exchange),
+    ROW(external),
+    {"shortcut", (PyCFunction)(void (*)(void))py_shortcut, METH_FASTCALL, NULL},
     {0},
 };
 

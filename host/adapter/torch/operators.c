@@ -29,19 +29,23 @@ typedef struct {
     onehop_status (*run)(oh_handle *, const view *input, const oh_value *stack, view *results);
 } operation;
 
+static bool read_dtype(int32_t code, onehop_dtype *dtype)
+{
+    for (*dtype = 0; *dtype < OH_TORCH_DTYPES; (*dtype)++)
+        if (oh_torch.dtypes[*dtype] == code)
+            return true;
+    return false;
+}
+
 static bool look(oh_tensor tensor, view *seen)
 {
     bool contiguous = false;
     int32_t code = -1;
 
     seen->tensor = tensor;
-    if (oh_torch.is_contiguous(tensor, &contiguous) || !contiguous ||
-        oh_torch.get_dtype(tensor, &code))
-        return false;
-    for (seen->dtype = 0; oh_torch.dtypes[seen->dtype] != code; seen->dtype++)
-        if (seen->dtype == OH_TORCH_DTYPES - 1)
-            return false;
-    return !oh_torch.get_data_ptr(tensor, &seen->data) &&
+    return !oh_torch.is_contiguous(tensor, &contiguous) && contiguous &&
+           !oh_torch.get_dtype(tensor, &code) && read_dtype(code, &seen->dtype) &&
+           !oh_torch.get_data_ptr(tensor, &seen->data) &&
            !oh_torch.get_numel(tensor, &seen->count) &&
            !oh_torch.get_device_index(tensor, &seen->device);
 }
@@ -62,7 +66,8 @@ static bool measure(const view *of, shape *found)
     return true;
 }
 
-static onehop_status allocate(const shape *wanted, onehop_dtype dtype, int32_t device, view *made)
+/* After a failure the general form fails again, with PyTorch's own words. */
+static bool allocate(const shape *wanted, onehop_dtype dtype, int32_t device, view *made)
 {
     int64_t strides[MAX_DIMENSIONS];
     int64_t stride = 1;
@@ -71,11 +76,10 @@ static onehop_status allocate(const shape *wanted, onehop_dtype dtype, int32_t d
         strides[i] = stride;
         stride *= wanted->sizes[i] ? wanted->sizes[i] : 1;
     }
-    /* The general form fails again, with PyTorch's own words. */
-    if (oh_torch.empty_strided(wanted->dimensions, wanted->sizes, strides, oh_torch.dtypes[dtype],
-                               device < 0 ? oh_torch.cpu : oh_torch.cuda, device, &made->tensor))
-        return NOT_COMMON;
-    return oh_torch.get_data_ptr(made->tensor, &made->data) ? NOT_COMMON : ONEHOP_OK;
+    return !oh_torch.empty_strided(
+               wanted->dimensions, wanted->sizes, strides, oh_torch.dtypes[dtype],
+               device < 0 ? oh_torch.cpu : oh_torch.cuda, device, &made->tensor) &&
+           !oh_torch.get_data_ptr(made->tensor, &made->data);
 }
 
 static const char *text(oh_value value)
@@ -97,64 +101,98 @@ static bool read_op(oh_value value, onehop_op *op)
     return false;
 }
 
-static onehop_status run_into(oh_handle *handle, oh_request *request, const view *input,
-                              const shape *result, view *output)
-{
-    request->send = input->data;
-    request->dtype = input->dtype;
-    if (input->device >= 0 && oh_handle_declines(handle, request))
-        return NOT_COMMON;
-    if (result)
-        OH_TRY(allocate(result, input->dtype, input->device, output));
-    request->recv = result ? output->data : input->data;
-    return oh_handle_run(handle, request);
-}
-
 static onehop_status run_all_reduce_(oh_handle *handle, const view *input, const oh_value *stack,
                                      view *results)
 {
-    oh_request request = {.collective = ONEHOP_ALL_REDUCE, .count = input->count};
+    onehop_op op;
 
-    if (!read_op(stack[1], &request.op))
+    (void)results;
+    if (!read_op(stack[1], &op) ||
+        !oh_handle_is_common(handle, ONEHOP_ALL_REDUCE, input->count, input->dtype, op))
         return NOT_COMMON;
-    return run_into(handle, &request, input, NULL, results);
+    return OH_HANDLE_CALL(handle, onehop_all_reduce, input->data, input->data, input->count,
+                          input->dtype, op);
 }
 
 static onehop_status run_all_reduce(oh_handle *handle, const view *input, const oh_value *stack,
                                     view *results)
 {
-    oh_request request = {.collective = ONEHOP_ALL_REDUCE, .count = input->count};
     shape result;
+    onehop_op op;
 
-    if (!read_op(stack[1], &request.op) || !measure(input, &result))
+    if (!read_op(stack[1], &op) || !measure(input, &result) ||
+        !oh_handle_is_common(handle, ONEHOP_ALL_REDUCE, input->count, input->dtype, op) ||
+        !allocate(&result, input->dtype, input->device, results))
         return NOT_COMMON;
-    return run_into(handle, &request, input, &result, results);
+    return OH_HANDLE_CALL(handle, onehop_all_reduce, input->data, results->data, input->count,
+                          input->dtype, op);
 }
 
+/* FP8 goes as bytes, as in communicator.py. */
 static onehop_status run_all_gather(oh_handle *handle, const view *input, const oh_value *stack,
                                     view *results)
 {
-    oh_request request = {.collective = ONEHOP_ALL_GATHER, .count = input->count};
+    const onehop_dtype dtype =
+        input->dtype == ONEHOP_F8E4M3 || input->dtype == ONEHOP_F8E5M2 ? ONEHOP_U8 : input->dtype;
     shape result;
 
     if (stack[1].integer != handle->world_size || !measure(input, &result) || result.dimensions < 1)
         return NOT_COMMON;
     result.sizes[0] *= handle->world_size;
-    return run_into(handle, &request, input, &result, results);
+    if (!oh_handle_is_common(handle, ONEHOP_ALL_GATHER, input->count, dtype, ONEHOP_SUM) ||
+        !allocate(&result, input->dtype, input->device, results))
+        return NOT_COMMON;
+    return OH_HANDLE_CALL(handle, onehop_all_gather, input->data, results->data, input->count,
+                          dtype);
 }
 
 static onehop_status run_reduce_scatter(oh_handle *handle, const view *input, const oh_value *stack,
                                         view *results)
 {
-    oh_request request = {.collective = ONEHOP_REDUCE_SCATTER,
-                          .count = input->count / handle->world_size};
+    const size_t count = input->count / handle->world_size;
     shape result;
+    onehop_op op;
 
-    if (stack[1].integer != handle->world_size || !read_op(stack[2], &request.op) ||
+    if (stack[1].integer != handle->world_size || !read_op(stack[2], &op) ||
         !measure(input, &result) || result.dimensions < 1 || result.sizes[0] % handle->world_size)
         return NOT_COMMON;
     result.sizes[0] /= handle->world_size;
-    return run_into(handle, &request, input, &result, results);
+    if (!oh_handle_is_common(handle, ONEHOP_REDUCE_SCATTER, count, input->dtype, op) ||
+        !allocate(&result, input->dtype, input->device, results))
+        return NOT_COMMON;
+    return OH_HANDLE_CALL(handle, onehop_reduce_scatter, input->data, results->data, count,
+                          input->dtype, op);
+}
+
+static bool is_model_float(onehop_dtype dtype)
+{
+    return dtype == ONEHOP_BF16 || dtype == ONEHOP_F16 || dtype == ONEHOP_F32;
+}
+
+/* Takes the first dimension off a tensor of partial sums. Gives its size, or 0 if that is no
+ * number of parts. */
+static int take_parts(shape *of)
+{
+    if (of->dimensions < 1 || of->sizes[0] > ONEHOP_MAX_PARTS)
+        return 0;
+    const int parts = (int)of->sizes[0];
+    memmove(of->sizes, of->sizes + 1, --of->dimensions * sizeof *of->sizes);
+    return parts & (parts - 1) ? 0 : parts;
+}
+
+/* The stack holds a type in the shim's own code, which is that of its dtype functions. */
+static onehop_status run_all_reduce_partials(oh_handle *handle, const view *input,
+                                             const oh_value *stack, view *results)
+{
+    onehop_dtype dtype;
+    shape result;
+
+    const int parts = measure(input, &result) ? take_parts(&result) : 0;
+    if (!parts || !read_dtype((int32_t)stack[1].integer, &dtype) || !is_model_float(dtype) ||
+        !is_model_float(input->dtype) || !allocate(&result, dtype, input->device, results))
+        return NOT_COMMON;
+    return OH_HANDLE_CALL(handle, onehop_all_reduce_partials, input->data, results->data,
+                          input->count / parts, parts, input->dtype, dtype);
 }
 
 static bool look_beside(const view *input, oh_value value, onehop_dtype dtype, int64_t count,
@@ -172,29 +210,37 @@ static bool has_shape(const view *seen, const shape *wanted)
            memcmp(found.sizes, wanted->sizes, found.dimensions * sizeof *found.sizes) == 0;
 }
 
+typedef enum { PLAIN, TO_FP8, FROM_PARTS } norm_kind;
+
 static onehop_status normalise(oh_handle *handle, const view *input, const oh_value *stack,
-                               bool fp8, view *results)
+                               norm_kind kind, view *results)
 {
     onehop_rmsnorm norm = ONEHOP_RMSNORM_INIT;
+    const bool fp8 = kind == TO_FP8;
     view residual;
     view weight;
     view scale = {0};
     shape result;
 
-    if (!measure(input, &result) || result.dimensions < 1)
+    if (!measure(input, &result))
         return NOT_COMMON;
-    int64_t hidden_size = result.sizes[result.dimensions - 1];
-    if (!hidden_size || !look_beside(input, stack[1], input->dtype, input->count, &residual) ||
-        !has_shape(&residual, &result) ||
-        !look_beside(input, stack[2], input->dtype, hidden_size, &weight) ||
-        (fp8 && !look_beside(input, stack[3], ONEHOP_F32, 1, &scale)))
+    norm.parts = kind == FROM_PARTS ? take_parts(&result) : 0;
+    if ((kind == FROM_PARTS && !norm.parts) || result.dimensions < 1)
         return NOT_COMMON;
-    OH_TRY(allocate(&result, fp8 ? ONEHOP_F8E4M3 : input->dtype, input->device, &results[0]));
-    OH_TRY(allocate(&result, input->dtype, input->device, &results[1]));
+    const int64_t hidden_size = result.sizes[result.dimensions - 1];
+    if (!hidden_size || !look(stack[1].tensor, &residual) || residual.device != input->device ||
+        (!norm.parts && residual.dtype != input->dtype) || !has_shape(&residual, &result) ||
+        !is_model_float(input->dtype) || !is_model_float(residual.dtype) ||
+        !look_beside(input, stack[2], residual.dtype, hidden_size, &weight) ||
+        (fp8 && !look_beside(input, stack[3], ONEHOP_F32, 1, &scale)) ||
+        !allocate(&result, fp8 ? ONEHOP_F8E4M3 : residual.dtype, input->device, &results[0]) ||
+        !allocate(&result, residual.dtype, input->device, &results[1]))
+        return NOT_COMMON;
 
-    norm.rows = input->count / hidden_size;
+    norm.rows = residual.count / hidden_size;
     norm.hidden_size = hidden_size;
-    norm.dtype = input->dtype;
+    norm.dtype = residual.dtype;
+    norm.parts_dtype = input->dtype;
     norm.input = input->data;
     norm.residual_in = residual.data;
     norm.residual_out = results[1].data;
@@ -203,20 +249,18 @@ static onehop_status normalise(oh_handle *handle, const view *input, const oh_va
     norm.weight_bias = (float)stack[4 + fp8].real;
     norm.fp8_scale = scale.data;
     *(fp8 ? &norm.output_fp8 : &norm.output) = results[0].data;
-    return oh_handle_run(handle, &(oh_request){.rmsnorm = &norm});
+    return OH_HANDLE_CALL(handle, onehop_all_reduce_rmsnorm, &norm);
 }
 
-static onehop_status run_all_reduce_rmsnorm(oh_handle *handle, const view *input,
-                                            const oh_value *stack, view *results)
-{
-    return normalise(handle, input, stack, false, results);
-}
-
-static onehop_status run_all_reduce_rmsnorm_fp8(oh_handle *handle, const view *input,
-                                                const oh_value *stack, view *results)
-{
-    return normalise(handle, input, stack, true, results);
-}
+#define DEFINE_NORM(name, kind)                                                                    \
+    static onehop_status run_##name(oh_handle *handle, const view *input, const oh_value *stack,   \
+                                    view *results)                                                 \
+    {                                                                                              \
+        return normalise(handle, input, stack, kind, results);                                     \
+    }
+DEFINE_NORM(all_reduce_rmsnorm, PLAIN)
+DEFINE_NORM(all_reduce_rmsnorm_fp8, TO_FP8)
+DEFINE_NORM(all_reduce_partials_rmsnorm, FROM_PARTS)
 
 static onehop_status try_common_case(const operation *called, const oh_value *stack,
                                      uint64_t arguments, view *results)
@@ -238,12 +282,12 @@ static onehop_status try_common_case(const operation *called, const oh_value *st
 /* The exception passes through this file's frames, so nothing may be left to free. */
 static void throw_last_error(void)
 {
-    oh_torch.check(false, "onehop", __FILE__, __LINE__, onehop_last_error());
+    oh_torch.check(false, "onehop", __FILE__, __LINE__, oh_torch_error());
 }
 
 void oh_operators_fail(const char *message)
 {
-    oh_set_error("%s", message);
+    oh_torch_fail(ONEHOP_ERR_SYSTEM, "%s", message);
     general_form_failed = true;
 }
 
@@ -251,7 +295,7 @@ void oh_operators_fail(const char *message)
 static void call_general_form(const operation *called, oh_value *stack, uint64_t results)
 {
     if (oh_torch.call_dispatcher(called->general_form, "", stack, OH_TORCH_ABI)) {
-        oh_set_error("%s could not be called", called->general_form);
+        oh_torch_fail(ONEHOP_ERR_SYSTEM, "%s could not be called", called->general_form);
         throw_last_error();
     }
     if (general_form_failed) {
@@ -294,6 +338,8 @@ static void operate(const operation *called, oh_value *stack, uint64_t arguments
     X(all_reduce_, "tss")                                                                          \
     X(all_gather, "tns")                                                                           \
     X(reduce_scatter, "tnss")                                                                      \
+    X(all_reduce_partials, "tns")                                                                  \
+    X(all_reduce_partials_rmsnorm, "tttnns")                                                       \
     X(all_reduce_rmsnorm, "tttnns")                                                                \
     X(all_reduce_rmsnorm_fp8, "ttttnns")
 
@@ -313,12 +359,13 @@ static onehop_status register_for(const char *device)
 #define REGISTER(name, letters)                                                                    \
     failed = failed || oh_torch.library_impl(library, #name, name, OH_TORCH_ABI);
     OPERATORS(REGISTER)
-    return failed ? oh_fail(ONEHOP_ERR_SYSTEM, "PyTorch refused onehop's %s kernels", device)
+    return failed ? oh_torch_fail(ONEHOP_ERR_SYSTEM, "PyTorch refused onehop's %s kernels", device)
                   : ONEHOP_OK;
 }
 
 onehop_status oh_operators_register(void)
 {
-    OH_TRY(register_for("CPU"));
-    return register_for("CUDA");
+    const onehop_status status = register_for("CPU");
+
+    return status ? status : register_for("CUDA");
 }

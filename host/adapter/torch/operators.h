@@ -2,7 +2,7 @@
 #ifndef OH_ADAPTER_TORCH_OPERATORS_H
 #define OH_ADAPTER_TORCH_OPERATORS_H
 
-#include "base/error.h"
+#include "onehop.h"
 
 onehop_status oh_operators_register(void);
 

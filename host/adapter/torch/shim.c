@@ -4,25 +4,15 @@
 
 oh_torch_table oh_torch;
 
-static onehop_status find(void *library, const char *name, void *function)
-{
-    *(void **)function = dlsym(library, name);
-    if (!*(void **)function)
-        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "this PyTorch lacks %s; onehop needs 2.11 or later",
-                       name);
-    return ONEHOP_OK;
-}
+#define FIND(name, function)                                                                       \
+    if (!(*(void **)&(function) = dlsym(library, name)))                                           \
+        return name;
 
-static onehop_status find_code(void *library, const char *name, int32_t *code)
-{
-    int32_t (*get)(void);
+#define FIND_CODE(name, code)                                                                      \
+    FIND(name, get_code)                                                                           \
+    (code) = get_code();
 
-    OH_TRY(find(library, name, &get));
-    *code = get();
-    return ONEHOP_OK;
-}
-
-onehop_status oh_torch_open_shim(const char *path)
+const char *oh_torch_open_shim(const char *path)
 {
     static const char *const dtypes[OH_TORCH_DTYPES] = {
         [ONEHOP_I8] = "aoti_torch_dtype_int8",
@@ -39,16 +29,19 @@ onehop_status oh_torch_open_shim(const char *path)
         [ONEHOP_F8E5M2] = "aoti_torch_dtype_float8_e5m2",
     };
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    int32_t (*get_code)(void);
 
     if (!library)
-        return oh_fail(ONEHOP_ERR_SYSTEM, "%s is not loaded", path);
-#define FIND(prefix, name, ...) OH_TRY(find(library, #prefix #name, &oh_torch.name));
-    OH_TORCH_FUNCTIONS(FIND)
-    OH_TRY(find(library, "aoti_torch_check", &oh_torch.check));
+        return path;
+#define FIND_FUNCTION(prefix, name, ...) FIND(#prefix #name, oh_torch.name)
+    OH_TORCH_FUNCTIONS(FIND_FUNCTION)
+    FIND("aoti_torch_check", oh_torch.check)
     *(void **)&oh_torch.get_current_cuda_stream =
         dlsym(library, "aoti_torch_get_current_cuda_stream");
-    for (int dtype = 0; dtype < OH_TORCH_DTYPES; dtype++)
-        OH_TRY(find_code(library, dtypes[dtype], &oh_torch.dtypes[dtype]));
-    OH_TRY(find_code(library, "aoti_torch_device_type_cpu", &oh_torch.cpu));
-    return find_code(library, "aoti_torch_device_type_cuda", &oh_torch.cuda);
+    for (int dtype = 0; dtype < OH_TORCH_DTYPES; dtype++) {
+        FIND_CODE(dtypes[dtype], oh_torch.dtypes[dtype])
+    }
+    FIND_CODE("aoti_torch_device_type_cpu", oh_torch.cpu)
+    FIND_CODE("aoti_torch_device_type_cuda", oh_torch.cuda)
+    return NULL;
 }

@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "onehop.h"
 
 #define OH_TORCH_ABI (UINT64_C(2) << 56 | UINT64_C(11) << 48)
 
@@ -57,7 +57,8 @@ typedef struct {
 
 extern oh_torch_table oh_torch;
 
-/* `path` is a loaded library of PyTorch's that depends on the others. */
-onehop_status oh_torch_open_shim(const char *path);
+/* `path` is a loaded library of PyTorch's that depends on the others. Gives NULL, or the name
+ * of what is missing. */
+const char *oh_torch_open_shim(const char *path);
 
 #endif

@@ -2,17 +2,21 @@
 
 #define NAMES(X)                                                                                   \
     X(asyncOp)                                                                                     \
-    X(reduceOp) X(dtype) X(is_cpu) X(is_cuda) X(get_device) X(is_contiguous) X(numel) X(data_ptr)
+    X(reduceOp)                                                                                    \
+    X(timeout)                                                                                     \
+    X(dtype) X(is_cpu) X(is_cuda) X(get_device) X(is_contiguous) X(numel) X(data_ptr)              \
+        X(requires_grad) X(is_neg)
 #define MEMBER(name) PyObject *name;
 
 static struct {
     NAMES(MEMBER)
 } names;
-static PyObject *tensor_class, *options_class, *dtypes, *ops;
+static PyObject *tensor_class, *options_class, *no_timeout, *dtypes, *ops, *tools;
 
 bool oh_shortcut_set_up(PyObject *given)
 {
-    if (!PyArg_ParseTuple(given, "OOOO", &tensor_class, &options_class, &dtypes, &ops))
+    if (!PyArg_ParseTuple(given, "OOOOOO!", &tensor_class, &options_class, &no_timeout, &dtypes,
+                          &ops, &PyTuple_Type, &tools))
         return false;
     Py_IncRef(given);
 #define INTERN(name) names.name = PyUnicode_InternFromString(#name);
@@ -49,39 +53,63 @@ static PyObject *call(PyObject *tensor, PyObject *method)
     return PyObject_CallMethodObjArgs(tensor, method, NULL);
 }
 
-static oh_handle *find_handle(PyObject *ready, PyObject *tensor)
+static bool is_false(PyObject *value)
 {
-    PyObject *capsule = NULL;
+    const bool result = value && PyObject_Not(value) == 1;
 
-    if (is(PyObject_GetAttr(tensor, names.is_cpu), Py_True))
-        capsule = look_up(ready, PyLong_FromLong(-1));
-    else if (!PyErr_Occurred() && is(PyObject_GetAttr(tensor, names.is_cuda), Py_True))
-        capsule = look_up(ready, call(tensor, names.get_device));
-    return capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    Py_DecRef(value);
+    return result;
 }
 
-static bool fill(PyObject *tensor, PyObject *options, oh_request *request)
+static bool equals(PyObject *value, PyObject *wanted)
+{
+    const bool result = value && PyObject_RichCompareBool(value, wanted, Py_EQ) == 1;
+
+    Py_DecRef(value);
+    return result;
+}
+
+static bool is_unwatched(void)
+{
+    for (Py_ssize_t i = PyTuple_Size(tools); i--;)
+        if (!is_false(PyObject_CallNoArgs(PyTuple_GetItem(tools, i))))
+            return false;
+    return true;
+}
+
+/* The index of a CPU tensor's device is -1, and so is that of a meta tensor's. */
+static oh_handle *find_handle(PyObject *ready, PyObject *tensor)
+{
+    PyObject *capsule = look_up(ready, call(tensor, names.get_device));
+    oh_handle *handle = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+
+    if (!handle || handle->queued)
+        return NULL;
+    PyObject *kind = handle->device == ONEHOP_DEVICE_CPU ? names.is_cpu : names.is_cuda;
+    return is(PyObject_GetAttr(tensor, kind), Py_True) ? handle : NULL;
+}
+
+static bool fill(PyObject *tensor, PyObject *options, oh_plain_call *plain)
 {
     PyObject *dtype = look_up(dtypes, PyObject_GetAttr(tensor, names.dtype));
     PyObject *op = dtype ? look_up(ops, hash_of(PyObject_GetAttr(options, names.reduceOp))) : NULL;
 
-    if (!op || !is(call(tensor, names.is_contiguous), Py_True))
+    if (!op || !is(call(tensor, names.is_contiguous), Py_True) ||
+        !is(PyObject_GetAttr(tensor, names.requires_grad), Py_False) ||
+        !is(call(tensor, names.is_neg), Py_False))
         return false;
     PyObject *count = call(tensor, names.numel);
     PyObject *data = count ? call(tensor, names.data_ptr) : NULL;
-    if (data) {
-        void *address = PyLong_AsVoidPtr(data);
-        *request =
-            (oh_request){ONEHOP_ALL_REDUCE,    address,           address, PyLong_AsSize_t(count),
-                         PyLong_AsLong(dtype), PyLong_AsLong(op), NULL};
-    }
+    if (data)
+        *plain = (oh_plain_call){PyLong_AsVoidPtr(data), PyLong_AsSize_t(count),
+                                 PyLong_AsLong(dtype), PyLong_AsLong(op)};
     Py_DecRef(count);
     Py_DecRef(data);
-    return data;
+    return data && plain->data;
 }
 
 oh_handle *oh_shortcut_read(PyObject *ready, PyObject *tensors, PyObject *options,
-                            oh_request *request)
+                            oh_plain_call *plain)
 {
     if ((PyObject *)Py_TYPE(options) != options_class || !PyList_CheckExact(tensors) ||
         PyList_Size(tensors) != 1)
@@ -90,7 +118,10 @@ oh_handle *oh_shortcut_read(PyObject *ready, PyObject *tensors, PyObject *option
     if ((PyObject *)Py_TYPE(tensor) == tensor_class &&
         is(PyObject_GetAttr(options, names.asyncOp), Py_False)) {
         oh_handle *handle = find_handle(ready, tensor);
-        if (handle && !handle->queued && fill(tensor, options, request))
+        if (handle && is_unwatched() &&
+            equals(PyObject_GetAttr(options, names.timeout), no_timeout) &&
+            fill(tensor, options, plain) &&
+            oh_handle_is_common(handle, ONEHOP_ALL_REDUCE, plain->count, plain->dtype, plain->op))
             return handle;
     }
     PyErr_Clear();

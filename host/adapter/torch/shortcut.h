@@ -6,12 +6,20 @@
 
 #include "adapter/torch/handle.h"
 
+typedef struct {
+    void *data;
+    size_t count;
+    onehop_dtype dtype;
+    onehop_op op;
+} oh_plain_call;
+
 /* `given` holds the arguments of set_up_shortcut. False, with an exception, if they are wrong. */
 bool oh_shortcut_set_up(PyObject *given);
 
-/* If this is a synchronous call on one contiguous tensor, and a handle in `ready` can run it now,
- * gives that handle and fills the request. Otherwise NULL, and no exception. */
+/* If this is a synchronous call on one ordinary contiguous tensor, no tool of PyTorch's is
+ * watching, and a handle in `ready` can run it now, gives that handle and fills in the call.
+ * Otherwise NULL, and no exception. */
 oh_handle *oh_shortcut_read(PyObject *ready, PyObject *tensors, PyObject *options,
-                            oh_request *request);
+                            oh_plain_call *plain);
 
 #endif

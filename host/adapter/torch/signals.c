@@ -20,9 +20,8 @@ bool oh_signals_keep(void)
     return true;
 }
 
-int oh_signals_run_handlers(void *unused)
+bool oh_signals_run_handlers(void)
 {
-    (void)unused;
     if (!on_main_thread())
         return false;
     if (!kept.type) {

@@ -1,12 +1,12 @@
-/* Ctrl-C during a wait. The main thread runs Python's signal handlers between its naps. If one
+/* Ctrl-C during a wait. The main thread runs Python's signal handlers while it waits. If one
  * raises, the call fails, and the exception is kept until Python can be given it. */
 #ifndef OH_ADAPTER_TORCH_SIGNALS_H
 #define OH_ADAPTER_TORCH_SIGNALS_H
 
 #include <stdbool.h>
 
-/* A communicator's wait hook. */
-int oh_signals_run_handlers(void *unused);
+/* True if a handler has raised, so that the wait must end. */
+bool oh_signals_run_handlers(void);
 
 /* These need the interpreter's lock. */
 void oh_signals_watch(unsigned long main_thread);

@@ -136,7 +136,7 @@ def check_coalesced_forms(me):
     wholes = [me.empty([me.size * len(tensor), 3]) for tensor in tensors]
     parts = [me.empty([len(tensor) // me.size, 3]) for tensor in tensors]
     lists = [[torch.zeros_like(tensor) for tensor in tensors] for _ in range(me.size)]
-    with on_onehop(10):
+    with on_onehop(8):
         dist.all_gather_coalesced(lists, tensors)
         with dist._coalescing_manager():
             for whole, tensor in zip(wholes, tensors, strict=True):

@@ -1,7 +1,6 @@
 """What the checks share. A check is a function of a Rank, which every rank runs."""
 
 import contextlib
-import functools
 import re
 from dataclasses import dataclass
 
@@ -54,10 +53,17 @@ class Rank:
 
 
 def fold(inputs, op="sum"):
-    """The result by onehop's definition: widened, in rank order, and rounded once."""
+    """The result by onehop's definition: widened, combined pairwise, and rounded once."""
+
+    def combine(parts):
+        if len(parts) == 1:
+            return parts[0]
+        left = max(k for k in (1, 2, 4, 8, 16, 32, 64) if k < len(parts))
+        return FOLDS[op](combine(parts[:left]), combine(parts[left:]))
+
     dtype = inputs[0].dtype
     narrow = dtype.is_floating_point and dtype.itemsize < 4
-    total = functools.reduce(FOLDS[op], [part.float() if narrow else part for part in inputs])
+    total = combine([part.float() if narrow else part for part in inputs])
     if op == "avg":
         total = total.div(len(inputs), rounding_mode=None if dtype.is_floating_point else "trunc")
     return total.to(dtype)

@@ -11,28 +11,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
-def check_other_calls_go_to_gloo_or_nccl(me):
-    inputs, last = me.draw([me.size, 8], torch.int32), me.size - 1
-    sent, reduced, swapped = me.mine(inputs), me.mine(inputs), me.empty([me.size, 8], torch.int32)
-    passed = me.empty([me.size, 8], torch.int32)
+def check_sends_go_to_gloo_or_nccl(me):
+    inputs, passed = me.draw([3, 8], torch.int32), me.empty([3, 8], torch.int32)
+    ring = [
+        dist.P2POp(dist.isend, me.mine(inputs), (me.rank + 1) % me.size),
+        dist.P2POp(dist.irecv, passed, (me.rank - 1) % me.size),
+    ]
     with on_onehop(0):
-        dist.broadcast(sent, last)
-        dist.reduce(reduced, 0)
-        dist.all_to_all_single(swapped, me.mine(inputs))
-        ring = [
-            dist.P2POp(dist.isend, me.mine(inputs), (me.rank + 1) % me.size),
-            dist.P2POp(dist.irecv, passed, (me.rank - 1) % me.size),
-        ]
         for work in dist.batch_isend_irecv(ring):
             work.wait()
-    same(sent, inputs[last])
-    same(swapped, torch.stack(inputs)[:, me.rank])
     same(passed, inputs[me.rank - 1])
-    if me.rank == 0:
-        same(reduced, fold(inputs))
-    objects = [None] * me.size
-    dist.all_gather_object(objects, "x" * me.rank)
-    assert objects == ["x" * rank for rank in range(me.size)]
 
 
 def check_bitwise_and_sparse_reductions_go_to_gloo(me):

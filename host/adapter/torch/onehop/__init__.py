@@ -11,7 +11,10 @@ if find_spec("torch"):
     import torch  # noqa: F401
 
     from .entry import register
-    from .graphs import BucketedGraphs
 
-    __all__ += ["BucketedGraphs"]
-    register()
+    if register():
+        from .graphs import BucketedGraphs
+        from .group import counts
+        from .linear import RowParallelLinear
+
+        __all__ += ["BucketedGraphs", "RowParallelLinear", "counts"]

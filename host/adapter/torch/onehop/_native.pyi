@@ -1,14 +1,29 @@
-"""The extension: see module.c and handle.h. Collectives, types and operations are onehop.h's."""
+"""The extension: see module.c and handle.h. Collectives, types and operations are onehop.h's.
 
-from collections.abc import Mapping
+A collective gives False if it is declined. Buffers are addresses, and 0 is NULL.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 class Handle: ...
 
 def set_up(torch_library: str, error: type[Exception], main_thread: int, /) -> None: ...
+def set_up_shortcut(
+    tensor: type,
+    options: type,
+    no_timeout: timedelta,
+    dtypes: Mapping[Any, int],
+    ops_by_hash: Mapping[int, int],
+    tools: tuple[Callable[[], object], ...],
+    /,
+) -> None:
+    """Each of `tools` gives something true while one of PyTorch's tools is watching."""
+
 def register_kernels() -> None: ...
 def fail_operator(exception: BaseException, message: str, from_signal: bool, /) -> None: ...
-def make_address() -> str: ...
+def make_address(is_local: bool, /) -> str: ...
 def open(
     rank: int,
     size: int,
@@ -16,27 +31,66 @@ def open(
     device: int,
     timeout_ms: int,
     every_size: bool,
+    error_handling: int,
+    name: str,
     label: str,
+    peer_failure: Callable[[], str],
     /,
 ) -> Handle | str:
     """Gives the reason instead, if onehop cannot serve these ranks."""
 
 def close(handle: Handle, /) -> None: ...
-def run(
-    handle: Handle, collective: int, count: int, dtype: int, op: int, send: int, recv: int, /
-) -> bool:
-    """False if the call is declined."""
+def publish(handle: Handle, name: str, /) -> None: ...
+def check(handle: Handle, /) -> None: ...
+def stop_watchdog(handle: Handle, /) -> None: ...
+def abort(handle: Handle, /) -> None: ...
+def set_timeout(handle: Handle, timeout_ms: int, /) -> None: ...
+def set_queued(handle: Handle, queued: bool, /) -> None: ...
+def set_has_hooks(handle: Handle, has_hooks: bool, /) -> None: ...
+def has_failed_call(handle: Handle, /) -> bool: ...
+def is_busy(handle: Handle, /) -> bool: ...
+def sequence_number(handle: Handle, /) -> int:
+    """Grows with each call that the host makes."""
 
-def set_up_shortcut(
-    tensor: type, options: type, dtypes: Mapping[Any, int], ops_by_hash: Mapping[int, int], /
+def counts(handle: Handle, /) -> tuple[int, int]: ...
+def takes(handle: Handle, collective: int, count: int, dtype: int, op: int, /) -> bool: ...
+def run(
+    handle: Handle,
+    collective: int,
+    count: int,
+    dtype: int,
+    op_or_root: int,
+    send: int,
+    recv: int,
+    /,
+) -> bool: ...
+def all_gather_many(
+    handle: Handle, send: list[int], recv: list[int], row_bytes: list[int], rows: list[int], /
+) -> bool: ...
+def reduce_scatter_v(
+    handle: Handle, send: int, recv: int, counts: list[int], dtype: int, op: int, /
+) -> bool: ...
+def all_reduce_partials(
+    handle: Handle, send: int, recv: int, count: int, parts: int, parts_dtype: int, dtype: int, /
 ) -> None: ...
+def all_reduce_rmsnorm(
+    handle: Handle,
+    rows: int,
+    hidden_size: int,
+    dtype: int,
+    fp8_dtype: int,
+    parts: int,
+    parts_dtype: int,
+    eps: float,
+    weight_bias: float,
+    /,
+    *buffers: int,
+) -> None:
+    """The buffers are input, residual, weight, scale, residual_out, output and output_fp8."""
+
+def exchange(handle: Handle, ours: bytes, /) -> bytes:
+    """On the CPU: every rank's bytes, end to end."""
+
+def external(handle: Handle, starts: bool, /) -> None: ...
 def shortcut(ready: dict[int, Handle], tensors: object, options: object, /) -> bool:
     """Runs a process group's `allreduce`, if it is the common case."""
-
-def takes(handle: Handle, collective: int, count: int, dtype: int, op: int, /) -> bool: ...
-def publish(handle: Handle, name: str, /) -> None: ...
-def set_queued(handle: Handle, queued: bool, /) -> None: ...
-def check(handle: Handle, /) -> None: ...
-def abort(handle: Handle, /) -> None: ...
-def is_running(handle: Handle, /) -> bool: ...
-def calls(handle: Handle, /) -> int: ...

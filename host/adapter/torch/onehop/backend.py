@@ -1,337 +1,622 @@
-"""The torch.distributed back end."""
+"""The torch.distributed back end: from each of its calls to onehop's, or else to Gloo's or NCCL's.
 
-from collections.abc import Sequence
+Which of them gets a call may depend only on what all ranks share: never on strides, nor on a list
+that only the root has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed import ReduceOp
 
-from . import _native, steps
+from . import _native
 from .communicator import (
-    ALL_GATHER,
-    BYTES,
-    DTYPES,
+    ALL_REDUCE,
+    AVG,
+    MAX,
+    MIN,
+    PRODUCT,
+    REDUCE_SCATTER,
+    REDUCE_SCATTER_V,
     SUM,
     Communicator,
+    Counts,
     OnehopError,
-    connect,
-    poll,
+    expect,
+    store,
+    unrecorded,
 )
-from .steps import OPS, Step
-from .work import Queue, StreamWork
+from .devices import CPU, Cpu, Gpu, Members, Transfer, finish_streams, tensors_in
+from .rendezvous import meet, poll
+from .work import Joined
 
-_CPU = torch.device("cpu")
-_Result: TypeAlias = dist.Work | None  # None for a synchronous call that onehop ran
+# By a ReduceOp's hash, which is the number of its kind, and far quicker to get than its `op`.
+OPS = {
+    int(ReduceOp.SUM): SUM,
+    int(ReduceOp.PRODUCT): PRODUCT,
+    int(ReduceOp.MAX): MAX,
+    int(ReduceOp.MIN): MIN,
+    int(ReduceOp.AVG): AVG,
+}
+# A gather, a scatter or a padded all-to-all moves more than it must, so only small ones are ours.
+_MOST_WASTED_BYTES = 1 << 20
+
+# Runs a call on onehop, or gives False.
+Attempt = Callable[[Communicator], bool]
+Lists = list[list[Tensor]]
 
 
-class OnehopGroup(ProcessGroup):
-    """Runs the barrier and the three collectives. What it does not override reaches the Gloo and
-    NCCL back ends that it holds, and what onehop declines goes to them through `_others`."""
-
+class OnehopBackend(c10d.Backend):
     def __init__(
         self,
-        store: dist.Store,
+        keys: dist.Store,
         rank: int,
         size: int,
         timeout: timedelta,
         name: str,
         global_ranks: list[int],
-        nccl_options: Any = None,
+        options: Any,
     ) -> None:
         super().__init__(rank, size)
-        self._store, self._size, self._timeout = store, size, timeout
-        self._global_ranks = global_ranks or list(range(size))
-        self._names = [name] if global_ranks else [name, ""]
-        self._label = "onehop"
-        if global_ranks:
-            self._label += f", in the group whose ranks 0, 1, ... are {global_ranks}"
-        self._others = ProcessGroup(store, rank, size)
-        self._add_other_backends(name, global_ranks, nccl_options)
+        self._rank, self._size, self._process = rank, size, os.getpid()
+        nccl_options = options if hasattr(options, "is_high_priority_stream") else None
+        meeting = meet(keys, rank, size, timeout)
+        self._members = Members(meeting, name, global_ranks, timeout, nccl_options)
+        self.keys = meeting.store
+        self._cpu = Cpu(self._members)
+        self._gpus: dict[torch.device, Gpu] = {}  # each is made by the first tensor on it
+        self._calls = 0
+        self._is_closed = False
+        self._batch: tuple[list[dist.Work], list[Transfer]] | None = None
+        # For the shortcut: the communicators' handles, by the GPU's ordinal or -1.
+        self.ready = {-1: self._cpu.communicator.handle} if self._cpu.communicator else {}
 
-        # A GPU's communicator waits for the first tensor, which tells the device.
-        self._communicators: dict[torch.device, Communicator | None] = {}
-        self._ready: dict[int, _native.Handle] = {}  # by the GPU's ordinal, or -1
-        cpu = self.communicator(_CPU)
-        self._queue = Queue(cpu) if cpu else None
+    # From a call to its device
 
-    def _add_other_backends(self, name: str, global_ranks: list[int], options: Any) -> None:
-        place = self.rank(), self._size
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo/", self._store), *place, self._timeout)
-        gloo.options.global_ranks_in_group = global_ranks
-        gloo.options.group_name = name
-        backends = {"cpu": (ProcessGroup.BackendType.GLOO, gloo)}
-        if dist.is_nccl_available() and torch.cuda.is_available():
-            options = options or dist.ProcessGroupNCCL.Options()
-            options._timeout = self._timeout
-            options.global_ranks_in_group = global_ranks
-            options.group_name = name
-            nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl/", self._store), *place, options)
-            backends["cuda"] = ProcessGroup.BackendType.NCCL, nccl
-        elif torch.cuda.is_available():
-            backends["cuda"] = backends["cpu"]
-        for group in (self, self._others):
-            for device, (kind, backend) in backends.items():
-                group._register_backend(torch.device(device), kind, backend)
-                group._set_default_backend(kind)
+    def _device(self, device: torch.device) -> Cpu | Gpu:
+        if self._is_closed or self._process != os.getpid():
+            self.check()
+            raise OnehopError(f"{self._members.label}: the group has been destroyed, or forked")
+        if device.type != "cuda":
+            return self._cpu
+        if device not in self._gpus:
+            key = f"GPU {len(self._gpus)}"
+            self._gpus[device] = Gpu(self._members, device, key, self._cpu.gloo)
+        return self._gpus[device]
 
     def communicator(self, device: torch.device) -> Communicator | None:
-        """Collective the first time. None where Gloo or NCCL gets every call."""
-        if device not in self._communicators:
-            if device.type not in ("cpu", "cuda") or device.type == "cpu" and device != _CPU:
-                return None
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise OnehopError(
-                    f"{self._label}: a group's first call on {device} sets it up, so it cannot be "
-                    "captured; make one call before the capture"
-                )
-            self._connect(device)
-        return self._communicators[device]
+        """Collective the first time. The calls made so far come before its next one."""
+        place = self._device(device)
+        if isinstance(place, Cpu):
+            place.queue.finish()
+        else:
+            place.set_up()
+        return place.communicator
 
-    def _connect(self, device: torch.device) -> None:
-        key = f"onehop/address/{len(self._communicators)}"
-
-        def share(address: str) -> str:
-            if address:
-                self._store.set(key, address)
-            elif not poll(lambda: self._store.check([key]), self._timeout.total_seconds()):
-                raise OnehopError(
-                    f"{self._label}: rank 0 made no call on {device.type} in {self._timeout}"
-                )
-            address = address or self._store.get(key).decode()
-            # The store may outlive the group, and see its name again.
-            if self._store.add(f"{key}/readers", 1) == self._size:
-                self._store.delete_key(key)
-                self._store.delete_key(f"{key}/readers")
-            return address
-
-        made = connect(self.rank(), self._size, device, share, self._timeout, self._label)
-        self._communicators[device] = made
-        if made:
-            self._ready[-1 if device == _CPU else device.index] = made.handle
-            for name in self._names:
-                _native.publish(made.handle, name)
-
-    def _run(self, planned: Sequence[Step | None], asynchronous: bool) -> _Result | bool:
-        """Runs all the steps or, giving False, none of them."""
-        todo, outputs = [], []
-        for step in planned:
-            if not step:
-                return False
-            todo.append(step)
-            outputs += step.outputs
-        on = self.communicator(outputs[0].device) if outputs else None
-        if not on:
-            return False
-        for step in todo:
-            if step.outputs[0].device != on.device or not on.takes(step.call):
-                return False
+    def _call(
+        self, method: str, attempt: Attempt | None, like: Tensor | None, *arguments: Any
+    ) -> dist.Work:
+        """The first argument holds the outputs, and the last is the options. `like` is a tensor
+        whose size all ranks share."""
+        outputs, opts = tensors_in(arguments[0]), arguments[-1]
+        tensors = outputs + tensors_in(arguments[1:-1])
+        place = self._device(tensors[0].device if tensors else CPU)
+        for tensor in tensors:
+            if tensor.layout is not torch.strided or tensor.is_quantized:
+                attempt = None
 
         def job() -> None:
-            for step in todo:
-                step.run(on)
+            if not (attempt and place.communicator and attempt(place.communicator)):
+                place.leave(_summary(method, like, opts), method, *arguments)
 
-        if self._queue and on is self._queue.communicator:
-            if asynchronous:
-                return self._queue.add(job, outputs)
-            self._queue.finish()
-        job()
-        return StreamWork(on, outputs, todo) if asynchronous else None
+        self._calls += 1
+        work = place.submit(job, outputs, tensors, opts)
+        if self._batch:
+            self._batch[0].append(work)
+        if place is not self._cpu and place.communicator:
+            self.ready[place.communicator.device.index] = place.communicator.handle
+        return work
 
-    def _serve(self, planned: Sequence[Step | None], method: str, *arguments: Any) -> _Result:
-        work = self._run(planned, arguments[-1].asyncOp)
-        return steps.hand_over(getattr(self._others, method), *arguments) if work is False else work
+    def _expect_one_each(self, what: str, parts: list[Tensor], ours: Tensor, even: bool) -> None:
+        if len(parts) != self._size:
+            raise ValueError(
+                f"onehop: {what} must be {self._size} tensors, one per rank, not {len(parts)}"
+            )
+        for rank, part in enumerate(parts):
+            count = (ours if even or rank == self._rank else part).numel()
+            expect(f"tensor {rank} of {what}", part, count, ours.dtype, ours.device)
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> _Result:
-        if _native.shortcut(self._ready, tensors, opts):
-            return None
-        tensors = _listed(tensors)
-        tensor, opts = tensors[0], _options(c10d.AllreduceOptions, opts if op is None else op)
-        step = steps.all_reduce(tensor, tensor, opts.reduceOp) if len(tensors) == 1 else None
-        return self._serve([step], "allreduce", tensors, opts)
+    def _expect_whole(self, what: str, whole: Tensor, part: Tensor) -> None:
+        expect(what, whole, self._size * part.numel(), part.dtype, part.device)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> _Result:
-        opts = _options(c10d.AllreduceCoalescedOptions, opts)
-        planned = [steps.all_reduce(tensor, tensor, opts.reduceOp) for tensor in tensors]
-        return self._serve(planned, "allreduce_coalesced", tensors, opts)
+    def _is_root(self, opts: Any) -> bool:
+        if not 0 <= opts.rootRank < self._size:
+            raise ValueError(f"onehop: invalid root rank {opts.rootRank} of {self._size} ranks")
+        return bool(opts.rootRank == self._rank)
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> _Result:
-        outputs, inputs = output_tensors, _listed(input_tensors)
-        if inputs is not input_tensors:
-            outputs = [outputs]
-        single = len(outputs) == len(inputs) == 1
-        step = steps.all_gather_list(outputs[0], inputs[0], self._size) if single else None
-        opts = _options(c10d.AllgatherOptions, opts)
-        return self._serve([step], "allgather", outputs, inputs, opts)
+    def _as_it_is_now(self, input: Tensor, opts: Any) -> Tensor:
+        """Gloo reads a reduce-scatter's input during the call, so programs reuse it at once."""
+        return self._device(input.device).snapshot(input) if opts.asyncOp else input
 
-    def allgather_coalesced(
-        self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None
-    ) -> _Result:
-        pairs = zip(zip(*output_lists, strict=True), input_list, strict=True)
-        planned = [steps.all_gather_list(list(parts), input, self._size) for parts, input in pairs]
-        opts = _options(c10d.AllgatherOptions, opts)
-        return self._serve(planned, "allgather_coalesced", output_lists, input_list, opts)
+    # Reductions
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> _Result:
-        step = steps.all_gather(output, input, self._size)
-        opts = _options(c10d.AllgatherOptions, opts)
-        return self._serve([step], _GATHER, output, input, opts)
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        attempt = _all_reduce(tensors, tensors, opts.reduceOp) if len(tensors) == 1 else None
+        return self._call("allreduce", attempt, _first(tensors), tensors, opts)
 
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> _Result:
-        pairs = zip(outputs, inputs, strict=True)
-        planned = [steps.all_gather(*pair, self._size) for pair in pairs]
-        opts = _options(c10d.AllgatherOptions, opts)
-        return self._serve(planned, _GATHER_COALESCED, outputs, inputs, opts)
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        return self._call("allreduce_sparse", None, None, tensors, opts)
 
-    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> _Result:
-        outputs, inputs = _listed(output_tensors), input_tensors
-        if outputs is not output_tensors:
-            inputs = [inputs]
-        opts = _options(c10d.ReduceScatterOptions, opts)
-        step = None
-        if len(outputs) == len(inputs) == 1:
-            step = steps.reduce_scatter_list(outputs[0], inputs[0], opts.reduceOp, self._size)
-        return self._serve([step], "reduce_scatter", outputs, inputs, opts)
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        attempt = _all_reduce(tensors, tensors, opts.reduceOp) if tensors else None
+        return self._call("allreduce_coalesced", attempt, _first(tensors), tensors, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> _Result:
-        opts = _options(c10d.ReduceScatterOptions, opts)
-        step = steps.reduce_scatter(output, input, opts.reduceOp, self._size)
-        return self._serve([step], _SCATTER, output, input, opts)
+    def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        attempt = None
+        if len(tensors) == 1:
+            outputs = tensors if self._is_root(opts) else [None]
+            attempt = _all_reduce(outputs, tensors, opts.reduceOp)
+        return self._call("reduce", attempt, _first(tensors), tensors, opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        self._expect_whole("a reduce-scatter's input", input, output)
+        input = self._as_it_is_now(input, opts)
+        attempt = _reduce_scatter([output], [input], opts.reduceOp)
+        return self._call("reduce_scatter_single", attempt, output, output, input, opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> _Result:
-        opts = _options(c10d.ReduceScatterOptions, opts)
-        pairs = zip(outputs, inputs, strict=True)
-        planned = [steps.reduce_scatter(*pair, opts.reduceOp, self._size) for pair in pairs]
-        return self._serve(planned, _SCATTER_COALESCED, outputs, inputs, opts)
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+    ) -> dist.Work:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._expect_whole("a reduce-scatter's input", input, output)
+        inputs = [self._as_it_is_now(input, opts) for input in inputs]
+        attempt = _reduce_scatter(outputs, inputs, opts.reduceOp)
+        method = "reduce_scatter_single_coalesced"
+        return self._call(method, attempt, _first(outputs), outputs, inputs, opts)
 
-    # Their names before PyTorch 2.13.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    def reduce_scatter(self, outputs: list[Tensor], inputs: Lists, opts: Any) -> dist.Work:
+        if len(outputs) != 1 or len(inputs) != 1:
+            return self._call("reduce_scatter", None, None, outputs, inputs, opts)
+        self._expect_one_each("a reduce-scatter's inputs", inputs[0], outputs[0], even=False)
+        [output], parts = outputs, [self._as_it_is_now(part, opts) for part in inputs[0]]
+        counts, reduction = [part.numel() for part in parts], _Reduction(opts.reduceOp)
 
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> _Result:
-        """As with NCCL, a rank arrives once its current stream has finished."""
-        opts = _options(c10d.BarrierOptions, opts)
-        gpus = [on for on in self._communicators.values() if on and on.device != _CPU]
-        marks = [torch.cuda.current_stream(on.device).record_event() for on in gpus]
+        def attempt(on: Communicator) -> bool:
+            collective = REDUCE_SCATTER if len(set(counts)) == 1 else REDUCE_SCATTER_V
+            if not reduction.is_taken(on, collective, max(counts), output):
+                return False
+            whole = reduction.scaled(_joined(parts))
+            if collective == REDUCE_SCATTER:
+                return on.reduce_scatter(output, whole, reduction.op)
+            return on.reduce_scatter_v(output, whole, counts, reduction.op)
+
+        return self._call("reduce_scatter", attempt, parts[0], outputs, [parts], opts)
+
+    # Gathers
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        self._expect_whole("an all-gather's output", output, input)
+
+        def attempt(on: Communicator) -> bool:
+            return on.all_gather(output, input)
+
+        return self._call("all_gather_single", attempt, input, output, input, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+    ) -> dist.Work:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._expect_whole("an all-gather's output", output, input)
+
+        def attempt(on: Communicator) -> bool:
+            return on.all_gather_v(outputs, inputs, [1] * on.size)
+
+        method = "all_gather_single_coalesced"
+        return self._call(method, attempt, _first(inputs), outputs, inputs, opts)
+
+    def allgather(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
+        if len(outputs) != 1 or len(inputs) != 1:
+            return self._call("allgather", None, None, outputs, inputs, opts)
+        [parts], [input] = outputs, inputs
+        self._expect_one_each("an all-gather's outputs", parts, input, even=False)
+        counts = [part.numel() for part in parts]
+
+        def attempt(on: Communicator) -> bool:
+            whole = input.new_empty(sum(counts))
+            if len(set(counts)) == 1:
+                return on.all_gather(whole, input) and _split(whole, parts)
+            return on.all_gather_v([whole], [input], counts) and _split(whole, parts)
+
+        return self._call("allgather", attempt, parts[0], outputs, inputs, opts)
+
+    def allgather_coalesced(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
+        def attempt(on: Communicator) -> bool:
+            wholes = [input.new_empty(on.size * input.numel()) for input in inputs]
+            return on.all_gather_v(wholes, inputs, [1] * on.size) and all(
+                map(_split, wholes, zip(*outputs, strict=True))
+            )
+
+        if not inputs or len(outputs) != self._size or {len(x) for x in outputs} != {len(inputs)}:
+            # Gloo says what is wrong.
+            return self._cpu.gloo.allgather_coalesced(outputs, inputs, opts)
+        for parts, input in zip(zip(*outputs, strict=True), inputs, strict=True):
+            self._expect_one_each("an all-gather's outputs", list(parts), input, even=True)
+        return self._call("allgather_coalesced", attempt, inputs[0], outputs, inputs, opts)
+
+    def gather(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
+        if len(inputs) != 1:
+            return self._call("gather", None, None, outputs, inputs, opts)
+        [input], parts = inputs, tensors_in(outputs) if self._is_root(opts) else []
+        if self._is_root(opts):
+            self._expect_one_each("a gather's outputs", parts, input, even=True)
+
+        def attempt(on: Communicator) -> bool:
+            whole = _gathered(on, input)
+            return whole is not None and (not parts or _split(whole, parts))
+
+        return self._call("gather", attempt, input, outputs, inputs, opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        if is_root := self._is_root(opts):
+            self._expect_whole("a gather's output", output, input)
+
+        def attempt(on: Communicator) -> bool:
+            whole = _gathered(on, input)
+            return whole is not None and (not is_root or _split(whole, [output]))
+
+        return self._call("gather_single", attempt, input, output, input, opts)
+
+    # Broadcasts, scatters and all-to-alls
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        def attempt(on: Communicator) -> bool:
+            return len(tensors) == 1 and on.broadcast(tensors[0], opts.rootRank)
+
+        self._is_root(opts)
+        return self._call("broadcast", attempt, _first(tensors), tensors, opts)
+
+    def scatter(self, outputs: list[Tensor], inputs: Lists, opts: Any) -> dist.Work:
+        if len(outputs) != 1:
+            return self._call("scatter", None, None, outputs, inputs, opts)
+        [output], parts = outputs, tensors_in(inputs) if self._is_root(opts) else []
+        if self._is_root(opts):
+            self._expect_one_each("a scatter's inputs", parts, output, even=True)
+
+        def attempt(on: Communicator) -> bool:
+            if on.size * output.nbytes > _MOST_WASTED_BYTES:
+                return False
+            whole = _joined(parts) if parts else output.new_empty(on.size * output.numel())
+            ours = whole.view(on.size, output.numel())[on.rank]
+            return on.broadcast(whole, opts.rootRank) and _split(ours, [output])
+
+        return self._call("scatter", attempt, output, outputs, inputs, opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any
+    ) -> dist.Work:
+        received_counts = self._counts("output", output, received)
+        sent_counts = self._counts("input", input, sent)
+
+        def attempt(on: Communicator) -> bool:
+            if on.device != CPU:
+                # A rank knows only its own splits, and on a GPU it must not wait to hear others'.
+                is_even = not received and not sent and output.numel() == input.numel()
+                return is_even and on.all_to_all(output, input)
+            return self._all_to_all(on, [output], [input], received_counts, sent_counts)
+
+        method = "all_to_all_single"
+        return self._call(method, attempt, None, output, input, received, sent, opts)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> dist.Work:
+        for what, parts in ("outputs", outputs), ("inputs", inputs):
+            if len(parts) != self._size or len({(x.dtype, x.device) for x in parts + inputs}) > 1:
+                raise ValueError(
+                    f"onehop: an all-to-all's {what} must be {self._size} tensors, one per rank, "
+                    "of one type and device"
+                )
+        received, sent = ([part.numel() for part in parts] for parts in (outputs, inputs))
+
+        def attempt(on: Communicator) -> bool:
+            return on.device == CPU and self._all_to_all(on, outputs, inputs, received, sent)
+
+        return self._call("alltoall", attempt, None, outputs, inputs, opts)
+
+    def _counts(self, what: str, tensor: Tensor, splits: list[int]) -> list[int]:
+        rows = len(tensor)
+        splits = splits or [rows // self._size] * self._size
+        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
+            raise RuntimeError(
+                f"onehop: an all-to-all's {what} has {rows} rows, which {self._size} ranks cannot "
+                f"share as {splits}"
+            )
+        return [split * (tensor.numel() // max(rows, 1)) for split in splits]
+
+    def _all_to_all(
+        self,
+        on: Communicator,
+        outputs: list[Tensor],
+        inputs: list[Tensor],
+        received: list[int],
+        sent: list[int],
+    ) -> bool:
+        """Ranks first tell each other their counts. Parts that differ are padded to the largest."""
+        form = struct.Struct(f"{on.size}q")
+        table = [form.unpack(row) for row in self._cpu.exchange(form.pack(*sent))]
+        for rank, row in enumerate(table):
+            if row[on.rank] != received[rank]:
+                on.abort()
+                raise OnehopError(
+                    f"{on.label}: in an all-to-all, rank {rank} sends {row[on.rank]} elements to "
+                    f"rank {on.rank}, which expects {received[rank]}"
+                )
+        most, like = max(map(max, table)), inputs[0]
+        if min(map(min, table)) == most and len(inputs) == len(outputs) == 1:
+            return on.all_to_all(outputs[0], like)
+        padding = on.size * most - sum(map(sum, table)) // on.size
+        if padding * like.element_size() > _MOST_WASTED_BYTES:
+            return False
+        with unrecorded():
+            send, recv = like.new_zeros((on.size, most)), like.new_empty((on.size, most))
+            for row, part in zip(send, _joined(inputs).split(sent), strict=True):
+                row[: len(part)] = part
+            on.all_to_all(recv, send)
+            return _split(_joined([recv[rank, :n] for rank, n in enumerate(received)]), outputs)
+
+    # Barriers
+
+    def barrier(self, opts: Any) -> dist.Work:
+        """A rank arrives once the group's earlier calls have ended and, as with NCCL, its current
+        stream has finished."""
+        self._device(CPU)
+        gpus = list(self._gpus.values())
+        marks = [mark for gpu in gpus for mark in gpu.marks()]
         if not marks and torch.cuda.is_initialized():
             named = opts.device_ids[0] if opts.device_ids else None
             marks = [torch.cuda.current_stream(named).record_event()]
 
-        def finish_streams() -> None:
-            for mark in marks:
-                poll(mark.query)
-            for on in gpus:
-                on.check()
+        def job() -> None:
+            if marks:
+                finish_streams(gpus, marks, opts.timeout)
+            self._cpu.barrier(opts)
 
-        if not self._queue:
-            finish_streams()
-            opts.device = _CPU
-            return self._others.barrier(opts)
-        handle = self._queue.communicator.handle
+        self._calls += 1
+        return self._cpu.submit(job, [], [], opts)
 
-        def meet() -> None:
-            finish_streams()
-            _native.run(handle, ALL_GATHER, 0, BYTES, SUM, 0, 0)
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
+        """Gloo numbers its calls, so those in the queue go first. If they cannot, Gloo says why."""
+        self._device(CPU)
+        timeout = opts.timeout if opts.timeout >= timedelta(0) else self._members.timeout
+        self._cpu.queue.hurry()
+        poll(lambda: not self._cpu.queue.waiting, timeout)
+        self._cpu.gloo.monitored_barrier(timeout, wait_all_ranks)
 
-        work = self._queue.add(meet, [])
-        if opts.asyncOp:
-            return work
-        work.wait(max(timeout or opts.timeout, timedelta(0)))
-        return None
+    # Sends and receives
 
-    def finish_queued(self) -> None:
-        if self._queue:
-            self._queue.finish()
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work | None:
+        return self._transfer(Transfer("send", tensors, (peer, tag)))
 
-    def check(self) -> None:
-        """Raises the group's first failure. A graph's replay has no other way to tell of one."""
-        for on in filter(None, self._communicators.values()):
-            on.check()
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work | None:
+        return self._transfer(Transfer("recv", tensors, (peer, tag)))
 
-    def onehop_calls(self) -> int:
-        """How many collectives onehop has run for this group, rather than Gloo or NCCL."""
-        return sum(map(_native.calls, self._ready.values()))
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work | None:
+        if tensors[0].is_cuda:
+            raise OnehopError("onehop: as with NCCL, a receive on a GPU must name its source")
+        return self._transfer(Transfer("recv_anysource", tensors, (tag,)))
+
+    def _transfer(self, transfer: Transfer) -> dist.Work | None:
+        if self._batch and transfer.tensors[0].is_cuda:
+            self._batch[1].append(transfer)
+            return None
+        work = self._device(transfer.tensors[0].device).transfer([transfer])
+        if self._batch:
+            self._batch[0].append(work)
+        return work
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """NCCL needs a batch of sends whole. On Gloo, programs expect a work for each."""
+        return bool(torch.cuda.is_initialized())
+
+    def start_coalescing(self) -> None:
+        self._batch = [], []
+
+    def end_coalescing(self) -> dist.Work:
+        (works, transfers), self._batch = self._batch or ([], []), None
+        if transfers:
+            works.append(self._device(transfers[0].tensors[0].device).transfer(transfers))
+        return Joined(works)
+
+    # The group
 
     def getBackendName(self) -> str:
         return "onehop"
 
-    def get_group_store(self) -> dist.Store:
-        return self._store
+    @property
+    def options(self) -> Any:
+        options = c10d.Backend.Options("onehop", self._members.timeout)
+        options.global_ranks_in_group = self._members.global_ranks
+        options.group_name = self._members.name
+        return options
 
-    def split_group(
-        self, ranks: list[int], timeout: timedelta, opts: Any, group_name: str, **keywords: Any
-    ) -> "OnehopGroup | None":
-        if self.rank() not in ranks:
+    supports_splitting = supports_abort_hooks = True
+
+    def split(self, keys: dist.Store, ranks: list[int], opts: Any) -> OnehopBackend | None:
+        if self._rank not in ranks:
             return None
-        store = dist.PrefixStore(f"{group_name}/", self._store)
-        members = [self._global_ranks[rank] for rank in ranks]
-        place = ranks.index(self.rank()), len(ranks)
-        group = OnehopGroup(store, *place, timeout, group_name, members, opts)
-        group._set_group_name(group_name)
-        group._set_group_desc(keywords.get("group_desc") or "undefined")
-        return group
+        members = [(self._members.global_ranks or range(self._size))[rank] for rank in ranks]
+        place = keys, ranks.index(self._rank), len(ranks)
+        return OnehopBackend(*place, opts._timeout, opts.group_name, members, opts)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A new group needs nothing of the ranks that are not in it."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.communicator(device)
+
+    def register_abort_hook(self, number: int, hook: Callable[[], None]) -> None:
+        self._members.abort_hooks[number] = hook
+
+    def unregister_abort_hook(self, number: int) -> None:
+        self._members.abort_hooks.pop(number, None)
+
+    def _set_sequence_number_for_group(self) -> None:
+        """It starts at 0."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _places(self) -> list[Cpu | Gpu]:
+        return [self._cpu, *self._gpus.values()]
+
+    def _communicators(self) -> list[Communicator]:
+        return [place.communicator for place in self._places() if place.communicator]
+
+    def activity(self) -> int:
+        """Changes with every call that the host makes, an operator's too."""
+        return self._calls + sum(_native.sequence_number(x.handle) for x in self._communicators())
+
+    def counts(self) -> Counts:
+        return Counts(*map(sum, zip(*(place.counts() for place in self._places()), strict=True)))
+
+    def check(self) -> None:
+        for communicator in self._communicators():
+            communicator.check()
+
+    def get_error(self) -> Any:
+        try:
+            self.check()
+        except OnehopError as error:
+            return c10d.ErrorType.TIMEOUT if "timeout" in str(error) else c10d.ErrorType.COMM_ERROR
+        return c10d.ErrorType.SUCCESS
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._members.timeout = timeout
+        for each in self._communicators() + [x for place in self._places() for x in place.others()]:
+            each.set_timeout(timeout)
+
+    _set_default_timeout = set_timeout
 
     def abort(self) -> None:
-        for on in filter(None, self._communicators.values()):
-            on.abort()
-        self._close()
-        self._others.abort()
+        """Nothing here waits for a call, since any of them may be stuck."""
+        if self._process != os.getpid():
+            return
+        for communicator in self._communicators():
+            communicator.abort()
+        for place in self._places():
+            for other in place.others():
+                other.abort()
+        self._close(is_aborted=True)
 
     def shutdown(self) -> None:
-        self._close()
-        self._others.shutdown()
+        if self._process == os.getpid():
+            self._close(is_aborted=False)
 
-    def _close(self) -> None:
-        if self._queue:
-            self._queue.close()
-        for on in filter(None, self._communicators.values()):
-            on.close()
-
-
-def _name(new: str, old: str) -> str:
-    return new if hasattr(ProcessGroup, new) else old
-
-
-_GATHER = _name("all_gather_single", "_allgather_base")
-_GATHER_COALESCED = _name("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
-_SCATTER = _name("reduce_scatter_single", "_reduce_scatter_base")
-_SCATTER_COALESCED = _name("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
-
-
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+    def _close(self, is_aborted: bool) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with contextlib.ExitStack() as steps:  # in reverse, and each even if another raises
+            for place in self._places():
+                for other in [] if is_aborted else place.others():
+                    steps.callback(other.shutdown)
+                if isinstance(place, Gpu):
+                    steps.callback(place.close)
+                if place.communicator:
+                    steps.callback(place.communicator.close)
+            if not is_aborted:
+                self._cpu.close()
 
 
-def _options(kind: type, given: Any) -> Any:
-    """A group's methods also take no options, or just an operation."""
-    if isinstance(given, kind):
-        return given
-    options = kind()
-    if isinstance(given, ReduceOp):
-        options.reduceOp = given
-    return options
+class _Reduction:
+    def __init__(self, op: ReduceOp) -> None:
+        self._factor = op.factor if hash(op) == int(ReduceOp.PREMUL_SUM) else None
+        self.op = SUM if self._factor is not None else OPS.get(hash(op), -1)
+
+    def is_taken(self, on: Communicator, collective: int, count: int, like: Tensor) -> bool:
+        return self.is_ours(on, like) and on.takes(collective, count, like.dtype, self.op)
+
+    def is_ours(self, on: Communicator, like: Tensor) -> bool:
+        """NCCL's minimum and maximum drop a NaN and onehop's keep it, so on a GPU they are NCCL's
+        at every size, unless onehop has every size."""
+        if self.op in (MIN, MAX) and like.is_cuda and like.is_floating_point():
+            return on.takes(ALL_REDUCE, 1 << 40, torch.uint8)
+        return self.op >= 0 and (self._factor is None or like.is_floating_point())
+
+    def scaled(self, input: Tensor) -> Tensor:
+        factor = self._factor
+        if factor is None:
+            return input
+        with unrecorded():
+            return input * (factor.reshape(()) if isinstance(factor, Tensor) else factor)
+
+    def run(
+        self,
+        on: Communicator,
+        collective: int,
+        outputs: Sequence[Tensor | None],
+        inputs: list[Tensor],
+    ) -> bool:
+        """All of them or none. An output of None is thrown away."""
+        parts = on.size if collective == REDUCE_SCATTER else 1
+        if not all(self.is_ours(on, input) for input in inputs) or (
+            len(inputs) > 1
+            and not all(self.is_taken(on, collective, x.numel() // parts, x) for x in inputs)
+        ):
+            return False
+        call = on.reduce_scatter if collective == REDUCE_SCATTER else on.all_reduce
+        for output, input in zip(outputs, inputs, strict=True):
+            output = input.new_empty(input.shape) if output is None else output
+            if not call(output, self.scaled(input), self.op):
+                return False
+        return True
 
 
-def _create(common: Any, nccl_options: Any) -> OnehopGroup:
-    return OnehopGroup(
-        common.store,
-        common.group_rank,
-        common.group_size,
-        common.timeout,
-        common.group_id,
-        common.global_ranks_in_group,
-        nccl_options,
-    )
+def _all_reduce(outputs: Sequence[Tensor | None], inputs: list[Tensor], op: ReduceOp) -> Attempt:
+    return lambda on: _Reduction(op).run(on, ALL_REDUCE, outputs, inputs)
 
 
-_native.set_up_shortcut(Tensor, c10d.AllreduceOptions, DTYPES, OPS)
-dist.Backend.register_backend("onehop", _create, extended_api=True, devices=["cpu", "cuda"])
+def _reduce_scatter(outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp) -> Attempt:
+    return lambda on: _Reduction(op).run(on, REDUCE_SCATTER, outputs, inputs)
+
+
+def _gathered(on: Communicator, input: Tensor) -> Tensor | None:
+    if on.size * input.nbytes > _MOST_WASTED_BYTES:
+        return None
+    whole = input.new_empty(on.size * input.numel())
+    return whole if on.all_gather(whole, input) else None
+
+
+def _first(tensors: list[Tensor]) -> Tensor | None:
+    return tensors[0] if tensors else None
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    with unrecorded():
+        return torch.cat([part.reshape(-1) for part in parts])
+
+
+def _split(whole: Tensor, parts: Sequence[Tensor]) -> bool:
+    """Fills the parts from a flat tensor."""
+    for part, values in zip(parts, whole.split([part.numel() for part in parts]), strict=True):
+        store(part, values)
+    return True
+
+
+def _summary(method: str, like: Tensor | None, opts: Any) -> str:
+    """What all ranks must agree on about a call."""
+    details = [] if like is None else [f"{like.numel() * like.element_size()} bytes"]
+    if hasattr(opts, "reduceOp") and like is not None:
+        details = [f"count {like.numel()}", str(like.dtype), opts.reduceOp.op.name]
+    if hasattr(opts, "rootRank"):
+        details.append(f"root {opts.rootRank}")
+    return f"{method} ({', '.join(details)})" if details else method

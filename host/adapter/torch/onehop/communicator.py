@@ -1,26 +1,41 @@
-"""A communicator on one device, and what it makes of tensors."""
+"""A communicator on one device, with tensors for buffers. The back end, the operators and the
+engines' plugins all stand on it."""
 
 from __future__ import annotations
 
-import logging
+import atexit
+import contextlib
+import math
 import os
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
+from .rendezvous import Meeting, address_from_group, meet, poll
+from .rendezvous import OnehopError as OnehopError
 
 # These have onehop.h's values.
 MAX_RANKS = 72
-CPU = -2
-FOREVER = -1
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = range(3)
+MAX_TENSORS = 8
+MAX_PARTS = 64
+MAX_HIDDEN_SIZE = 16384
+_CPU = -2
+_FOREVER = -1
+(
+    ALL_REDUCE,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    BROADCAST,
+    ALL_TO_ALL,
+    ALL_GATHER_V,
+    REDUCE_SCATTER_V,
+) = range(7)
 SUM, PRODUCT, MAX, MIN, AVG = range(5)
 DTYPES = {
     torch.int8: 0,
@@ -36,144 +51,510 @@ DTYPES = {
     torch.float8_e4m3fn: 10,
     torch.float8_e5m2: 11,
 }
-BYTES = DTYPES[torch.uint8]
-
+MODEL_FLOATS = torch.bfloat16, torch.float16, torch.float32
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_BYTES = DTYPES[torch.uint8]
+_REDUCTIONS = ALL_REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_V
 # As in PyTorch's NCCL back end, a sum of booleans is their "or".
 _BOOLEAN_OPS = {SUM: MAX, MAX: MAX, PRODUCT: MIN, MIN: MIN}
+# And these have handle.h's.
+_HOLD_STREAM, _END_PROCESS, _ABORT_COMMUNICATOR = range(3)
 
 # For copies, and writes to `.data`, that autograd must not see. It suits tensors made in any mode.
 unrecorded = torch.inference_mode
 
-Call = tuple[int, int, int, int]  # collective, count, type, operation
-
-
-class OnehopError(dist.DistBackendError):
-    """A dead, absent or mismatched rank, or another failure of the library's."""
-
-
 _native.set_up(torch._C.__file__, OnehopError, threading.main_thread().ident or 0)
 
 
-def poll(done: Callable[[], bool], seconds: float = float("inf")) -> bool:
-    """Waits in a way that Ctrl-C can end, and oversleeps by a tenth at most."""
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        if waited > seconds:
-            return False
-        time.sleep(min(waited / 10, 0.05))
-    return True
+class Unavailable(OnehopError):
+    """onehop cannot serve these ranks. Every one of them gets this."""
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its elements are in memory. Those of sparse and fake tensors and DTensors are not."""
-    return (
-        tensor.layout is torch.strided
-        and not tensor.is_nested
-        and not tensor.is_quantized
-        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
+class Counts(NamedTuple):
+    onehop: int  # the calls that onehop ran, a graph's at each replay
+    others: int  # those that it left to another library
 
 
-def describe(collective: int, count: int, dtype: torch.dtype, op: int = SUM) -> Call | None:
-    """None if onehop has no such reduction. It gathers any type, as bytes."""
+def setting(*names: str) -> str:
+    """The first of these environment variables that is set, or ""."""
+    return next(filter(None, (os.environ.get(name, "").strip().lower() for name in names)), "")
+
+
+def waits_on_host() -> bool:
+    return setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "true")
+
+
+def _error_handling() -> int:
+    modes = {"": _END_PROCESS, "0": _HOLD_STREAM, "1": _END_PROCESS, "3": _END_PROCESS}
+    modes["2"] = _ABORT_COMMUNICATOR
+    value = setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
+    if value not in modes:
+        raise ValueError(f'TORCH_NCCL_ASYNC_ERROR_HANDLING is "{value}", not 0, 1, 2 or 3')
+    return _ABORT_COMMUNICATOR if waits_on_host() else modes[value]
+
+
+def _milliseconds(timeout: timedelta | None) -> int:
+    return _FOREVER if timeout is None else max(1, timeout // timedelta(milliseconds=1))
+
+
+def _describe(
+    collective: int, count: int, dtype: torch.dtype, op: int
+) -> tuple[int, int, int] | None:
+    """The library's count, type and operation, or None if it has no such reduction. Any type can be
+    moved as bytes. FP8 is, since PyTorch turns it into bytes on the ranks that have older GPUs."""
+    if collective not in _REDUCTIONS and (dtype in _FP8 or dtype not in DTYPES):
+        return count * dtype.itemsize, _BYTES, op
     if dtype in DTYPES:
-        return collective, count, DTYPES[dtype], op
-    if collective == ALL_GATHER:
-        return collective, count * dtype.itemsize, BYTES, op
+        return count, DTYPES[dtype], op
     if dtype is torch.bool and op in _BOOLEAN_OPS:
-        return collective, count, BYTES, _BOOLEAN_OPS[op]
+        return count, _BYTES, _BOOLEAN_OPS[op]
     return None
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements lie in order at its address, ready to be read."""
+    return bool(
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    with unrecorded():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def store(output: Tensor, values: Tensor) -> None:
+    """Writes as a collective does, which autograd does not count as a change."""
+    with unrecorded():
+        output.data.copy_(values.view(output.shape))
+
+
+def expect(what: str, tensor: Tensor, count: int, dtype: torch.dtype, device: torch.device) -> None:
+    if (tensor.numel(), tensor.dtype, tensor.device) != (count, dtype, device):
+        raise ValueError(
+            f"onehop: {what} must have {count} elements of {dtype} on {device}, "
+            f"but has {tensor.numel()} of {tensor.dtype} on {tensor.device}"
+        )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return bool(-b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes)
 
 
 class Communicator:
-    def __init__(self, handle: _native.Handle, rank: int, device: torch.device) -> None:
+    """Any thread may call. On a GPU a call goes to the current stream, after the earlier calls of
+    every stream, and a watchdog follows TORCH_NCCL_ASYNC_ERROR_HANDLING if one fails.
+
+    Tensors may have any strides and overlap. A collective gives False if onehop declines it, as it
+    then does on every rank: make the call elsewhere, inside `external()`.
+    """
+
+    # Those that are open, by each of their names and their device.
+    named: ClassVar[dict[tuple[str, torch.device], Communicator]] = {}
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        name: str,
+        address: Callable[[], str],
+        timeout: timedelta | None = None,
+        every_size: bool = False,
+        label: str = "",
+        peer_failure: Callable[[], str] = str,
+    ) -> None:
+        """Collective. Errors start with `label`. Joining ends when `peer_failure` gives a text."""
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.rank, self.size, self.name = rank, size, name
+        self.device = device if device.type == "cuda" else torch.device(device.type)
+        self.label = label or f"onehop, in {name}"
+        self.stands_alone = not label  # rather than in a process group, which has Gloo or NCCL too
+        if size > MAX_RANKS:
+            raise Unavailable(f"it has more than {MAX_RANKS} ranks")
+        if device.type not in ("cpu", "cuda"):
+            raise Unavailable(f"it has no back end for {device.type}")
+        # ONEHOP_TIMEOUT replaces PyTorch's default and None, but not a time that the script chose.
+        is_default = timeout in (None, dist.default_pg_timeout) and setting("ONEHOP_TIMEOUT")
+        self._timeout_ms = 0 if is_default else _milliseconds(timeout)
+        self._is_aborted = False
+        arguments = (
+            device.index if device.type == "cuda" else _CPU,
+            self._timeout_ms,
+            every_size or setting("ONEHOP_FALLBACK") == "never",
+            _error_handling(),
+            name,
+            self.label,
+        )
+        try:
+            handle = _native.open(rank, size, address(), *arguments, peer_failure)
+        except OnehopError as error:
+            raise OnehopError(peer_failure() or str(error)) from None
+        if isinstance(handle, str):
+            raise Unavailable(handle)
         self.handle = handle
-        self.rank = rank
-        self.device = device
-        self.closed = False
+        self.publish(name)
+        atexit.register(self._leave)
 
-    def takes(self, call: Call) -> bool:
-        """The answer is the same on every rank."""
-        return _native.takes(self.handle, *call)
+    @classmethod
+    def from_group(
+        cls,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        name: str,
+        timeout: timedelta | None = None,
+        every_size: bool = False,
+    ) -> Communicator:
+        """Collective over any process group. Operators take `name` as their `group_name`. With
+        `every_size` no call is declined for its size. A timeout of None waits without limit."""
 
-    def run(self, call: Call, output: Tensor, input: Tensor) -> None:
-        """Runs a call that it takes, on tensors of any strides and overlap."""
-        if _is_dense(input) and (
-            output is input or _is_dense(output) and not self._clash(call, output, input)
+        def address() -> str:
+            return address_from_group(group, device)
+
+        return cls(group.rank(), group.size(), device, name, address, timeout, every_size)
+
+    @classmethod
+    def from_store(
+        cls,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        name: str,
+        timeout: timedelta | None = None,
+        every_size: bool = False,
+    ) -> Communicator:
+        """The same for ranks that share only a store."""
+        meeting = meet(dist.PrefixStore(name, store), rank, size, timeout)
+        return cls.from_meeting(meeting, device.type, device, name, timeout, every_size)
+
+    @classmethod
+    def from_meeting(
+        cls,
+        meeting: Meeting,
+        key: str,
+        device: torch.device,
+        name: str,
+        timeout: timedelta | None,
+        every_size: bool,
+        label: str = "",
+    ) -> Communicator:
+        """A rank that fails before it can join tells the others through the store."""
+        failure, rank = f"{key} failure", meeting.rank
+
+        def address() -> str:
+            return meeting.address(key, timeout)
+
+        def peer_failure() -> str:
+            return meeting.store.get(failure).decode() if meeting.store.check([failure]) else ""
+
+        if device.type == "cpu" and not meeting.is_one_host:
+            raise Unavailable("its ranks are on several hosts")
+        try:
+            place = rank, meeting.size, device, name
+            return cls(*place, address, timeout, every_size, label, peer_failure)
+        except Unavailable:
+            raise
+        except Exception as error:
+            meeting.store.compare_set(failure, "", f"rank {rank} could not join: {error}")
+            raise
+
+    def publish(self, name: str) -> None:
+        """Lets operators reach it by this name."""
+        _native.publish(self.handle, name)
+        self.named[name, self.device] = self
+
+    # Collectives. One that is declined is still made, with no buffers, so that the library can
+    # compare it with the peers' calls.
+
+    def takes(self, collective: int, count: int, dtype: torch.dtype, op: int = SUM) -> bool:
+        """`count` is that of one rank's part, or of the largest. All ranks get the same answer."""
+        call = _describe(collective, count, dtype, op)
+        return call is not None and _native.takes(self.handle, collective, *call)
+
+    def all_reduce(self, output: Tensor, input: Tensor, op: int = SUM) -> bool:
+        count = input.numel()
+        self._expect("an all-reduce's output", output, count, input)
+        return self._run(ALL_REDUCE, count, op, output, input, 0)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> bool:
+        count = input.numel()
+        self._expect("an all-gather's output", output, self.size * count, input)
+        return self._run(ALL_GATHER, count, SUM, output, input, self.rank * count)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: int = SUM) -> bool:
+        count = output.numel()
+        self._expect("a reduce-scatter's input", input, self.size * count, output)
+        return self._run(REDUCE_SCATTER, count, op, output, input, -self.rank * count)
+
+    def broadcast(self, tensor: Tensor, root: int) -> bool:
+        self._expect("a broadcast's tensor", tensor, tensor.numel(), tensor)
+        return self._run(BROADCAST, tensor.numel(), root, tensor, tensor, 0)
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> bool:
+        count = input.numel() // self.size
+        self._expect("an all-to-all's input", input, self.size * count, input)
+        self._expect("an all-to-all's output", output, self.size * count, input)
+        return self._run(ALL_TO_ALL, count, SUM, output, input, None)
+
+    def all_gather_v(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], rows: Sequence[int]
+    ) -> bool:
+        """Gathers several tensors at once. Rank r gives rows[r] rows of each."""
+        rows, total = self._checked_rows(rows), sum(rows)
+        row_bytes = []
+        for output, input in zip(outputs, inputs, strict=True):
+            each = output.numel() // max(total, 1)
+            self._expect("a gather's output", output, total * each, input)
+            self._expect("a gather's input", input, rows[self.rank] * each, input)
+            row_bytes.append(each * input.element_size())
+        batches = [slice(at, at + MAX_TENSORS) for at in range(0, len(inputs), MAX_TENSORS)]
+        largest = max((row_bytes[batch] for batch in batches), key=sum, default=[])
+        if not self.takes(ALL_GATHER_V, max(rows) * sum(largest), torch.uint8):
+            nulls = [0] * len(largest)
+            return bool(largest) and _native.all_gather_many(
+                self.handle, nulls, nulls, largest, rows
+            )
+
+        with self._outputs(outputs) as recv:
+            sent = [
+                each if is_dense(each) and not self._touches(each, outputs) else dense_copy(each)
+                for each in inputs
+            ]
+            send = [each.data_ptr() for each in sent]
+            for batch in batches:
+                _native.all_gather_many(
+                    self.handle, send[batch], recv[batch], row_bytes[batch], rows
+                )
+        return True
+
+    def reduce_scatter_v(
+        self, output: Tensor, input: Tensor, rows: Sequence[int], op: int = SUM
+    ) -> bool:
+        """Rank r gets rows[r] rows."""
+        rows, each = self._checked_rows(rows), input.numel() // max(sum(rows), 1)
+        self._expect("a reduce-scatter's input", input, sum(rows) * each, input)
+        self._expect("a reduce-scatter's output", output, rows[self.rank] * each, input)
+        call = _describe(REDUCE_SCATTER_V, max(rows) * each, input.dtype, op)
+        counts = [count * each for count in rows]
+        if not call:
+            return False
+        if not _native.takes(self.handle, REDUCE_SCATTER_V, *call):
+            return _native.reduce_scatter_v(self.handle, 0, 0, counts, *call[1:])
+        sent = (
+            input if is_dense(input) and not self._touches(input, [output]) else dense_copy(input)
+        )
+        with self._outputs([output]) as [recv]:
+            return _native.reduce_scatter_v(self.handle, sent.data_ptr(), recv, counts, *call[1:])
+
+    def all_reduce_partials(self, output: Tensor, parts: Tensor) -> None:
+        """`parts` has this rank's partial sums along dimension 0. It is never declined."""
+        with self._refusing():
+            check_parts(parts, output.dtype)
+            expect("the sum", output, parts[0].numel(), output.dtype, self.device)
+            expect("the parts", parts, parts.numel(), parts.dtype, self.device)
+        sent = (
+            parts if is_dense(parts) and not self._touches(parts, [output]) else dense_copy(parts)
+        )
+        with self._outputs([output]) as [recv]:
+            shape = output.numel(), len(parts), DTYPES[parts.dtype], DTYPES[output.dtype]
+            _native.all_reduce_partials(self.handle, sent.data_ptr(), recv, *shape)
+
+    def all_reduce_rmsnorm(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        weight_bias: float = 0,
+        *,
+        residual_out: Tensor | None = None,
+        output: Tensor | None = None,
+        output_fp8: Tensor | None = None,
+        scale: Tensor | None = None,
+        has_parts: bool = False,
+    ) -> None:
+        """As onehop_all_reduce_rmsnorm, over the last dimension; it is never declined. `output` and
+        `residual_out` may each be `input` or `residual`. With `has_parts`, `input` is as for
+        all_reduce_partials."""
+        dtype, fp8 = weight.dtype, _FP8[output_fp8 is not None and output_fp8.dtype is _FP8[1]]
+        shape = input.shape[has_parts:]
+        count = math.prod(shape)
+        with self._refusing():
+            if has_parts:
+                check_parts(input, dtype)
+            if dtype not in MODEL_FLOATS or not shape:
+                raise ValueError(f"onehop: RMSNorm cannot take {list(shape)} of {dtype}")
+            for what, tensor, elements, kind in [
+                ("input", input, input.numel(), input.dtype if has_parts else dtype),
+                ("residual", residual, count, dtype),
+                ("weight", weight, shape[-1], dtype),
+                ("scale", scale, 1, torch.float32),
+                ("residual_out", residual_out, count, dtype),
+                ("output", output, count, dtype),
+                ("output_fp8", output_fp8, count, fp8),
+            ]:
+                if tensor is not None:
+                    expect(f"RMSNorm's {what}", tensor, elements, kind, self.device)
+        read = [
+            each if each is None or is_dense(each) else dense_copy(each)
+            for each in (input, residual, weight, scale)
+        ]
+        with self._outputs([residual_out, output, output_fp8]) as written:
+            _native.all_reduce_rmsnorm(
+                self.handle,
+                math.prod(shape[:-1]),
+                shape[-1],
+                DTYPES[dtype],
+                DTYPES[fp8],
+                len(input) if has_parts else 0,
+                DTYPES[input.dtype],
+                eps,
+                weight_bias,
+                *(0 if each is None else each.data_ptr() for each in read),
+                *written,
+            )
+
+    @contextlib.contextmanager
+    def external(self) -> Iterator[None]:
+        """Counts a call that another library makes on the current stream, and gives it its place in
+        this communicator's order."""
+        _native.external(self.handle, True)
+        try:
+            yield
+        finally:
+            _native.external(self.handle, False)
+
+    def refuse(self) -> None:
+        """Stands in for a call that this rank cannot make, so that its peers see a mismatch rather
+        than take its next call for that one."""
+        with contextlib.suppress(OnehopError):
+            _native.run(self.handle, ALL_REDUCE, 0, -1, SUM, 0, 0)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError:
+            self.refuse()
+            raise
+
+    def _expect(self, what: str, tensor: Tensor, count: int, like: Tensor) -> None:
+        if (
+            tensor.numel() != count
+            or tensor.dtype != like.dtype
+            or not (tensor.device == like.device == self.device)
         ):
-            _native.run(self.handle, *call, input.data_ptr(), output.data_ptr())
-            return
-        with unrecorded():
-            send = torch.empty(input.shape, dtype=input.dtype, device=input.device).copy_(input)
-            direct = _is_dense(output)
-            recv = output if direct else send if output is input else send.new_empty(output.shape)
-            _native.run(self.handle, *call, send.data_ptr(), recv.data_ptr())
-            if not direct:
-                output.data.copy_(recv)
+            with self._refusing():
+                expect(what, tensor, count, like.dtype, self.device)
+                expect("the other tensor", like, like.numel(), like.dtype, self.device)
 
-    def _clash(self, call: Call, output: Tensor, input: Tensor) -> bool:
-        """Whether they overlap in another way than the library's "in place"."""
-        whole, part = (output, input) if call[0] == ALL_GATHER else (input, output)
-        offset = part.data_ptr() - whole.data_ptr()
-        in_place = 0 if call[0] == ALL_REDUCE else self.rank * part.nbytes
-        return bool(offset != in_place and -part.nbytes < offset < whole.nbytes)
+    def _checked_rows(self, rows: Sequence[int]) -> list[int]:
+        with self._refusing():
+            if len(rows) != self.size or min(rows) < 0:
+                raise ValueError(f"onehop: {list(rows)} are not the rows of {self.size} ranks")
+        return [int(count) for count in rows]
+
+    def _run(
+        self,
+        collective: int,
+        count: int,
+        op_or_root: int,
+        output: Tensor,
+        input: Tensor,
+        in_place: int | None,
+    ) -> bool:
+        """The library lets the input overlap the output only `in_place` elements from its start."""
+        call = _describe(collective, count, input.dtype, op_or_root)
+        if not call:
+            return False
+        if is_dense(input) and (output is input or is_dense(output)):
+            send, recv = input.data_ptr(), output.data_ptr()
+            is_in_place = in_place is not None and send - recv == in_place * input.element_size()
+            if is_in_place or not _overlap(output, input):
+                return _native.run(self.handle, collective, *call, send, recv)
+        if not _native.takes(self.handle, collective, *call):
+            return _native.run(self.handle, collective, *call, 0, 0)
+        sent = dense_copy(input)
+        with self._outputs([output]) as [recv]:
+            return _native.run(self.handle, collective, *call, sent.data_ptr(), recv)
+
+    @staticmethod
+    def _touches(input: Tensor, outputs: Sequence[Tensor]) -> bool:
+        return any(is_dense(output) and _overlap(output, input) for output in outputs)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _outputs(outputs: Sequence[Tensor | None]) -> Iterator[list[int]]:
+        """Gives an address to write each at, and afterwards fills those that are not dense."""
+        written = [
+            each
+            if each is None or is_dense(each)
+            else torch.empty(each.shape, dtype=each.dtype, device=each.device)
+            for each in outputs
+        ]
+        yield [0 if each is None else each.data_ptr() for each in written]
+        for output, values in zip(outputs, written, strict=True):
+            if output is not values:
+                store(output, values)
+
+    # Its state
+
+    def counts(self) -> Counts:
+        return Counts(*_native.counts(self.handle))
 
     def check(self) -> None:
         """Raises the first failure, a kernel's included."""
         _native.check(self.handle)
 
+    def set_timeout(self, timeout: timedelta | None) -> None:
+        self._timeout_ms = _milliseconds(timeout)
+        _native.set_timeout(self.handle, self._timeout_ms)
+
+    @contextlib.contextmanager
+    def limited(self, timeout: timedelta) -> Iterator[None]:
+        """Gives the CPU calls inside a timeout of their own."""
+        _native.set_timeout(self.handle, _milliseconds(timeout))
+        try:
+            yield
+        finally:
+            _native.set_timeout(self.handle, self._timeout_ms)
+
     def abort(self) -> None:
+        """Ends its calls, here and on the peers."""
+        self._is_aborted = True
+        _native.stop_watchdog(self.handle)
         _native.abort(self.handle)
 
     def close(self) -> None:
-        poll(lambda: not _native.is_running(self.handle))
-        self.closed = True
+        """Waits for this rank's calls. Raises if one has failed, and nobody has heard of it."""
+        poll(lambda: self._has_failed() or not _native.is_busy(self.handle))
+        atexit.unregister(self._leave)
+        for key in [key for key, each in self.named.items() if each is self]:
+            del self.named[key]
         _native.close(self.handle)
 
+    def _has_failed(self) -> bool:
+        return self._is_aborted or _native.has_failed_call(self.handle)
 
-def timeout_ms(timeout: timedelta | None) -> int:
-    """ONEHOP_TIMEOUT replaces PyTorch's default and None, but not a time that the script chose."""
-    if timeout in (None, dist.default_pg_timeout) and os.environ.get("ONEHOP_TIMEOUT", "").strip():
-        return 0
-    return FOREVER if timeout is None else max(1, timeout // timedelta(milliseconds=1))
+    def _leave(self) -> None:
+        """The watchdog must not outlive CUDA, nor a held stream keep the process from ending."""
+        _native.stop_watchdog(self.handle)
+        if _native.has_failed_call(self.handle):
+            self.abort()
 
 
-def connect(
-    rank: int,
-    size: int,
-    device: torch.device,
-    share: Callable[[str], str],
-    timeout: timedelta | None,
-    label: str,
-    every_size: bool = False,
-) -> Communicator | None:
-    """Collective. `share` gives every rank rank 0's string. None if onehop cannot serve."""
-    opened: Future[_native.Handle | str] = Future()
-
-    def join(address: str) -> None:
-        ordinal = CPU if device.type == "cpu" else device.index
-        try:
-            limit = timeout_ms(timeout)
-            opened.set_result(_native.open(rank, size, address, ordinal, limit, every_size, label))
-        except Exception as error:
-            opened.set_exception(error)
-
-    if size > MAX_RANKS:
-        opened.set_result(f"{label}: it has more than {MAX_RANKS} ranks")
-    else:
-        # On another thread, so that Ctrl-C ends the wait for absent ranks.
-        address = share(_native.make_address() if rank == 0 else "")
-        threading.Thread(target=join, args=[address], name="onehop-join", daemon=True).start()
-    handle = opened.result()
-    if not isinstance(handle, str):
-        return Communicator(handle, rank, device)
-    if rank == 0:
-        logging.getLogger("onehop").warning(
-            "%s, so onehop leaves its %s calls", handle, device.type
+def check_parts(parts: Tensor, dtype: torch.dtype) -> None:
+    count = len(parts) if parts.dim() else 0
+    if not 0 < count <= MAX_PARTS or count & (count - 1):
+        raise ValueError(
+            f"onehop: a rank must hold a power of two of parts, up to {MAX_PARTS}, along "
+            f"dimension 0; the shape is {list(parts.shape)}"
         )
-    return None
+    for each in (parts.dtype, dtype):
+        if each not in MODEL_FLOATS:
+            raise ValueError(f"onehop: partial sums are bfloat16, float16 or float32, not {each}")

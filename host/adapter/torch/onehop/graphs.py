@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .group import find_backend
+
 _Inputs = dict[str, Tensor]
 _Form = dict[str, tuple[tuple[int, ...], torch.dtype, torch.device]]
 
@@ -32,7 +34,8 @@ class _Bucket:
 
 
 class BucketedGraphs(torch.nn.Module):
-    """Wraps a module for inference. Every rank must pass the same batch size.
+    """Wraps a module for inference. Ranks that it joins must pass the same batch size, and each
+    call checks that they do.
 
     Args:
         module: Takes tensors by keyword, and returns a tensor, or tuples, lists and dicts of them.
@@ -42,8 +45,7 @@ class BucketedGraphs(torch.nn.Module):
         max_batch_size: A larger batch runs eagerly.
         warmup_runs: How often a bucket runs eagerly before it is captured.
         enabled: If false, every call goes straight to the module. Also an attribute.
-        group: If given, each call compares the batch size across its ranks, on the CPU, and raises
-            what has failed in an earlier replay.
+        group: A group whose batch sizes to compare, besides those that the module is seen to call.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class BucketedGraphs(torch.nn.Module):
         self._batch_input = batch_input
         self._output_batch_dim = output_batch_dim
         self._warmup_runs = warmup_runs
-        self._group = group
+        self._groups = [group] if group else []
         self._first: tuple[_Form, Any] | None = None  # of the first call that fitted a bucket
         self._buffers_by_name: _Inputs = {}
         self._buckets: dict[int, _Bucket] = {}
@@ -85,19 +87,34 @@ class BucketedGraphs(torch.nn.Module):
         if not self.enabled:
             return self.module(**inputs)
         batch = self._batch_size(inputs)
-        if self._group:
-            _agree(self._group, batch)
+        device = inputs[self._batch_input].device
+        for group in self._groups:
+            _agree(group, batch, device)
         with torch.no_grad():
             bucket = self._find_bucket(inputs, batch)
             if not bucket:
-                return self.module(**inputs)
+                with self._finding_groups(batch, device):
+                    return self.module(**inputs)
             self._fill(bucket, inputs, batch)
+            with contextlib.nullcontext() if bucket.graph else self._finding_groups(batch, device):
+                outputs = self._run(bucket)
             # A copy, since the graphs share memory, and the next replay of any may overwrite it.
             return pytree.tree_map_only(
                 Tensor,
                 lambda output: output.narrow(self._output_batch_dim, 0, batch).clone(),
-                self._run(bucket),
+                outputs,
             )
+
+    @contextlib.contextmanager
+    def _finding_groups(self, batch: int, device: torch.device) -> Iterator[None]:
+        """Padding hides a difference in batch size from the module's own collectives. So the groups
+        that it calls are checked: afterwards the first time, and from then on before it runs."""
+        before = _activity(device)
+        yield
+        for group, count in _activity(device).items():
+            if count != before.get(group) and group not in self._groups:
+                self._groups.append(group)
+                _agree(group, batch, device)
 
     def _batch_size(self, inputs: _Inputs) -> int:
         for name, value in inputs.items():
@@ -215,10 +232,23 @@ def _has_graphs(device: torch.device) -> bool:
     return bool(device.type == "cuda")
 
 
-def _agree(group: "dist.ProcessGroup", batch: int) -> None:
-    if hasattr(group, "onehop_calls"):
-        group.check()
-    sizes = torch.zeros(group.size(), dtype=torch.int64, device="cpu")
+def _activity(device: torch.device) -> dict[dist.ProcessGroup, int]:
+    """For each group that may carry this device's tensors, a number that grows with its calls."""
+    found = {}
+    for group, (name, _) in dist.distributed_c10d._world.pg_map.items():
+        if backend := find_backend(group):
+            found[group] = backend.activity()
+        elif dist.get_default_backend_for_device(device) in name:
+            found[group] = group._get_backend(device)._get_sequence_number_for_group()
+    return found
+
+
+def _agree(group: dist.ProcessGroup, batch: int, device: torch.device) -> None:
+    if backend := find_backend(group):
+        backend.check()
+    if torch.device("cpu") in group._device_types:
+        device = torch.device("cpu")
+    sizes = torch.zeros(group.size(), dtype=torch.int64, device=device)
     sizes[group.rank()] = batch
     dist.all_reduce(sizes, group=group)
     first, *others = sizes.tolist()

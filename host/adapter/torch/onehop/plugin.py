@@ -1,9 +1,8 @@
 """What the engines' plugins share: finding an engine's hooks, and a group that comes first."""
 
+import bisect
 import contextlib
-import functools
 import inspect
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _native
-from .communicator import ALL_GATHER, ALL_REDUCE, DTYPES, REDUCE_SCATTER, SUM, connect
+from .communicator import ALL_REDUCE, MAX_HIDDEN_SIZE, MODEL_FLOATS, Communicator
+from .communicator import Unavailable as Unavailable
 
-_NORM_DTYPES = torch.bfloat16, torch.float16, torch.float32
-_MAX_HIDDEN_SIZE = 16384
+_MOST_ELEMENTS = 1 << 30  # in a fused call, where every size is taken
 
 
 class Engine:
@@ -65,10 +63,13 @@ def check_parameters(theirs: Callable[..., Any], ours: Callable[..., Any]) -> No
 
 
 class Group:
-    """One of an engine's groups of ranks, on one device.
+    """One of an engine's groups of ranks, on one device. Reductions are sums.
 
-    A collective gives None if onehop declines it, as it then does on every rank. The caller makes
-    the engine's own call instead, inside `leave()`.
+    A collective gives its output, which is a new tensor unless one is passed. That may have any
+    shape with the right number of elements, and `dim` must then be 0.
+
+    It gives None if onehop declines the call, as it then does on every rank. The caller makes the
+    engine's own call instead, inside `leave()`.
     """
 
     open: ClassVar[list["Group"]] = []  # in this process
@@ -77,68 +78,124 @@ class Group:
         self, cpu_group: dist.ProcessGroup, device: torch.device, name: str, every_size: bool
     ) -> None:
         """Collective. Raises Unavailable if onehop cannot serve these ranks."""
-        self.rank, self.size, self.device = cpu_group.rank(), cpu_group.size(), device
-        self.name = name
-        self.left = 0
-
-        def share(address: str) -> str:
-            message = torch.tensor(list(address.encode().ljust(256)), dtype=torch.uint8, device="cpu")
-            cpu_group.broadcast(message, 0).wait()
-            return bytes(message.tolist()).decode().rstrip()
-
-        self.communicator = connect(self.rank, self.size, device, share, None, name, every_size)
-        _native.publish(self.communicator.handle, name)
+        self._ours = ours = Communicator.from_group(cpu_group, device, name, None, every_size)
+        self.rank, self.size, self.device, self.name = ours.rank, ours.size, ours.device, name
+        # Found now, so that a compiler can read them as constants.
+        self._largest = {dtype: self._largest_all_reduce(dtype) for dtype in MODEL_FLOATS}
         self.open.append(self)
-        self.largest_all_reduce = functools.cache(self._largest_all_reduce)
 
-    def _takes(self, collective, count, input):
-        return input.device == self.device and input.dtype in DTYPES and self.communicator.takes((collective, count, DTYPES[input.dtype], SUM))
+    def _largest_all_reduce(self, dtype: torch.dtype) -> int:
+        def is_declined(count: int) -> bool:
+            return not self._ours.takes(ALL_REDUCE, count, dtype)
 
-    def _run(self, collective, count, output, input):
-        self.communicator.run((collective, count, DTYPES[input.dtype], SUM), output, input)
-        return output
+        return bisect.bisect(range(1, _MOST_ELEMENTS), False, key=is_declined)
 
-    def all_reduce(self, input: Tensor) -> Tensor | None:
-        if not self._takes(ALL_REDUCE, input.numel(), input):
+    def all_reduce(self, input: Tensor, output: Tensor | None = None) -> Tensor | None:
+        if input.device != self.device:
             return None
-        return self._run(ALL_REDUCE, input.numel(), input.new_empty(input.shape), input)
+        output = input.new_empty(input.shape) if output is None else output
+        return output if self._ours.all_reduce(output, input) else None
 
-    def all_gather(self, input: Tensor, dim: int = 0) -> Tensor | None:
-        if not self._takes(ALL_GATHER, input.numel(), input):
+    def all_gather(
+        self, input: Tensor, dim: int = 0, output: Tensor | None = None
+    ) -> Tensor | None:
+        if input.device != self.device:
             return None
-        output = self._run(ALL_GATHER, input.numel(), input.new_empty((self.size, *input.shape)), input)
-        dim %= input.dim()
-        return output.movedim(0, dim).flatten(dim, dim + 1)
+        if output is not None:
+            return output if self._ours.all_gather(output, input) else None
+        dim, stacked = range(input.dim())[dim], input.new_empty((self.size, *input.shape))
+        if not self._ours.all_gather(stacked, input):
+            return None
+        return stacked.movedim(0, dim).flatten(dim, dim + 1)
 
-    def _largest_all_reduce(self, dtype):
-        import bisect
-        return bisect.bisect(range(1, 1 << 30), False, key=lambda n: not self.communicator.takes((ALL_REDUCE, n, DTYPES[dtype], SUM)))
+    def all_gather_many(
+        self,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int] | None = None,
+        outputs: Sequence[Tensor] | None = None,
+    ) -> list[Tensor] | None:
+        """Rank r gives sizes[r] rows of each tensor. Without sizes, the ranks' shapes are equal."""
+        if any(each.device != self.device for each in inputs):
+            return None
+
+        def make_output(input: Tensor) -> Tensor:
+            rows = self.size * len(input) if sizes is None else sum(sizes)
+            return input.new_empty((rows, *input.shape[1:]))
+
+        outputs = list(map(make_output, inputs) if outputs is None else outputs)
+        rows = [1] * self.size if sizes is None else sizes
+        return outputs if self._ours.all_gather_v(outputs, inputs, rows) else None
+
+    def reduce_scatter(
+        self,
+        input: Tensor,
+        dim: int = 0,
+        sizes: Sequence[int] | None = None,
+        output: Tensor | None = None,
+    ) -> Tensor | None:
+        """Rank r gets sizes[r] rows along `dim`, or an equal share."""
+        if input.device != self.device:
+            return None
+        input = input.movedim(dim, 0)
+        rows = len(input) // self.size if sizes is None else sizes[self.rank]
+        part = input.new_empty((rows, *input.shape[1:])) if output is None else output
+        if sizes is None:
+            is_done = self._ours.reduce_scatter(part, input)
+        else:
+            is_done = self._ours.reduce_scatter_v(part, input, sizes)
+        if not is_done:
+            return None
+        return part.movedim(0, dim).contiguous() if output is None else output
+
+    def broadcast(self, tensor: Tensor, root: int) -> Tensor | None:
+        is_done = tensor.device == self.device and self._ours.broadcast(tensor, root)
+        return tensor if is_done else None
+
+    def all_to_all(self, input: Tensor, output: Tensor | None = None) -> Tensor | None:
+        if input.device != self.device:
+            return None
+        output = input.new_empty(input.shape) if output is None else output
+        return output if self._ours.all_to_all(output, input) else None
 
     def most_fused_rows(self, hidden_size: int, dtype: torch.dtype) -> int:
-        if dtype not in _NORM_DTYPES or not 0 < hidden_size <= _MAX_HIDDEN_SIZE:
+        """The largest batch whose all-reduce onehop takes, and can fuse with a norm."""
+        if dtype not in self._largest or not 0 < hidden_size <= MAX_HIDDEN_SIZE:
             return 0
-        return self.largest_all_reduce(dtype) // hidden_size
+        return self._largest[dtype] // hidden_size
 
-    def all_reduce_rmsnorm(self, input, residual, weight, eps, weight_bias, *, residual_out, output, scale=None):
-        if scale is None:
-            a, b = torch.ops.onehop.all_reduce_rmsnorm(input, residual, weight, eps, weight_bias, self.name)
-        else:
-            a, b = torch.ops.onehop.all_reduce_rmsnorm_fp8(input, residual, weight, scale, eps, weight_bias, self.name)
-        output.copy_(a)
-        residual_out.copy_(b)
+    def all_reduce_rmsnorm(
+        self,
+        input: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        weight_bias: float,
+        *,
+        residual_out: Tensor,
+        output: Tensor,
+        scale: Tensor | None = None,
+    ) -> None:
+        """It is never declined. With a scale, `output` is FP8. The outputs may be inputs too."""
+        self._ours.all_reduce_rmsnorm(
+            *(input, residual, weight, eps, weight_bias),
+            residual_out=residual_out,
+            output=output if scale is None else None,
+            output_fp8=None if scale is None else output,
+            scale=scale,
+        )
 
-    @contextlib.contextmanager
-    def leave(self) -> Iterator[None]:
-        self.left += 1
-        yield
+    def leave(self) -> contextlib.AbstractContextManager[None]:
+        """Counts the engine's own call inside it, and keeps that in order with onehop's."""
+        return self._ours.external()
 
-    def counts(self):
-        return {"onehop": _native.calls(self.communicator.handle), "others": self.left}
+    def counts(self) -> dict[str, int]:
+        """The calls that ran on "onehop", and those that it left to "others"."""
+        return self._ours.counts()._asdict()
+
+    def check(self) -> None:
+        """Raises the first failure, a replayed graph's included."""
+        self._ours.check()
 
     def close(self) -> None:
         self.open.remove(self)
-        self.communicator.close()
-
-
-class Unavailable(Exception):
-    pass
+        self._ours.close()

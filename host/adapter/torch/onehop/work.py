@@ -1,4 +1,6 @@
-"""Asynchronous calls."""
+"""PyTorch's Work objects, and the queue that runs a group's CPU calls in order."""
+
+from __future__ import annotations
 
 import atexit
 import threading
@@ -9,31 +11,42 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
+from torch.futures import Future
 
 from . import _native
-from .communicator import Communicator, OnehopError, poll
+from .communicator import Communicator, OnehopError, waits_on_host
+from .rendezvous import poll
 
-_NO_TIMEOUT = timedelta(0)
-_GRACE_SECONDS = 0.001
-_EXIT_SECONDS = 5
+NO_TIMEOUT = timedelta(0)
+_HAND_OVER_SECONDS = 0.001
+_EXIT_TIMEOUT = timedelta(seconds=5)
 
 
-class _Work(dist.Work):
-    def __init__(self, communicator: Communicator, outputs: list[Tensor]) -> None:
+def _future_of(value: object) -> Future:
+    future = Future()
+    future.set_result(value)
+    return future
+
+
+_SUCCEEDED = _future_of(int(WorkResult.SUCCESS))
+
+
+class Done(dist.Work):
+    """A call that has ended. The other kinds override what differs."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
         super().__init__()
-        self._communicator = communicator
         self._outputs = outputs
 
-    def _await(self, timeout: timedelta) -> None:
-        if not poll(self.is_completed, timeout.total_seconds()):
-            rank = self._communicator.rank
-            raise OnehopError(f"onehop: rank {rank}'s call has not finished after {timeout}")
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
 
     def result(self) -> list[Tensor]:
         return self._outputs
-
-    def is_success(self) -> bool:
-        return self.exception() is None
 
     def synchronize(self) -> None:
         self.wait()
@@ -41,76 +54,118 @@ class _Work(dist.Work):
     def block_current_stream(self) -> None:
         self.wait()
 
+    def get_future(self) -> Future:
+        return _future_of(self._outputs)
 
-class StreamWork(_Work):
-    """A call that has just been enqueued on the current stream."""
+    def get_future_result(self) -> Future:
+        return _SUCCEEDED
 
-    def __init__(self, communicator: Communicator, outputs: list[Tensor], inputs: object) -> None:
-        super().__init__(communicator, outputs)
-        self._inputs = inputs  # kept from the allocator, which may know them on another stream
-        self._stream = torch.cuda.current_stream(communicator.device)
-        self._event = self._stream.record_event()
+    def _await(self, timeout: timedelta) -> None:
+        if not poll(self.is_completed, timeout if timeout > NO_TIMEOUT else None):
+            raise OnehopError(f"onehop: timeout: a call has not finished after {timeout}")
 
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        """As with NCCL, the current stream waits, and the host only if there is a timeout."""
-        current = torch.cuda.current_stream(self._communicator.device)
-        if current != self._stream:
-            current.wait_event(self._event)
-        if timeout:
-            self._await(timeout)
-        self._communicator.check()
+
+class Joined(dist.Work):
+    """Other calls' works, and what to do once all have been waited for."""
+
+    def __init__(self, works: list[dist.Work], then: Callable[[], object] = bool) -> None:
+        super().__init__()
+        self._works, self._then = works, then
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        for work in self._works:
+            work.wait(timeout)
+        self._then()
+        self._then = bool
         return True
 
     def is_completed(self) -> bool:
-        return bool(self._event.query())
+        return all(work.is_completed() for work in self._works) and self.wait()
 
-    def exception(self) -> BaseException | None:
-        try:
-            self._communicator.check()
-        except OnehopError as error:
-            return error
-        return None
+    def source_rank(self) -> int:
+        return int(self._works[0]._source_rank())
 
-    def get_future(self) -> torch.futures.Future:
-        future = torch.futures.Future(devices=[self._communicator.device])
-        with torch.cuda.stream(self._stream):
+    def get_future(self) -> Future:
+        return self._works[-1].get_future() if self._works else _future_of([])
+
+
+class Enqueued:
+    """A GPU call, as the thread that watches for its end knows it. It holds no output for longer
+    than the program does, since CUDA graphs in compiled code refuse that."""
+
+    def __init__(self, stream: torch.cuda.Stream, tensors: list[Tensor]) -> None:
+        self.stream = stream
+        self.event = stream.record_event()
+        self.is_captured = torch.cuda.is_current_stream_capturing()
+        self.tensors = tensors  # kept from the allocator, which knows them on another stream
+        self.is_awaited = False
+        self.result = Future()
+
+
+class StreamWork(Done):
+    def __init__(self, call: Enqueued, outputs: list[Tensor], check: Callable[[], None]) -> None:
+        super().__init__(outputs)
+        self._call, self._check = call, check
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        """As with NCCL, the current stream waits, and the host only if it is asked to."""
+        call = self._call
+        current = torch.cuda.current_stream(call.stream.device)
+        if current != call.stream:
+            current.wait_event(call.event)
+        call.tensors, call.is_awaited = [], True
+        if (timeout > NO_TIMEOUT or waits_on_host()) and not call.is_captured:
+            self._await(timeout)
+        self._check()
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._call.event.query())
+
+    def get_future(self) -> Future:
+        future = Future(devices=[self._call.stream.device])
+        with torch.cuda.stream(self._call.stream):
             future.set_result(self._outputs)
         return future
 
+    def get_future_result(self) -> Future:
+        return self._call.result
 
-class QueuedWork(_Work):
-    """A CPU call in a Queue."""
 
-    def __init__(self, queue: "Queue", job: Callable[[], None], outputs: list[Tensor]) -> None:
-        super().__init__(queue.communicator, outputs)
+class QueuedWork(Done):
+    def __init__(self, queue: Queue, job: Callable[[], None], outputs: list[Tensor]) -> None:
+        super().__init__(outputs)
         self._queue = queue
         self._job: Callable[[], None] | None = job
         self._error: BaseException | None = None
-        self._futures: list[torch.futures.Future] = []
+        self._listeners: list[Callable[[], None]] = []
 
     def run(self) -> None:
         try:
             if self._job:
                 self._job()
-        except BaseException as error:
+        except Exception as error:
             self._error = error
-            if not isinstance(error, Exception):
-                self._error = OnehopError(f"onehop: rank {self._communicator.rank} was interrupted")
-                raise
+        except BaseException:
+            self._error = OnehopError("onehop: this rank was interrupted in a call")
+            raise
         finally:
             self._job = None
 
     def notify(self) -> None:
         with self._queue.changing:
-            futures, self._futures = self._futures, []
-        for future in futures:
-            if self._error:
-                future.set_exception(self._error)
-            else:
-                future.set_result(self._outputs)
+            listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener()
 
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        if timeout:
+    def _listen(self, listener: Callable[[], None]) -> None:
+        with self._queue.changing:
+            self._listeners.append(listener)
+        if not self._job:
+            self.notify()
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if timeout > NO_TIMEOUT:
             self._queue.hurry()
             self._await(timeout)
         elif self._job:
@@ -122,34 +177,37 @@ class QueuedWork(_Work):
     def is_completed(self) -> bool:
         return self._job is None
 
-    def exception(self) -> BaseException | None:
-        return self._error
-
-    def get_future(self) -> torch.futures.Future:
+    def get_future(self) -> Future:
         """Its callbacks run on the thread that ran the call."""
-        inner = torch.futures.Future()
+        inner = Future()
         # C++, and so DDP, sees a failure only in a future whose callback raised.
         future = inner.then(lambda done: done.value())
-        with self._queue.changing:
-            self._futures.append(inner)
+        self._listen(
+            lambda: (
+                inner.set_exception(self._error) if self._error else inner.set_result(self._outputs)
+            )
+        )
         if self._job:
             self._queue.hurry(self)
-        else:
-            self.notify()
+        return future
+
+    def get_future_result(self) -> Future:
+        future, results = Future(), (WorkResult.SUCCESS, WorkResult.COMM_ERROR)
+        self._listen(lambda: future.set_result(int(results[self._error is not None])))
         return future
 
 
 class Queue:
-    """A CPU communicator's asynchronous calls, in order.
+    """A group's asynchronous CPU calls, onehop's and Gloo's alike, in order.
 
     Whoever waits for a call runs it. Compiled code and DTensor wait at once, and handing their
     calls to another thread would cost many times the call. A thread of ours runs those that nobody
     has waited for within a millisecond.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
-        self.communicator = communicator
-        self._waiting: deque[QueuedWork] = deque()  # the first may be running
+    def __init__(self, communicator: Communicator | None) -> None:
+        self._communicator = communicator
+        self.waiting: deque[QueuedWork] = deque()  # the first may be running
         self.changing = threading.Lock()
         self._running = threading.RLock()
         self._wanted = threading.Event()
@@ -160,9 +218,9 @@ class Queue:
     def add(self, job: Callable[[], None], outputs: list[Tensor]) -> QueuedWork:
         work = QueuedWork(self, job, outputs)
         with self.changing:
-            self._waiting.append(work)
-            _native.set_queued(self.communicator.handle, True)
-            if not self._thread:
+            self.waiting.append(work)
+            self._tell_operators()
+            if not self._thread and not self._closed:
                 self._thread = threading.Thread(target=self._serve, name="onehop", daemon=True)
                 self._thread.start()
                 atexit.register(self._leave)
@@ -170,25 +228,30 @@ class Queue:
             self._wanted.set()
         return work
 
+    def will_write(self, tensor: Tensor) -> bool:
+        with self.changing:
+            outputs = [output for work in self.waiting for output in work.result()]
+        return any(torch._C._is_alias_of(tensor, output) for output in outputs)
+
     def hurry(self, work: QueuedWork | None = None) -> None:
         """A callback on our own thread has nobody else to run the call that it will wait for."""
-        if threading.current_thread() is self._thread:
+        if self._closed or threading.current_thread() is self._thread:
             self.finish(work)
         else:
             self._urgent.set()
 
     def finish(self, last: QueuedWork | None = None) -> None:
         """Runs the calls up to `last`, or all of them."""
-        while self._waiting and not (last and last.is_completed()):
+        while self.waiting and not (last and last.is_completed()):
             work = None
             try:
                 with self._running:
-                    work = self._waiting[0] if self._waiting else None
+                    work = self.waiting[0] if self.waiting else None
                     if work and not (last and last.is_completed()):
                         self._run_first(work)
             except BaseException:
                 # Ctrl-C ends the call, whichever thread was running it.
-                self.communicator.abort()
+                self._abort()
                 raise
             finally:
                 # Outside the lock, since a callback may wait for another call.
@@ -200,22 +263,30 @@ class Queue:
             work.run()
         finally:
             with self.changing:
-                if self._waiting and self._waiting[0] is work:
-                    self._waiting.popleft()
-                _native.set_queued(self.communicator.handle, bool(self._waiting))
+                if self.waiting and self.waiting[0] is work:
+                    self.waiting.popleft()
+                self._tell_operators()
+
+    def _tell_operators(self) -> None:
+        if self._communicator:
+            _native.set_queued(self._communicator.handle, bool(self.waiting))
+
+    def _abort(self) -> None:
+        if self._communicator:
+            self._communicator.abort()
 
     def _serve(self) -> None:
         while not self._closed:
             self._wanted.wait()
-            self._urgent.wait(_GRACE_SECONDS)
+            self._urgent.wait(_HAND_OVER_SECONDS)
             self._urgent.clear()
             self._wanted.clear()
             self.finish()
 
     def _leave(self) -> None:
         """A thread that is inside PyTorch when Python ends can abort the process."""
-        if not poll(lambda: not self._waiting, _EXIT_SECONDS):
-            self.communicator.abort()
+        if not poll(lambda: not self.waiting, _EXIT_TIMEOUT):
+            self._abort()
         self.close()
 
     def close(self) -> None:

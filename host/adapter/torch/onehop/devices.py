@@ -1,0 +1,396 @@
+"""A group's life on one device: its communicator, the Gloo or NCCL that takes what onehop leaves,
+and the one order of their calls."""
+
+import atexit
+import contextlib
+import ctypes
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from . import _native
+from .communicator import (
+    ALL_REDUCE,
+    Communicator,
+    Counts,
+    OnehopError,
+    Unavailable,
+    dense_copy,
+    is_dense,
+    setting,
+    store,
+)
+from .rendezvous import Meeting, poll
+from .work import NO_TIMEOUT, Done, Enqueued, Joined, Queue, StreamWork
+
+CPU = torch.device("cpu")
+_SUMMARY_BYTES = 96
+_WATCH_SECONDS = 0.1
+_RELAXED_CAPTURE_MODE = 2
+
+Job = Callable[[], None]
+
+
+@dataclass
+class Members:
+    """What a group's devices share."""
+
+    meeting: Meeting
+    name: str
+    global_ranks: list[int]  # empty for the default group
+    timeout: timedelta
+    nccl_options: Any
+    abort_hooks: dict[int, Callable[[], None]] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        if self.global_ranks:
+            return f"onehop, in the group whose ranks 0, 1, ... are {self.global_ranks}"
+        return "onehop"
+
+    def connect(self, key: str, device: torch.device) -> Communicator | None:
+        # A program that pins NCCL's algorithm relies on the same bits at every size.
+        is_pinned = bool(setting("NCCL_ALGO")) or setting("VLLM_BATCH_INVARIANT") not in ("", "0")
+        try:
+            communicator = Communicator.from_meeting(
+                self.meeting, key, device, self.name, self.timeout, is_pinned, self.label
+            )
+        except Unavailable as reason:
+            if self.meeting.rank == 0:
+                other = "Gloo" if device == CPU else "NCCL"
+                message = "%s: %s gets every %s call, since %s"
+                logging.getLogger("onehop").warning(message, self.label, other, device.type, reason)
+            return None
+        if not self.global_ranks:
+            communicator.publish("")
+        return communicator
+
+
+class Transfer(NamedTuple):
+    """A send or a receive."""
+
+    method: str
+    tensors: list[Tensor]
+    place: tuple[int, ...]  # the peer and the tag, or only the tag
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return []
+
+
+def _hand_over(other: Any, method: str, *arguments: Any) -> tuple[dist.Work | None, Job | None]:
+    """Calls Gloo or NCCL, which misread or refuse strides. The first argument holds the outputs.
+    Gives its work, and what must follow that, if anything."""
+
+    def densify(value: Any) -> Any:
+        if isinstance(value, list):
+            return [densify(each) for each in value]
+        if isinstance(value, Tensor) and value.layout is torch.strided and not is_dense(value):
+            return torch.empty_like(value, memory_format=torch.contiguous_format).copy_(value.data)
+        return value
+
+    def copy_back() -> None:
+        for output, copy in copies:
+            store(output, copy)
+
+    dense = [densify(argument) for argument in arguments]
+    pairs = zip(tensors_in(arguments[0]), tensors_in(dense[0]), strict=True)
+    copies = [(output, copy) for output, copy in pairs if output is not copy and method != "send"]
+    return getattr(other, method)(*dense), copy_back if copies else None
+
+
+def _run_elsewhere(other: Any, method: str, *arguments: Any) -> None:
+    arguments[-1].asyncOp = False
+    work, copy_back = _hand_over(other, method, *arguments)
+    if work:
+        work.wait()
+    if copy_back:
+        copy_back()
+
+
+class Cpu:
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self.communicator = members.connect("cpu", CPU)
+        self.queue = Queue(self.communicator)
+        self._left = self._exchanges = 0
+
+        meeting = members.meeting
+        place = dist.PrefixStore("gloo", meeting.store), meeting.rank, meeting.size
+        if meeting.is_one_host:
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+            options._timeout = members.timeout
+            self.gloo = dist.ProcessGroupGloo(*place, options)
+        else:
+            self.gloo = dist.ProcessGroupGloo(*place, members.timeout)
+
+    def submit(self, job: Job, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Done:
+        if opts.timeout > NO_TIMEOUT and self.communicator:
+            job = self.communicator.limited(opts.timeout)(job)
+        if opts.asyncOp:
+            return self.queue.add(job, outputs)
+        self.queue.finish()
+        job()
+        return Done(outputs)
+
+    def snapshot(self, input: Tensor) -> Tensor:
+        """An input as it is now, unless an earlier call has yet to write it."""
+        return input if self.queue.will_write(input) else dense_copy(input)
+
+    def exchange(self, ours: bytes) -> list[bytes]:
+        """Every rank's bytes. It is no call of the program's, so it is not counted."""
+        assert self.communicator
+        self._exchanges += 1
+        everyone = _native.exchange(self.communicator.handle, ours)
+        return [everyone[at : at + len(ours)] for at in range(0, len(everyone), len(ours))]
+
+    def agree(self, summary: str) -> None:
+        """Waits for the peers in onehop, which names a late rank, and checks that they are making
+        the same call."""
+        assert self.communicator
+        try:
+            summaries = self.exchange(summary.encode()[:_SUMMARY_BYTES].ljust(_SUMMARY_BYTES))
+        except OnehopError as error:
+            rank = self.communicator.rank
+            raise OnehopError(f"{error} (rank {rank} is in {summary})") from None
+        if len(set(summaries)) > 1:
+            usual = max(summaries, key=summaries.count)
+            odd = next(each for each in summaries if each != usual)
+            calls = [
+                f"rank {summaries.index(x)} called {x.decode().rstrip()}" for x in (odd, usual)
+            ]
+            raise OnehopError(f"{self._members.label}: {' but '.join(calls)}")
+
+    def barrier(self, opts: Any) -> None:
+        if self.communicator:
+            self.agree("barrier")
+            self._exchanges -= 1
+        else:
+            self.leave("barrier", "barrier", opts)
+
+    def leave(self, summary: str, method: str, *arguments: Any) -> None:
+        self._left += 1
+        if self.communicator:
+            self.agree(summary)
+        _run_elsewhere(self.gloo, method, *arguments)
+
+    def transfer(self, transfers: list[Transfer]) -> dist.Work:
+        """As on Gloo, these keep no order with the collectives."""
+        [(method, tensors, place)] = transfers
+        self._left += 1
+        work, copy_back = _hand_over(self.gloo, method, tensors, *place)
+        return Joined([work], copy_back) if copy_back else work
+
+    def counts(self) -> Counts:
+        ours = self.communicator.counts().onehop - self._exchanges if self.communicator else 0
+        return Counts(max(ours, 0), self._left)
+
+    def others(self) -> list[Any]:
+        return [self.gloo]
+
+    def close(self) -> None:
+        self.queue.close()
+
+
+class Gpu:
+    """A synchronous call runs on the current stream. As with NCCL, an asynchronous one runs on the
+    group's own stream, which first waits for the current one."""
+
+    def __init__(self, members: Members, device: torch.device, key: str, gloo: Any) -> None:
+        self._members, self._device, self._key, self._gloo = members, device, key, gloo
+        self.communicator: Communicator | None = None
+        self._is_set_up = False
+        self._left = 0
+        is_urgent = getattr(members.nccl_options, "is_high_priority_stream", False)
+        self._stream = torch.cuda.Stream(device, priority=-is_urgent)
+        self._latest: Enqueued | None = None  # on that stream
+        self._nccl: dict[tuple[int, ...], Any] = {}  # by its two ranks, or () for all
+        self._running: deque[Enqueued] = deque()
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="onehop-gpu", daemon=True)
+        self._watcher.start()
+        atexit.register(self.close)
+
+    def set_up(self) -> None:
+        """Collective the first time."""
+        if self._is_set_up:
+            return
+        if torch.cuda.is_current_stream_capturing():
+            raise OnehopError(
+                f"{self._members.label}: a group's first call on {self._device} sets it up, so it "
+                "cannot be captured; make one call before the capture"
+            )
+        self.communicator = on = self._members.connect(self._key, self._device)
+        self._is_set_up = True
+        if on:
+            _native.set_has_hooks(on.handle, True)
+        # NCCL cannot start in a capture, where its first call may well come. But it refuses ranks
+        # that share a GPU, and then onehop takes every size.
+        if not on or not on.takes(ALL_REDUCE, 1 << 40, torch.uint8):
+            self._other()
+
+    def _other(self, *pair: int) -> Any:
+        """NCCL for all ranks, or for two. Collective over those the first time."""
+        if not dist.is_nccl_available():
+            return self._gloo
+        if pair not in self._nccl:
+            members, meeting = self._members, self._members.meeting
+            ranks = list(pair or range(meeting.size))
+            options = dist.ProcessGroupNCCL.Options()
+            if members.nccl_options and not pair:
+                options = members.nccl_options
+            options._timeout = members.timeout
+            options.global_ranks_in_group = [
+                (members.global_ranks or range(meeting.size))[r] for r in ranks
+            ]
+            options.group_name = members.name + (f" {pair}" if pair else "")
+            keys = dist.PrefixStore(f"{self._key} nccl {pair}", meeting.store)
+            nccl = dist.ProcessGroupNCCL(keys, ranks.index(meeting.rank), len(ranks), options)
+            self._nccl[pair] = nccl
+            nccl.eager_connect_single_device(self._device)
+        return self._nccl[pair]
+
+    def submit(self, job: Job, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Done:
+        self.set_up()
+        return self._enqueue(job, outputs, tensors, opts.asyncOp)
+
+    def _enqueue(
+        self, job: Job, outputs: list[Tensor], tensors: list[Tensor], is_asynchronous: bool
+    ) -> Done:
+        current = torch.cuda.current_stream(self._device)
+        if is_asynchronous:
+            self._stream.wait_stream(current)
+            with torch.cuda.stream(self._stream):
+                job()
+                call = self._latest = Enqueued(self._stream, tensors)
+        else:
+            # The library orders the kernels. This also covers the copies that follow them.
+            latest, self._latest = self._latest, None
+            is_capturing = torch.cuda.is_current_stream_capturing()
+            if latest and not latest.is_awaited and latest.is_captured == is_capturing:
+                current.wait_event(latest.event)
+            job()
+            call = Enqueued(current, [])
+        if not call.is_captured:
+            self._running.append(call)
+        return StreamWork(call, outputs, self.check)
+
+    def snapshot(self, input: Tensor) -> Tensor:
+        return input
+
+    @contextlib.contextmanager
+    def _external(self) -> Iterator[None]:
+        self._left += not self.communicator
+        with self.communicator.external() if self.communicator else contextlib.nullcontext():
+            yield
+
+    def leave(self, summary: str, method: str, *arguments: Any) -> None:
+        other = self._other()
+        with self._external():
+            _run_elsewhere(other, method, *arguments)
+
+    def transfer(self, transfers: list[Transfer]) -> dist.Work:
+        """A send concerns two ranks, so it cannot start NCCL for all. Until something else has,
+        each pair has its own, and ranks start theirs in one order."""
+        rank = self._members.meeting.rank
+        batches: dict[tuple[int, ...], list[Transfer]] = {}
+        for method, tensors, place in transfers:
+            pair = tuple(sorted({rank, place[0]}))
+            if () in self._nccl or not dist.is_nccl_available():
+                batches.setdefault((), []).append(Transfer(method, tensors, place))
+            else:
+                place = pair.index(place[0]), *place[1:]
+                batches.setdefault(pair, []).append(Transfer(method, tensors, place))
+        others = {pair: self._other(*pair) for pair in sorted(batches)}
+
+        def job() -> None:
+            works, copies = [], []
+            with self._external():
+                for pair, other in others.items():
+                    is_batch = len(batches[pair]) > 1 and other.supports_coalescing
+                    if is_batch:
+                        other._start_coalescing()
+                    begun = [
+                        _hand_over(other, x.method, x.tensors, *x.place) for x in batches[pair]
+                    ]
+                    works += [other._end_coalescing()] if is_batch else [work for work, _ in begun]
+                    copies += [copy_back for _, copy_back in begun if copy_back]
+                for work in filter(None, works):
+                    work.wait()
+            for copy_back in copies:
+                copy_back()
+
+        tensors = tensors_in([each.tensors for each in transfers])
+        return self._enqueue(job, tensors, tensors, True)
+
+    def marks(self) -> list[torch.cuda.Event]:
+        """Events that follow the current stream, and all of the group's calls."""
+        return [torch.cuda.current_stream(self._device).record_event(), *self._events()]
+
+    def _events(self) -> list[torch.cuda.Event]:
+        return [call.event for call in self._running.copy()]
+
+    def check(self) -> None:
+        if self.communicator:
+            self.communicator.check()
+
+    def _watch(self) -> None:
+        """Lets go of ended calls, and runs PyTorch's abort hooks after a failed one."""
+        torch.cuda.set_device(self._device)
+        # Or asking about an event would spoil another thread's capture.
+        mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        while not self._closed.wait(_WATCH_SECONDS):
+            on = self.communicator
+            while self._running and self._running[0].event.query():
+                if on and _native.has_failed_call(on.handle):
+                    break
+                self._running.popleft().result.set_result(int(c10d.WorkResult.SUCCESS))
+            if on and _native.has_failed_call(on.handle):
+                for hook in list(self._members.abort_hooks.values()):
+                    hook()
+                for call in self._running.copy():
+                    call.result.set_result(int(c10d.WorkResult.COMM_ERROR))
+                _native.set_has_hooks(on.handle, False)
+                return
+
+    def counts(self) -> Counts:
+        ours, left = self.communicator.counts() if self.communicator else (0, 0)
+        return Counts(ours, left + self._left)
+
+    def others(self) -> list[Any]:
+        return list(self._nccl.values())
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._closed.set()
+        self._watcher.join()
+        if self.communicator:
+            _native.set_has_hooks(self.communicator.handle, False)
+
+
+def finish_streams(gpus: list[Gpu], marks: list[torch.cuda.Event], timeout: timedelta) -> None:
+    """Waits on the host, and raises if a call before the marks has failed."""
+
+    def have_ended() -> bool:
+        ended = all(mark.query() for mark in marks)
+        for gpu in gpus:
+            gpu.check()
+        return ended
+
+    if not poll(have_ended, timeout if timeout > NO_TIMEOUT else None):
+        raise OnehopError(f"onehop: timeout: this rank's GPU has not finished after {timeout}")

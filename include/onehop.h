@@ -11,12 +11,12 @@
  *           onehop_comm_destroy. Communicators are independent, but for the calls that go to NCCL,
  *           whose own rules then apply (docs/planner.md).
  * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
- *           uses. No call changes the calling thread's current context.
- * Graphs.   A graph that holds a communicator's calls must not be launched after
- *           onehop_comm_destroy. It may be destroyed at any time. Do not destroy a communicator
- *           while a stream of its device is being captured: CUDA fails that capture.
- * fork.     A child must not use or destroy its parent's communicators. It does not keep its
- *           parent's rank alive, and may create CPU communicators of its own.
+ *           uses. No call changes the calling thread's current context. After cudaDeviceReset it
+ *           can only be destroyed.
+ * Graphs.   A graph and its communicator may be destroyed in either order. After an abort or a
+ *           destroy, a replay's calls fail at once; the memory is freed with the last graph.
+ * fork.     A child's calls on its parent's communicators are ONEHOP_ERR_ARGUMENT. It does not
+ *           keep its parent's rank alive, and may create CPU communicators of its own.
  * Errors.   A call that is refused (ONEHOP_ERR_ARGUMENT, ONEHOP_ERR_UNSUPPORTED) leaves its output
  *           untouched. It does no harm if it is refused on all ranks; otherwise the ranks have made
  *           different calls, which is ONEHOP_ERR_MISMATCH. After any other error, here or on a
@@ -333,8 +333,9 @@ onehop_status onehop_barrier(onehop_comm *comm);
 
 /* Put these around one thread's calls for many ranks: without them, a call that goes to NCCL can
  * block the host until the other ranks have made it. GPU calls are checked at once and enqueued at
- * the outermost end, taking the ranks in turn, which may reorder calls on different communicators.
- * If one is refused, none moves any data, and the end returns that error. CPU calls run at once. */
+ * the outermost end, taking the ranks in turn, and the communicators in an order that all ranks
+ * share. If one is refused, none moves any data, and the end returns that error. CPU calls run at
+ * once. */
 onehop_status onehop_group_start(void);
 onehop_status onehop_group_end(void);
 /* Ends the group, at any depth, as if its calls had not been made. */

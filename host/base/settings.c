@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/nccl_settings.h"
 #include "base/text.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -19,8 +20,23 @@ static const char *const sharings[] = {"cpu", "fabric", "vmm", "ipc cudaipc", "h
 static const char *const isas[] = {"auto", "scalar", "neon", "avx2", "avx512", NULL};
 static const char *const levels[] = {"off none 0", "error errors", "warn warning warnings",
                                      "info debug", NULL};
+static const char *const distances[] = {"loc", "nvl nvb c2c", "pix", "pxb p2c pxn",
+                                        "phb", "sys",         NULL};
 
-typedef enum { TEXT, SECRET, DURATION, BYTES, WORD32, BOOLEAN, CHOICE, CHOICES } setting_type;
+/* The last three are NCCL's, for which no value is an error. */
+typedef enum {
+    TEXT,
+    SECRET,
+    DURATION,
+    BYTES,
+    WORD32,
+    BOOLEAN,
+    CHOICE,
+    CHOICES,
+    DISABLE,
+    ENABLE,
+    DISTANCE
+} setting_type;
 
 typedef struct {
     const char *name;
@@ -53,7 +69,13 @@ static const setting table[] = {
     {"ONEHOP_FIRST_EPOCH", FIELD(first_epoch), NULL, "a whole number below 2^32", WORD32, true},
     {"ONEHOP_SHARING", FIELD(sharing), sharings, "auto, or a list of fabric, vmm, ipc and host",
      CHOICES, false},
-    {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), NULL, "0 or 1", BOOLEAN, false},
+    {"NCCL_P2P_DISABLE", FIELD(p2p_disabled), .type = DISABLE},
+    {"NCCL_P2P_LEVEL", FIELD(p2p_level), distances, .type = DISTANCE},
+    {"NCCL_SHM_DISABLE", FIELD(shm_disabled), .type = DISABLE},
+    {"NCCL_CUMEM_ENABLE", FIELD(cumem), .type = ENABLE},
+    {"NCCL_MNNVL_ENABLE", FIELD(mnnvl), .type = ENABLE},
+    {"NCCL_NVLS_ENABLE", FIELD(nvls), .type = ENABLE},
+    {"NCCL_GRAPH_MIXING_SUPPORT", FIELD(graph_mixing), .type = ENABLE},
     {"ONEHOP_MULTICAST", FIELD(multicast), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, neon, avx2 or avx512", CHOICE, false},
@@ -66,6 +88,11 @@ static const oh_settings defaults = {
     .warn_ms = 60 * 1000,
     .fallback = ONEHOP_FALLBACK_NCCL,
     .sharing = EVERY_SHARING,
+    .p2p_level = OH_SYS,
+    .cumem = true,
+    .mnnvl = true,
+    .nvls = true,
+    .graph_mixing = true,
     .multicast = true,
     .dependent_launch = true,
     .log_level = OH_LOG_WARN,
@@ -135,11 +162,33 @@ onehop_status oh_parse_bytes(const char *what, const char *text, size_t *bytes)
     return ONEHOP_OK;
 }
 
+/* NCCL also takes the numbers of its old versions, which had no NVL, and ignores anything else. */
+static oh_distance parse_distance(oh_span text)
+{
+    const long old = strtol(text.start, NULL, 0);
+    uint64_t named;
+
+    if (parse_choice(text, distances, &named))
+        return named;
+    if (*text.start < '0' || *text.start > '9' || old >= 4)
+        return OH_SYS;
+    return old ? OH_NVL + old : OH_LOC;
+}
+
 static bool parse(const setting *entry, oh_span text, uint64_t *value)
 {
     bool on = false;
 
     switch (entry->type) {
+    case DISABLE:
+        *value = oh_parse_switch(text, &on) ? on : strtoll(text.start, NULL, 0) == 1;
+        return true;
+    case ENABLE:
+        *value = strtoll(text.start, NULL, 0) != 0;
+        return true;
+    case DISTANCE:
+        *value = parse_distance(text);
+        return true;
     case BOOLEAN:
         if (!oh_parse_switch(text, &on))
             return false;
@@ -160,7 +209,9 @@ static bool parse(const setting *entry, oh_span text, uint64_t *value)
 
 static onehop_status read_one(const setting *entry, oh_settings *settings)
 {
-    const char *raw = oh_environment(entry->name);
+    oh_nccl_value found;
+    const char *raw = strncmp(entry->name, "NCCL_", 5) ? oh_environment(entry->name)
+                                                       : oh_nccl_setting(entry->name, &found);
     char *field = (char *)settings + entry->offset;
     uint64_t value;
 
@@ -191,7 +242,7 @@ static bool is_named(const char *variable, const char *name)
 static bool is_unknown(const char *variable)
 {
     static const char *const others[] = {"ONEHOP_RANK", "ONEHOP_WORLD_SIZE", "ONEHOP_JOB",
-                                         "ONEHOP_BUILD"};
+                                         "ONEHOP_DROP_IN", "ONEHOP_BUILD"};
 
     if (strncasecmp(variable, "ONEHOP_", 7) || !strncmp(variable, "ONEHOP_TEST_", 12))
         return false;
@@ -220,6 +271,14 @@ static void warn_of_unknown_names(void)
     }
 }
 
+void oh_settings_read_log_level(void)
+{
+    oh_settings settings = defaults;
+
+    read_one(&table[0], &settings);
+    oh_log_set_level(settings.log_level);
+}
+
 onehop_status oh_settings_read(oh_settings *settings)
 {
     onehop_status status = ONEHOP_OK;
@@ -235,6 +294,28 @@ onehop_status oh_settings_read(oh_settings *settings)
     if (settings->fallback == ONEHOP_FALLBACK_DEFAULT)
         settings->fallback = defaults.fallback;
     return status;
+}
+
+const char *oh_sharing_opt_out(const oh_settings *settings, onehop_sharing mode)
+{
+    if (!(settings->sharing & 1U << mode))
+        return "left out of ONEHOP_SHARING";
+    if (mode == ONEHOP_SHARING_HOST)
+        return settings->shm_disabled ? "NCCL_SHM_DISABLE is set" : NULL;
+    if (settings->p2p_disabled)
+        return "NCCL_P2P_DISABLE is set";
+    if (settings->p2p_level == OH_LOC)
+        return "NCCL_P2P_LEVEL is LOC";
+    if (mode != ONEHOP_SHARING_IPC && !settings->cumem)
+        return "NCCL_CUMEM_ENABLE is 0";
+    return mode == ONEHOP_SHARING_FABRIC && !settings->mnnvl ? "NCCL_MNNVL_ENABLE is 0" : NULL;
+}
+
+const char *oh_multicast_opt_out(const oh_settings *settings)
+{
+    if (!settings->multicast)
+        return "ONEHOP_MULTICAST is off";
+    return settings->nvls ? NULL : "NCCL_NVLS_ENABLE is 0";
 }
 
 static void show_sharing(uint64_t bits, char *text, size_t size)
@@ -259,9 +340,9 @@ static void show(const setting *entry, const oh_settings *settings, char *text, 
     memcpy(&value, field, entry->bytes);
     if (entry->type == CHOICES)
         show_sharing(value, text, size);
-    else if (entry->type == CHOICE)
+    else if (entry->words)
         snprintf(text, size, "%.*s", (int)strcspn(entry->words[value], " "), entry->words[value]);
-    else if (entry->type == BOOLEAN)
+    else if (entry->type == BOOLEAN || entry->type == DISABLE || entry->type == ENABLE)
         snprintf(text, size, "%s", value ? "on" : "off");
     else if (entry->type != DURATION)
         snprintf(text, size, "%" PRIu64, value);

@@ -1,4 +1,4 @@
-/* The one table of settings. settings.c alone reads the environment. */
+/* The one table of settings. NCCL's are read from wherever NCCL reads them. */
 #ifndef OH_BASE_SETTINGS_H
 #define OH_BASE_SETTINGS_H
 
@@ -9,6 +9,9 @@
 
 typedef enum { OH_ALGORITHM_AUTO, OH_ALGORITHM_ONE_SHOT, OH_ALGORITHM_TWO_SHOT } oh_algorithm;
 typedef enum { OH_ISA_AUTO, OH_ISA_SCALAR, OH_ISA_NEON, OH_ISA_AVX2, OH_ISA_AVX512 } oh_isa;
+
+/* How far apart two GPUs of a host are, in NCCL's words. NVL is NVLink. */
+typedef enum { OH_LOC, OH_NVL, OH_PIX, OH_PXB, OH_PHB, OH_SYS } oh_distance;
 
 /* "agreed" marks what must be the same on every rank. */
 typedef struct {
@@ -24,18 +27,29 @@ typedef struct {
     size_t max_buffer_bytes;            /* ONEHOP_MAX_BUFFER_BYTES, or 0; agreed */
     oh_algorithm algorithm;             /* ONEHOP_ALGORITHM, for all-reduce; agreed */
     uint32_t first_epoch;               /* ONEHOP_FIRST_EPOCH, to test wrapping; agreed */
-    unsigned sharing;       /* ONEHOP_SHARING: a bit per onehop_sharing that may be tried */
-    bool p2p_disabled;      /* NCCL_P2P_DISABLE: only pinned host memory is tried */
-    bool multicast;         /* ONEHOP_MULTICAST, default on */
-    bool dependent_launch;  /* ONEHOP_DEPENDENT_LAUNCH, default on */
-    bool multi_host;        /* ONEHOP_MULTI_HOST: every rank of every host has the drop-in */
-    oh_isa isa;             /* ONEHOP_CPU_ISA */
-    oh_log_level log_level; /* ONEHOP_LOG */
+    unsigned sharing;        /* ONEHOP_SHARING: a bit per onehop_sharing that may be tried */
+    bool p2p_disabled;       /* NCCL_P2P_DISABLE */
+    oh_distance p2p_level;   /* NCCL_P2P_LEVEL: the furthest GPU whose memory may be used */
+    bool shm_disabled;       /* NCCL_SHM_DISABLE */
+    bool cumem, nvls, mnnvl; /* NCCL_CUMEM_ENABLE, NCCL_NVLS_ENABLE, NCCL_MNNVL_ENABLE */
+    bool graph_mixing;       /* NCCL_GRAPH_MIXING_SUPPORT */
+    bool multicast;          /* ONEHOP_MULTICAST, default on */
+    bool dependent_launch;   /* ONEHOP_DEPENDENT_LAUNCH, default on */
+    bool multi_host;         /* ONEHOP_MULTI_HOST: every rank of every host has the drop-in */
+    oh_isa isa;              /* ONEHOP_CPU_ISA */
+    oh_log_level log_level;  /* ONEHOP_LOG */
 } oh_settings;
 
 /* Reads the environment afresh, and sets the log's level. A bad value is ONEHOP_ERR_ARGUMENT,
  * naming the variable; the others are still read. */
 onehop_status oh_settings_read(oh_settings *settings);
+/* Only that, for a line that is logged before any communicator is made. */
+void oh_settings_read_log_level(void);
+
+/* Which setting rules out a way of sharing, or multicast, as a sentence; or NULL. A p2p_level above
+ * OH_LOC is for the caller to apply. */
+const char *oh_sharing_opt_out(const oh_settings *settings, onehop_sharing mode);
+const char *oh_multicast_opt_out(const oh_settings *settings);
 
 /* The variable's value, or NULL if it is unset or blank. */
 const char *oh_environment(const char *name);

@@ -97,8 +97,7 @@ static void disconnect(onehop_comm *comm)
  */
 static onehop_status refresh(onehop_comm *comm)
 {
-    if (!comm)
-        return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
+    OH_TRY(oh_check_comm(comm));
     if (comm->fallback)
         comm->fallback->poll(comm->fallback_state);
     if (comm->transport && comm->transport->poll)
@@ -131,7 +130,10 @@ static onehop_status open_comm(const onehop_config *config, onehop_comm *comm)
     comm->health = oh_team_health(world->team);
     onehop_status status = oh_comm_connect(comm, transport);
     if (!status && world->device != ONEHOP_DEVICE_CPU)
-        status = oh_agree(world, oh_order_open(world->device, &comm->order));
+        status = oh_agree(world,
+                          oh_order_open(world->device, world->settings.graph_mixing, &comm->order));
+    if (!status && comm->order)
+        status = oh_group_agree_on_key(comm);
     if (status)
         disconnect(comm);
     else if (config->hold_on_failure)
@@ -157,6 +159,7 @@ onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm
         return status;
     }
     oh_log_counts_at_exit(made);
+    oh_fork_add(made);
     *comm = made;
     return ONEHOP_OK;
 }
@@ -193,30 +196,55 @@ static bool has_untold_failure(const onehop_comm *comm)
             (comm->fallback && comm->fallback->has_failed_call(comm->fallback_state)));
 }
 
+static void finish(void *argument)
+{
+    onehop_comm *comm = argument;
+
+    disconnect(comm);
+    free(comm->group.calls);
+    free(comm);
+}
+
+/* A graph may still be launched, so what its kernels touch stays until the graph is destroyed. */
+static void finish_after_graphs(onehop_comm *comm)
+{
+    if (oh_order_has_graphs(comm->order)) {
+        if (comm->fallback)
+            comm->fallback->leave(comm->fallback_state);
+        if (comm->transport)
+            comm->transport->leave(comm->state);
+        else
+            oh_team_goodbye(comm->world.team);
+    }
+    oh_order_after_graphs(comm->order, finish, comm);
+}
+
 onehop_status onehop_comm_destroy(onehop_comm *comm)
 {
     char message[OH_MESSAGE_BYTES];
 
     if (!comm)
         return ONEHOP_OK;
+    OH_TRY(oh_check_comm(comm));
     OH_TRY(oh_group_forget(comm));
     set_holding(comm, false);
     drain(comm);
     const onehop_status status = has_untold_failure(comm) ? onehop_comm_status(comm) : ONEHOP_OK;
     snprintf(message, sizeof message, "%s", onehop_last_error());
     oh_log_counts(comm);
-    disconnect(comm);
-    free(comm->group.calls);
-    free(comm);
+    oh_fork_remove(comm);
+    if (comm->order)
+        finish_after_graphs(comm);
+    else
+        finish(comm);
     return status ? oh_fail(status, "%s", message) : ONEHOP_OK;
 }
 
 onehop_status onehop_comm_abort(onehop_comm *comm)
 {
+    OH_TRY(oh_check_comm(comm));
     /* First, since the driver may not answer while a kernel is held. */
-    if (comm)
-        comm->world.holds_on_failure = false;
-    OH_TRY(refresh(comm));
+    set_holding(comm, false);
     oh_team_fail(comm->world.team, ONEHOP_ERR_ABORTED, comm->world.rank,
                  "rank %d aborted the communicator", comm->world.rank);
     comm->has_told_failure = true;
@@ -240,7 +268,7 @@ onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms)
 
 int onehop_comm_is_busy(onehop_comm *comm)
 {
-    return comm && comm->order && oh_order_is_running(comm->order);
+    return !oh_check_comm(comm) && comm->order && oh_order_is_running(comm->order);
 }
 
 onehop_status onehop_comm_info(onehop_comm *comm, onehop_info *info)

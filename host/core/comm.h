@@ -26,13 +26,17 @@ struct onehop_comm {
     struct {
         oh_held_call *calls;
         size_t count, capacity;
+        size_t launched_at; /* the number of its latest launch among the thread's, or 0 */
         onehop_comm *next;
+        uint64_t key; /* the same on all its ranks; a group launches in the order of these */
+        int blocks;   /* the most that one of the calls takes, or 0 until that is asked */
         bool is_member, has_external;
         void *launch_stream;
     } group;
     oh_world world;
     char name[64]; /* for the log, or "" */
     onehop_comm *next_logged;
+    onehop_comm *next_alive; /* for fork.c */
 };
 
 /* fallback.c. Collective: creates the transport, and what takes the calls that it will not. */
@@ -43,6 +47,22 @@ onehop_status oh_comm_connect(onehop_comm *comm, const oh_transport *transport);
 void oh_externals_start(onehop_comm *comm, const oh_shape *shape);
 void oh_externals_end(oh_externals *externals);
 void oh_externals_close(oh_externals *externals);
+
+/* fork.c. In a forked child, the health of each communicator on the list becomes this one, which
+ * has failed. So the check that every call makes anyway keeps the child off its parent's memory. */
+extern oh_health oh_inherited;
+void oh_fork_add(onehop_comm *comm);
+void oh_fork_remove(onehop_comm *comm);
+
+static inline onehop_status oh_check_comm(const onehop_comm *comm)
+{
+    if (!comm)
+        return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
+    if (comm->health == &oh_inherited)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the communicator belongs to the process that this one was forked from");
+    return ONEHOP_OK;
+}
 
 /* paths.c */
 void oh_log_first_use(const onehop_comm *comm, const oh_call *call) __attribute__((cold));

@@ -1,7 +1,10 @@
 /* Enqueuing GPU calls: at once, or at the end of the thread's group. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
+#include "base/digest.h"
 #include "core/submit.h"
 
 /* A call, with copies of what it points to. */
@@ -18,12 +21,13 @@ typedef struct {
     char message[OH_MESSAGE_BYTES];
 } failure;
 
-/* Each communicator queues its own calls, so a group is a list of communicators. The list outlives
- * the group's end while the caller's external calls are still to come. */
+/* Each communicator queues its own calls, so a group is a list of communicators, sorted by key. The
+ * list outlives the group's end while the caller's external calls are still to come. */
 static _Thread_local struct {
     int depth;
     bool has_external;
-    onehop_comm *first, *last;
+    size_t launches;
+    onehop_comm *first;
     failure refusal;
 } group;
 
@@ -101,20 +105,41 @@ static onehop_status disband(void)
         tell_of_graphs(comm);
         oh_externals_end(comm->externals);
         comm->group.is_member = comm->group.has_external = false;
-        comm->group.count = 0;
+        comm->group.count = comm->group.launched_at = comm->group.blocks = 0;
     }
     group.has_external = false;
     return report(&first);
 }
 
+/* Keys rise in the order of creation, so that a program which uses its communicators in that order
+ * sees no change. The random half tells apart those that are made at once. */
+onehop_status oh_group_agree_on_key(onehop_comm *comm)
+{
+    static _Atomic uint32_t latest;
+    uint32_t all[ONEHOP_MAX_RANKS][2];
+    uint32_t mine[2] = {latest + 1, 0};
+    oh_digest random;
+
+    if (oh_random(&random) == ONEHOP_OK)
+        memcpy(&mine[1], random.bytes, sizeof mine[1]);
+    OH_TRY(oh_team_all_gather(comm->world.team, mine, all, sizeof mine));
+    for (int rank = 0; rank < comm->world.world_size; rank++)
+        comm->group.key = MAX(comm->group.key, (uint64_t)all[rank][0] << 32 | all[rank][1]);
+    latest = MAX(latest, comm->group.key >> 32);
+    return ONEHOP_OK;
+}
+
 /* `stream` is NULL for a barrier, which has none. */
 static onehop_status enlist(onehop_comm *comm, void *const *stream)
 {
+    OH_TRY(oh_check_comm(comm));
     if (!comm->group.is_member) {
+        onehop_comm **link = &group.first;
+        while (*link && (*link)->group.key <= comm->group.key)
+            link = &(*link)->group.next;
         comm->group.is_member = true;
-        comm->group.next = NULL;
-        *(group.first ? &group.last->group.next : &group.first) = comm;
-        group.last = comm;
+        comm->group.next = *link;
+        *link = comm;
     }
     return stream ? oh_order_add(comm->order, *stream) : ONEHOP_OK;
 }
@@ -151,8 +176,9 @@ onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call)
     if (group.first)
         OH_TRY(disband());
 
-    onehop_status status = oh_order_begin_one(comm->order, call->stream);
-    status = status ? fail_to_order(comm, status) : launch(comm, call, false);
+    oh_call placed = *call;
+    onehop_status status = oh_order_begin_one(comm->order, &placed.stream);
+    status = status ? fail_to_order(comm, status) : launch(comm, &placed, false);
     const onehop_status ended = oh_order_end(comm->order);
     return status || !ended ? status : fail_to_order(comm, ended);
 }
@@ -220,6 +246,45 @@ static onehop_status launch_held(onehop_comm *comm, oh_held_call *held)
     return launch(comm, call, true);
 }
 
+/* The most blocks that one of the communicator's held calls takes. */
+static int blocks_of(onehop_comm *comm)
+{
+    int most = 0;
+
+    if (comm->group.blocks)
+        return comm->group.blocks;
+    for (const oh_held_call *held = comm->group.calls; held < comm->group.calls + comm->group.count;
+         held++) {
+        onehop_plan plan = ONEHOP_PLAN_INIT;
+        if (comm->transport && held->call.shape.collective != OH_BARRIER &&
+            oh_is_ours(held->call.path))
+            comm->transport->grid(comm->state, &held->call.shape, &plan);
+        most = MAX(most, plan.blocks);
+    }
+    return comm->group.blocks = most;
+}
+
+/* A kernel waits for its peers while it holds its share of the GPU. If the group's kernels do not
+ * all fit, two ranks could each fill their GPU with different ones. So they then run one after the
+ * other, in the order of their launches, which all ranks share. External calls get half the room.
+ */
+static onehop_status wait_for_room(onehop_comm *comm)
+{
+    onehop_comm *previous = NULL;
+    int blocks = 0;
+
+    for (onehop_comm *other = group.first; other; other = other->group.next) {
+        if (other->group.key == comm->group.key || other->world.device != comm->world.device)
+            continue;
+        blocks += blocks_of(other);
+        if (other->group.launched_at > (previous ? previous->group.launched_at : 0))
+            previous = other;
+    }
+    if (!previous || blocks + blocks_of(comm) <= comm->world.resident_blocks >> group.has_external)
+        return ONEHOP_OK;
+    return oh_order_follow(comm->order, previous->order);
+}
+
 /* Ranks go in turn because a stream's queue is finite: a rank's launches would block behind kernels
  * that wait for a rank whose launches come later. A failure does not stop the others' calls. */
 static void launch_turn(size_t turn, failure *first)
@@ -229,6 +294,10 @@ static void launch_turn(size_t turn, failure *first)
     for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
         if (turn >= comm->group.count)
             continue;
+        const onehop_status status = comm->order ? wait_for_room(comm) : ONEHOP_OK;
+        if (status)
+            keep_first(first, fail_to_order(comm, status));
+        comm->group.launched_at = ++group.launches;
         keep_first(first, launch_held(comm, &comm->group.calls[turn]));
         if (comm->group.calls[turn].call.path == ONEHOP_PATH_NCCL)
             fallback = comm->fallback;
@@ -304,6 +373,7 @@ onehop_status onehop_external_start(onehop_comm *comm, void *stream)
     group.has_external |= group.depth > 0;
     if (!comm)
         return ONEHOP_OK;
+    OH_TRY(oh_check_comm(comm));
     if (!comm->has_just_declined)
         oh_count_one(&comm->external);
     if (comm->order)
@@ -317,16 +387,16 @@ onehop_status onehop_external_start(onehop_comm *comm, void *stream)
     }
     if (group.first)
         OH_TRY(disband());
-    return oh_order_begin_one(comm->order, stream);
+    return oh_order_begin_one(comm->order, &stream);
 }
 
 onehop_status onehop_external_end(onehop_comm *comm)
 {
-    if (group.depth)
-        return ONEHOP_OK;
-    if (group.first)
+    if (comm)
+        OH_TRY(oh_check_comm(comm));
+    if (group.first && !group.depth)
         OH_TRY(disband());
-    if (!comm || !comm->order)
+    if (!comm || !comm->order || (group.depth && comm->group.is_member))
         return ONEHOP_OK;
     const onehop_status status = oh_order_end_anywhere(comm->order);
     tell_of_graphs(comm);
@@ -336,8 +406,7 @@ onehop_status onehop_external_end(onehop_comm *comm)
 
 onehop_status onehop_barrier(onehop_comm *comm)
 {
-    if (!comm)
-        return oh_fail(ONEHOP_ERR_ARGUMENT, "the communicator is null");
+    OH_TRY(oh_check_comm(comm));
     const oh_call call = {.shape = {.collective = OH_BARRIER}};
     if (group.depth)
         return hold(comm, &call);

@@ -3,9 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
-#include "base/settings.h"
-#include "base/text.h"
+#include "base/thread.h"
+
+#define PINNED_BYTES 1
+#define EXIT_WAIT_MS 3000
 
 static onehop_status need_event(CUevent *event)
 {
@@ -24,17 +27,17 @@ static onehop_status grow_streams(oh_order *order)
     return ONEHOP_OK;
 }
 
-onehop_status oh_order_open(int device, oh_order **made)
+onehop_status oh_order_open(int device, bool mixing, oh_order **made)
 {
     oh_order *order = *made = calloc(1, sizeof *order);
-    const char *mixing = oh_environment("NCCL_GRAPH_MIXING_SUPPORT");
     CUstreamCaptureMode mode;
     CUcontext context = NULL;
-    uint64_t zero;
+    CUdeviceptr unused;
 
     if (!order)
         return oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
-    order->mixing = !mixing || !oh_parse_whole(oh_trim(mixing), 0, &zero);
+    order->mixing = mixing;
+    order->holders = 1;
     order->stream_id = ~0ULL;
     OH_TRY(grow_streams(order));
     OH_TRY(oh_cuda_open());
@@ -42,7 +45,8 @@ onehop_status oh_order_open(int device, oh_order **made)
     OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, order->device));
     order->context = context;
     OH_TRY(oh_cuda_enter(order->context, &mode));
-    onehop_status status = need_event(&order->eager.event);
+    onehop_status status = oh_cuda_pin(PINNED_BYTES, &order->pinned, &unused);
+    status = status ? status : need_event(&order->eager.event);
     status = status ? status : need_event(&order->latest);
     oh_cuda_leave(mode);
     return status;
@@ -62,7 +66,8 @@ void oh_order_close(oh_order *order)
 
     if (!order)
         return;
-    if (order->context && oh_cuda_enter(order->context, &mode) == ONEHOP_OK) {
+    if (order->pinned &&
+        oh_cuda_enter_unless_reset(order->context, order->pinned, &mode) == ONEHOP_OK) {
         if (order->latest)
             oh_cu.EventDestroy(order->latest);
         close_track(&order->eager);
@@ -70,31 +75,97 @@ void oh_order_close(oh_order *order)
             close_track(&order->captures[i]);
         oh_cuda_leave(mode);
     }
+    oh_cuda_unpin(order->context, order->pinned, PINNED_BYTES);
     if (order->context)
         oh_cu.DevicePrimaryCtxRelease(order->device);
     free(order->streams);
     free(order);
 }
 
+/* Graphs that outlive their communicator */
+
+static atomic_int finishing;
+static atomic_bool is_exiting;
+
+static void *run_finish(void *argument)
+{
+    const oh_order *order = argument;
+
+    order->finish(order->finish_argument);
+    finishing--;
+    return NULL;
+}
+
+/* The driver must not shut down under a thread that is in it. */
+static void await_finishing(void)
+{
+    is_exiting = true;
+    for (int waited = 0; finishing && waited < EXIT_WAIT_MS; waited++)
+        usleep(1000);
+}
+
+static void register_at_exit(void)
+{
+    atexit(await_finishing);
+}
+
+/* CUDA calls this on a thread that may make no CUDA call. */
+static void on_graph_destroyed(void *argument)
+{
+    oh_order *order = argument;
+    pthread_t thread;
+
+    if (--order->holders)
+        return;
+    finishing++;
+    if (is_exiting || oh_thread_start(&thread, "onehop-free", run_finish, order))
+        finishing--;
+    else
+        pthread_detach(thread);
+}
+
+static onehop_status tie_to_graph(oh_order *order, CUgraph graph)
+{
+    CUuserObject object;
+
+    OH_TRY(OH_CU(UserObjectCreate, &object, order, on_graph_destroyed, 1,
+                 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    order->holders++;
+    const onehop_status status =
+        OH_CU(GraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    if (status)
+        oh_cu.UserObjectRelease(object, 1);
+    return status;
+}
+
+bool oh_order_has_graphs(const oh_order *order)
+{
+    return order->holders > 1;
+}
+
+void oh_order_after_graphs(oh_order *order, void (*finish)(void *), void *argument)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    if (oh_order_has_graphs(order))
+        pthread_once(&once, register_at_exit);
+    order->finish = finish;
+    order->finish_argument = argument;
+    if (!--order->holders)
+        finish(argument);
+}
+
+/* Questions from any thread */
+
 static CUresult ask_latest(const oh_order *order, CUresult (*ask)(CUevent))
 {
     CUstreamCaptureMode mode;
 
-    if (oh_cuda_enter(order->context, &mode))
+    if (oh_cuda_enter_unless_reset(order->context, order->pinned, &mode))
         return CUDA_ERROR_INVALID_CONTEXT;
     CUresult result = ask(order->latest);
     oh_cuda_leave(mode);
     return result;
-}
-
-static bool sees_all(const oh_order *order)
-{
-    return order->mixing || !order->captured;
-}
-
-bool oh_order_is_idle(const oh_order *order)
-{
-    return sees_all(order) && ask_latest(order, oh_cu.EventQuery) == CUDA_SUCCESS;
 }
 
 bool oh_order_is_running(const oh_order *order)
@@ -104,8 +175,11 @@ bool oh_order_is_running(const oh_order *order)
 
 bool oh_order_drain(const oh_order *order)
 {
-    return ask_latest(order, oh_cu.EventSynchronize) == CUDA_SUCCESS && sees_all(order);
+    return ask_latest(order, oh_cu.EventSynchronize) == CUDA_SUCCESS &&
+           (order->mixing || !oh_order_has_graphs(order));
 }
+
+/* Enqueuing */
 
 onehop_status oh_order_add_another(oh_order *order, CUstream stream)
 {
@@ -179,6 +253,7 @@ static onehop_status await_in_capture(oh_order *order, cuuint64_t capture, CUgra
     oh_track *track = *found = &order->captures[order->next_capture++ % OH_OPEN_CAPTURES];
     order->captured = true;
     OH_TRY(need_event(&track->event));
+    OH_TRY(tie_to_graph(order, graph));
     if (order->mixing)
         OH_TRY(OH_CU(StreamWaitEvent, stream, order->latest, CU_EVENT_WAIT_EXTERNAL));
     OH_TRY(OH_CU(EventRecord, track->event, stream));
@@ -203,6 +278,7 @@ static onehop_status begin(oh_order *order)
     OH_TRY(capture ? await_in_capture(order, capture, graph, &track)
                    : oh_order_await_eagerly(order, order->streams[0]));
     OH_TRY(fuse_streams(order, track));
+    order->forked |= capture ? oh_order_is_green(order->streams[0]) : order->is_green;
     if (order->forked) {
         if (!track->side)
             OH_TRY(OH_CU(StreamCreate, &track->side, CU_STREAM_NON_BLOCKING));
@@ -283,14 +359,30 @@ static onehop_status in_context(oh_order *order, onehop_status (*step)(oh_order 
     return status;
 }
 
+static CUstream launch_stream(const oh_order *order)
+{
+    return order->forked ? order->track->side : order->streams[0];
+}
+
+onehop_status oh_order_follow(oh_order *order, oh_order *earlier)
+{
+    CUcontext popped;
+
+    if (!order->track || !earlier->track || order->track->capture != earlier->track->capture)
+        return ONEHOP_OK;
+    OH_TRY(OH_CU(CtxPushCurrent, order->context));
+    const onehop_status status = follow(order->track, launch_stream(order), launch_stream(earlier));
+    oh_cu.CtxPopCurrent(&popped);
+    return status;
+}
+
 onehop_status oh_order_begin_any(oh_order *order, void **launch)
 {
     if (!order->stream_count)
         return ONEHOP_OK;
     *launch = order->streams[0];
     OH_TRY(in_context(order, begin));
-    if (order->forked)
-        *launch = order->track->side;
+    *launch = launch_stream(order);
     return ONEHOP_OK;
 }
 

@@ -12,6 +12,8 @@ onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call);
  * its turn, so that the peers cannot take this rank's next call for it. `comm` may be NULL. */
 onehop_status oh_refuse(onehop_comm *comm, void *stream, onehop_status status)
     __attribute__((cold));
+/* group.c. Collective: gives a new GPU communicator its place in every group's order. */
+onehop_status oh_group_agree_on_key(onehop_comm *comm);
 /* group.c. Takes `comm` out of the thread's group, or fails if that is open and holds its calls. */
 onehop_status oh_group_forget(onehop_comm *comm);
 

@@ -24,6 +24,15 @@ static inline void oh_cuda_leave(CUstreamCaptureMode mode)
     oh_cu.CtxPopCurrent(&ours);
 }
 
+/* cudaDeviceReset destroys all that a context holds, and the context keeps its handle. So these
+ * give zeroed host memory that the device maps, which stays readable after a reset, and whose
+ * mapping shows whether there has been one. Pinning needs the context current. Both others take
+ * NULL for the memory. */
+onehop_status oh_cuda_pin(size_t bytes, void **host, CUdeviceptr *on_device);
+void oh_cuda_unpin(CUcontext context, void *host, size_t bytes);
+onehop_status oh_cuda_enter_unless_reset(CUcontext context, void *pinned,
+                                         CUstreamCaptureMode *mode);
+
 /* A spoiled capture is ONEHOP_ERR_ARGUMENT: it is thrown away whole, so the kernel would never have
  * run. */
 static inline onehop_status oh_cuda_launch_in(CUcontext context, const CUlaunchConfig *config,
@@ -44,11 +53,11 @@ static inline onehop_status oh_cuda_launch_in(CUcontext context, const CUlaunchC
 
 /* Waits for the module's kernels. CUDA refuses to synchronise a context in which a stream is being
  * captured. Unloading is allowed then, and waits for them too; it sets *module to NULL. */
-static inline void oh_cuda_drain(CUcontext context, CUmodule *module)
+static inline void oh_cuda_drain(CUcontext context, void *pinned, CUmodule *module)
 {
     CUstreamCaptureMode mode;
 
-    if (oh_cuda_enter(context, &mode))
+    if (oh_cuda_enter_unless_reset(context, pinned, &mode))
         return;
     if (oh_cu.CtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
         oh_cu.ModuleUnload(*module) == CUDA_SUCCESS)

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/mman.h>
 
 oh_cuda_table oh_cu;
 
@@ -32,6 +33,7 @@ static onehop_status load(void)
 #undef ENTRY
     };
 
+    const char *missing = NULL;
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return oh_fail(ONEHOP_ERR_CUDA, "no CUDA driver was found: %s", dlerror());
@@ -46,10 +48,13 @@ static onehop_status load(void)
         if (result == CUDA_ERROR_STUB_LIBRARY)
             return oh_fail(ONEHOP_ERR_CUDA,
                            "no CUDA driver was found: libcuda.so.1 is the toolkit's stub");
-        if (result || !*slot)
-            return oh_fail(ONEHOP_ERR_CUDA, "the CUDA driver is too old: it has no %s",
-                           functions[i].name);
+        if ((result || !*slot) && !missing)
+            missing = functions[i].name;
     }
+    if (missing)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                       "the CUDA driver is too old: it has no %s. Install driver %d or later",
+                       missing, OH_OLDEST_DRIVER);
     return OH_CU(Init, 0);
 }
 
@@ -65,4 +70,65 @@ onehop_status oh_cuda_open(void)
 
     pthread_once(&once, load_once);
     return open_status ? oh_fail(open_status, "%s", open_error) : ONEHOP_OK;
+}
+
+onehop_status oh_cuda_check_driver(void)
+{
+    int version = 0;
+
+    OH_TRY(OH_CU(DriverGetVersion, &version));
+    if (version / 1000 >= CUDA_VERSION / 1000)
+        return ONEHOP_OK;
+    return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                   "the driver is for CUDA %d.%d, and this onehop was built with CUDA %d. Install "
+                   "driver %d or later, or build onehop with CUDA %d",
+                   version / 1000, version % 1000 / 10, CUDA_VERSION / 1000, OH_OLDEST_DRIVER,
+                   version / 1000);
+}
+
+/* Shared, so that a fork does not move the parent to a copy that the device does not see. */
+onehop_status oh_cuda_pin(size_t bytes, void **host, CUdeviceptr *on_device)
+{
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+    if (memory == MAP_FAILED)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "cannot map %zu bytes of host memory: %m", bytes);
+    onehop_status status = OH_CU(MemHostRegister, memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (!status && (status = OH_CU(MemHostGetDevicePointer, on_device, memory, 0)))
+        oh_cu.MemHostUnregister(memory);
+    if (status)
+        munmap(memory, bytes);
+    else
+        *host = memory;
+    return status;
+}
+
+void oh_cuda_unpin(CUcontext context, void *host, size_t bytes)
+{
+    CUstreamCaptureMode mode;
+
+    if (!host)
+        return;
+    if (oh_cuda_enter_unless_reset(context, host, &mode) == ONEHOP_OK) {
+        oh_cu.MemHostUnregister(host);
+        oh_cuda_leave(mode);
+    }
+    munmap(host, bytes);
+}
+
+onehop_status oh_cuda_enter_unless_reset(CUcontext context, void *pinned, CUstreamCaptureMode *mode)
+{
+    CUdeviceptr on_device;
+
+    OH_TRY(oh_cuda_enter(context, mode));
+    switch (pinned ? oh_cu.MemHostGetDevicePointer(&on_device, pinned, 0) : CUDA_SUCCESS) {
+    case CUDA_ERROR_INVALID_VALUE:
+    case CUDA_ERROR_INVALID_CONTEXT:
+    case CUDA_ERROR_CONTEXT_IS_DESTROYED:
+    case CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED:
+        oh_cuda_leave(*mode);
+        return oh_fail(ONEHOP_ERR_CUDA, "the communicator's device has been reset");
+    default:
+        return ONEHOP_OK;
+    }
 }

@@ -20,6 +20,8 @@
     X(DeviceCanAccessPeer, 4000)                                                                   \
     X(DevicePrimaryCtxRetain, 7000)                                                                \
     X(DevicePrimaryCtxRelease, 11000)                                                              \
+    X(DevicePrimaryCtxGetState, 7000)                                                              \
+    X(CtxGetDevice, 2000)                                                                          \
     X(CtxGetCurrent, 4000)                                                                         \
     X(CtxSetCurrent, 4000)                                                                         \
     X(CtxPushCurrent, 4000)                                                                        \
@@ -81,6 +83,10 @@
     X(EventElapsedTime, 2000)                                                                      \
     X(StreamGetId, 12000)                                                                          \
     X(StreamGetCaptureInfo, 12030)                                                                 \
+    X(StreamGetGreenCtx, 12040)                                                                    \
+    X(UserObjectCreate, 11030)                                                                     \
+    X(UserObjectRelease, 11030)                                                                    \
+    X(GraphRetainUserObject, 11030)                                                                \
     X(EventQuery, 2000)                                                                            \
     X(GraphAddEventRecordNode, 11010)                                                              \
     X(GraphAddDependencies, 12030)                                                                 \
@@ -101,8 +107,14 @@ typedef struct {
 extern oh_cuda_table oh_cu;
 
 /* Opens and initialises the driver, once per process. With no driver or no device, every call gives
- * ONEHOP_ERR_CUDA and the reason. */
+ * ONEHOP_ERR_CUDA and the reason; with one that lacks a function, ONEHOP_ERR_UNSUPPORTED. */
 onehop_status oh_cuda_open(void);
+
+/* The oldest release of NVIDIA's driver that runs this build's kernels. */
+#define OH_OLDEST_DRIVER (CUDA_VERSION >= 13000 ? 580 : 550)
+
+/* ONEHOP_ERR_UNSUPPORTED, with the cure, if the open driver is older than that. */
+onehop_status oh_cuda_check_driver(void);
 
 /* Sets the last error to "cu<name> failed: ...". */
 void oh_cuda_set_error(const char *name, CUresult result) __attribute__((cold));

@@ -17,10 +17,10 @@ onehop_status oh_nccl_open(const char *path, oh_nccl_table *nccl)
 {
     const char *name = *path ? path : "libnccl.so.2";
     const struct {
-        const char *name;
+        const char *name, *alias;
         void *slot;
     } functions[] = {
-#define ENTRY(result, name, ...) {"nccl" #name, &nccl->name},
+#define ENTRY(result, name, ...) {"nccl" #name, "pnccl" #name, &nccl->name},
         OH_NCCL_FUNCTIONS(ENTRY)
 #undef ENTRY
     };
@@ -30,7 +30,8 @@ onehop_status oh_nccl_open(const char *path, oh_nccl_table *nccl)
         return oh_fail(ONEHOP_ERR_NCCL, "no NCCL was found: %s", dlerror());
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         void **slot = functions[i].slot;
-        *slot = dlsym(nccl->library, functions[i].name);
+        /* The profiling alias is NCCL's own function even where the drop-in is loaded. */
+        *slot = dlsym(nccl->library, functions[i].alias) ?: dlsym(nccl->library, functions[i].name);
         if (!*slot)
             return oh_fail(ONEHOP_ERR_NCCL, "%s is not NCCL 2.18 or later: it has no %s", name,
                            functions[i].name);

@@ -48,13 +48,19 @@ onehop_status oh_gpu_describe(CUdevice device, oh_gpu *gpu)
     return OH_CU(DeviceGetUuid, &gpu->uuid, device);
 }
 
-static void ask(oh_gpu *gpu)
+static bool find_in_nvml(const oh_gpu *gpu, oh_nvml_device *device)
 {
     char name[OH_UUID_TEXT_BYTES];
-    oh_nvml_device device = NULL;
 
     oh_uuid_text(&gpu->uuid, name);
-    if (oh_nvml_open() || OH_NVML(DeviceGetHandleByUUID, name, &device))
+    return !oh_nvml_open() && !OH_NVML(DeviceGetHandleByUUID, name, device);
+}
+
+static void ask(oh_gpu *gpu)
+{
+    oh_nvml_device device = NULL;
+
+    if (!find_in_nvml(gpu, &device))
         return;
     oh_nvlinks_ask(device, gpu->architecture, &gpu->nvlinks);
     oh_domain_ask(device, &gpu->domain);
@@ -85,6 +91,25 @@ oh_link_kind oh_gpu_link(const oh_gpu *a, const oh_gpu *b)
 {
     return oh_gpu_same(a, b) ? OH_LINK_SAME_GPU
                              : oh_nvlinks_between(&a->nvlinks, a->pci, &b->nvlinks, b->pci);
+}
+
+oh_distance oh_gpu_distance(const oh_gpu *a, const oh_gpu *b)
+{
+    const oh_link_kind link = oh_gpu_link(a, b);
+    oh_nvml_device devices[2];
+    int ancestor;
+
+    if (link == OH_LINK_SAME_GPU)
+        return OH_LOC;
+    if (link == OH_LINK_NVSWITCH || link == OH_LINK_NVLINK)
+        return OH_NVL;
+    if (!find_in_nvml(a, &devices[0]) || !find_in_nvml(b, &devices[1]) ||
+        OH_NVML(DeviceGetTopologyCommonAncestor, devices[0], devices[1], &ancestor))
+        return OH_SYS;
+    return ancestor <= OH_NVML_TOPOLOGY_SINGLE     ? OH_PIX
+           : ancestor <= OH_NVML_TOPOLOGY_MULTIPLE ? OH_PXB
+           : ancestor <= OH_NVML_TOPOLOGY_NODE     ? OH_PHB
+                                                   : OH_SYS;
 }
 
 bool oh_gpu_same(const oh_gpu *a, const oh_gpu *b)

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "base/settings.h"
 #include "driver/cuda.h"
 #include "topo/links.h"
 
@@ -28,6 +29,9 @@ void oh_gpu_ask_nvml(oh_gpu *gpu);
 
 /* For two GPUs of one host that have peer access: SAME_GPU, NVSWITCH, NVLINK, PCIE or UNKNOWN. */
 oh_link_kind oh_gpu_link(const oh_gpu *a, const oh_gpu *b);
+
+/* For two GPUs of one host. Where NVML does not tell, the furthest. */
+oh_distance oh_gpu_distance(const oh_gpu *a, const oh_gpu *b);
 
 bool oh_gpu_same(const oh_gpu *a, const oh_gpu *b);
 oh_fact oh_gpu_same_domain(const oh_gpu *a, const oh_gpu *b);

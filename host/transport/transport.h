@@ -13,7 +13,8 @@ typedef struct {
     int device;           /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
     oh_settings settings; /* after the config has overridden them */
     oh_team *team;
-    oh_machine machine; /* from the CUDA back end's `create` */
+    oh_machine machine;  /* from the CUDA back end's `create` */
+    int resident_blocks; /* likewise: how many of its blocks this rank's GPU holds at once */
     oh_routes routes;
     /* The config's, until abort or destroy. `poll` passes it on to the device. */
     atomic_bool holds_on_failure;
@@ -68,6 +69,9 @@ typedef struct {
     void (*drain)(void *state);
     /* On a GPU: whether a call of this rank has ended without its result. */
     bool (*has_failed_call)(void *state);
+    /* On a GPU, after `drain`, if graphs will keep the state: leaves the peers now, and makes every
+     * replay give NaN. `destroy` follows later, on any thread. */
+    void (*leave)(void *state);
     /* Needs no peer. Unless it is the fallback, closes the team, now or once the peers have
      * left. */
     void (*destroy)(void *state);

@@ -1,6 +1,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -99,6 +100,49 @@ static void words_may_be_typed_in_any_way(void **state)
     assert_int_equal(with("ONEHOP_LOG", "INFO").log_level, OH_LOG_INFO);
 }
 
+static void nccls_settings_are_read_as_nccl_reads_them(void **state)
+{
+    static const struct {
+        const char *text;
+        oh_distance level;
+    } levels[] = {{"LOC", OH_LOC}, {"NVL", OH_NVL}, {"NVB", OH_NVL}, {"PIX", OH_PIX},
+                  {"PXB", OH_PXB}, {"PHB", OH_PHB}, {"SYS", OH_SYS}, {"0", OH_LOC},
+                  {"1", OH_PIX},   {"2", OH_PXB},   {"3", OH_PHB},   {"5", OH_SYS},
+                  {"-1", OH_SYS},  {"near", OH_SYS}};
+
+    (void)state;
+    for (size_t i = 0; i < sizeof levels / sizeof *levels; i++)
+        assert_int_equal(with("NCCL_P2P_LEVEL", levels[i].text).p2p_level, levels[i].level);
+    assert_true(with("NCCL_P2P_DISABLE", "0x1").p2p_disabled);
+    assert_false(with("NCCL_P2P_DISABLE", "2").p2p_disabled);
+    assert_true(with("NCCL_NVLS_ENABLE", "2").nvls);
+    assert_false(with("NCCL_NVLS_ENABLE", "off").nvls);
+    assert_true(with("NCCL_CUMEM_ENABLE", "-2").cumem);
+}
+
+static void the_environment_comes_before_nccls_files(void **state)
+{
+    char home[] = "/tmp/onehop-home-XXXXXX";
+    char path[64];
+    oh_settings settings;
+
+    (void)state;
+    snprintf(path, sizeof path, "%s/.nccl.conf", mkdtemp(home));
+    FILE *file = fopen(path, "w");
+    fputs("#NCCL_CUMEM_ENABLE=0\nNCCL_NVLS_ENABLE=0\r\nNCCL_NVLS_ENABLE=1\nNCCL_SOCKET_IFNAME=ib0",
+          file);
+    fclose(file);
+    settings = with("HOME", home);
+    assert_true(settings.cumem && !settings.nvls);
+    assert_string_equal(settings.interface, "ib0");
+    setenv("NCCL_NVLS_ENABLE", "1", 1);
+    assert_true(!oh_settings_read(&settings) && settings.nvls);
+    setenv("NCCL_CONF_FILE", "/nonexistent", 1);
+    assert_true(!oh_settings_read(&settings) && !*settings.interface);
+    assert_false(with("NCCL_CONF_FILE", path).nvls);
+    assert_false(remove(path) || remove(home));
+}
+
 static void a_bad_value_is_refused_and_shown_with_its_name(void **state)
 {
     static const char *const cases[][2] = {
@@ -154,6 +198,8 @@ int main(void)
         cmocka_unit_test(times_take_units),
         cmocka_unit_test(sizes_take_units),
         cmocka_unit_test(words_may_be_typed_in_any_way),
+        cmocka_unit_test(nccls_settings_are_read_as_nccl_reads_them),
+        cmocka_unit_test(the_environment_comes_before_nccls_files),
         cmocka_unit_test(a_bad_value_is_refused_and_shown_with_its_name),
         cmocka_unit_test(a_token_that_is_too_long_is_refused_but_not_shown),
     };

@@ -2,8 +2,6 @@
 
 #include "tools/probe/findings.h"
 
-#define ALL_MODES ((1U << PROBE_MODES) - 1)
-
 void probe_describe_member(const probe_survey *survey, const oh_settings *settings,
                            const probe_gpu *gpu, probe_member *member)
 {
@@ -11,9 +9,9 @@ void probe_describe_member(const probe_survey *survey, const oh_settings *settin
     PUT(member->host, "%s", survey->host);
     if (gpu)
         member->gpu = *gpu;
-    member->modes =
-        settings->sharing & (settings->p2p_disabled ? 1U << ONEHOP_SHARING_HOST : ALL_MODES);
-    if (settings->multicast)
+    for (onehop_sharing mode = 0; mode < PROBE_MODES; mode++)
+        member->modes |= (unsigned)!oh_sharing_opt_out(settings, mode) << mode;
+    if (!oh_multicast_opt_out(settings))
         member->modes |= PROBE_MULTICAST_BIT;
 }
 

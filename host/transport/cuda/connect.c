@@ -1,5 +1,6 @@
-/* Chooses how the buffers are shared. The ranks go down the modes together, and a mode counts only
- * once the real kernel has run in it, because drivers advertise links that do not work. */
+/* Chooses how the buffers are shared. The ranks try the modes together, best first, and a mode
+ * counts only once the real kernel has run in it, because drivers advertise links that do not work.
+ */
 #include "transport/cuda/state.h"
 
 #include <stdio.h>
@@ -11,6 +12,7 @@ static onehop_status check_link(const oh_cuda *cuda, onehop_sharing mode, int pe
 {
     const oh_gpu *ours = &cuda->gpus[cuda->world->rank];
     const oh_gpu *theirs = &cuda->gpus[peer];
+    const oh_distance level = cuda->world->settings.p2p_level;
     CUdevice device;
     int access = 1;
 
@@ -22,6 +24,9 @@ static onehop_status check_link(const oh_cuda *cuda, onehop_sharing mode, int pe
                            peer);
         return ONEHOP_OK;
     }
+    if (mode != ONEHOP_SHARING_HOST && level < OH_SYS && oh_gpu_distance(ours, theirs) > level)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "rank %d is further away than NCCL_P2P_LEVEL allows",
+                       peer);
     /* Of a GPU that is hidden from this process nothing is known, so the mode is tried. */
     if (mode != ONEHOP_SHARING_HOST && !oh_gpu_same(ours, theirs) && oh_gpu_find(theirs, &device))
         OH_TRY(OH_CU(DeviceCanAccessPeer, &access, cuda->device, device));
@@ -32,11 +37,10 @@ static onehop_status check_mode(const oh_cuda *cuda, onehop_sharing mode)
 {
     const oh_world *world = cuda->world;
     const oh_gpu *gpu = &cuda->gpus[world->rank];
+    const char *opt_out = oh_sharing_opt_out(&world->settings, mode);
 
-    if (!(world->settings.sharing & 1U << mode))
-        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "left out of ONEHOP_SHARING");
-    if (world->settings.p2p_disabled && mode != ONEHOP_SHARING_HOST)
-        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "NCCL_P2P_DISABLE is set");
+    if (opt_out)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "%s", opt_out);
     if ((mode == ONEHOP_SHARING_FABRIC && !(gpu->vmm && gpu->fabric_handles)) ||
         (mode == ONEHOP_SHARING_VMM && !(gpu->vmm && gpu->descriptors)))
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the device does not offer it");
@@ -49,9 +53,10 @@ static onehop_status check_multicast(const oh_cuda *cuda)
 {
     const oh_world *world = cuda->world;
     const oh_gpu *gpu = &cuda->gpus[world->rank];
+    const char *opt_out = oh_multicast_opt_out(&world->settings);
 
-    if (!world->settings.multicast)
-        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "ONEHOP_MULTICAST is off");
+    if (opt_out)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED, "%s", opt_out);
     if (!gpu->multicast || gpu->architecture < 90)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "the device does not offer it");
     for (int peer = 0; peer < world->rank; peer++)
@@ -96,7 +101,7 @@ static bool is_fatal(const oh_cuda *cuda, onehop_status status)
     return status >= ONEHOP_ERR_TIMEOUT || oh_has_failed(cuda->world);
 }
 
-static void note(const oh_cuda *cuda, oh_log_level level, const char *mode)
+static void log_rejected(const oh_cuda *cuda, oh_log_level level, const char *mode)
 {
     if (cuda->world->rank == 0)
         oh_log(level, 0, "not using %s: %s", mode, onehop_last_error());
@@ -117,7 +122,7 @@ static onehop_status try_multicast(oh_cuda *cuda)
     if (!status || is_fatal(cuda, status))
         return status;
 
-    note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, "multicast");
+    log_rejected(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, "multicast");
     oh_unshare_multicast(&cuda->shared);
     return mapped ? oh_agree(world, reset(cuda)) : ONEHOP_OK;
 }
@@ -154,7 +159,7 @@ onehop_status oh_cuda_connect(oh_cuda *cuda)
             return ONEHOP_OK;
         if (is_fatal(cuda, status))
             return oh_team_status(cuda->world->team, NULL) ?: status;
-        note(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, oh_sharing_name(mode));
+        log_rejected(cuda, advertised ? OH_LOG_WARN : OH_LOG_INFO, oh_sharing_name(mode));
         size_t length = strlen(reasons);
         snprintf(reasons + length, sizeof reasons - length, "%s%s (%s)", length ? ", " : "",
                  oh_sharing_name(mode), onehop_last_error());

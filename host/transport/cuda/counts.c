@@ -51,7 +51,7 @@ void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls)
     CUstreamCaptureMode mode;
 
     pthread_mutex_lock(&cuda->stream_lock);
-    if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
+    if (oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode) == ONEHOP_OK) {
         refresh(cuda);
         oh_cuda_leave(mode);
     }
@@ -78,7 +78,7 @@ void oh_cuda_seal(oh_cuda *cuda)
     CUdeviceptr flag = cuda->arguments.states + offsetof(oh_lane_states, failed);
     CUstreamCaptureMode mode;
 
-    if (cuda->sealed || oh_cuda_enter(cuda->context, &mode))
+    if (cuda->sealed || oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode))
         return;
     bool sealed = oh_cu.MemsetD32Async(flag, OH_FAILED, 1, cuda->stream) == CUDA_SUCCESS;
     if (sealed && has_lost_a_call(cuda->world))
@@ -86,4 +86,9 @@ void oh_cuda_seal(oh_cuda *cuda)
     if (sealed)
         cuda->sealed = true;
     oh_cuda_leave(mode);
+}
+
+bool oh_cuda_await_seal(const oh_cuda *cuda)
+{
+    return cuda->sealed && wait_for_stream(cuda, COPY_MS) == CUDA_SUCCESS;
 }

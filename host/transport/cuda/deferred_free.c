@@ -10,64 +10,64 @@
 #include "base/deadline.h"
 
 /* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes.
- * More ranks are further apart. */
-#define GRACE_MS(world_size) (100 + 25 * (world_size))
-/* A rank that is cut off may be alive, and needs a moment to hear of that and end its kernels. */
+ * That only frees memory sooner. More ranks are further apart. */
+#define GOODBYE_MS(world_size) (100 + 25 * (world_size))
+/* A socket within the host ends only when its rank has died, or has failed its communicator. This
+ * gives that rank's running kernels time to end. */
 #define CUT_OFF_MS 300
 
-typedef struct oh_deferred {
-    struct oh_deferred *next;
-    oh_shared shared;
-    oh_team *team;
-    CUcontext context;
-    int64_t since_ns;
-} deferred;
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static deferred *waiting;
-static int alive; /* ranks in this process that are not yet deferred */
+static oh_cuda *waiting;
+static int alive; /* ranks in this process that have yet to defer */
 
-static bool has_peer(const deferred *entry, int departure)
+void oh_cuda_free(oh_cuda *cuda)
 {
-    const oh_health *health = oh_team_health(entry->team);
+    CUstreamCaptureMode mode;
 
-    for (int peer = 0; peer < entry->shared.world_size; peer++)
-        if (peer != entry->shared.rank && atomic_load(&health->left[peer]) == departure)
+    if (cuda->shared.buffers[cuda->shared.rank]) {
+        if (oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode) == ONEHOP_OK) {
+            oh_shared_free(&cuda->shared);
+            oh_cuda_leave(mode);
+        } else {
+            oh_shared_free_after_reset(&cuda->shared);
+        }
+    }
+    oh_cuda_unpin(cuda->context, cuda->pinned, sizeof *cuda->pinned);
+    if (cuda->context)
+        oh_cu.DevicePrimaryCtxRelease(cuda->device);
+    oh_team_close(cuda->deferred.team);
+    free(cuda);
+}
+
+static bool has_peer(const oh_cuda *cuda, int departure, bool only_remote)
+{
+    oh_team *team = cuda->deferred.team;
+
+    for (int peer = 0; peer < cuda->shared.world_size; peer++)
+        if (peer != cuda->shared.rank && !(only_remote && oh_team_same_host(team, peer)) &&
+            atomic_load(&oh_team_health(team)->left[peer]) == departure)
             return true;
     return false;
 }
 
-static bool is_needed(const deferred *entry)
+/* A rank that is cut off on another host may live on, and can never say when it has stopped. */
+static bool is_needed(const oh_cuda *cuda)
 {
-    return has_peer(entry, OH_PRESENT) ||
-           (has_peer(entry, OH_CUT_OFF) &&
-            oh_running_ns() - entry->since_ns < CUT_OFF_MS * INT64_C(1000000));
-}
-
-static void let_go(deferred *entry)
-{
-    CUstreamCaptureMode mode;
-
-    if (oh_cuda_enter(entry->context, &mode) == ONEHOP_OK) {
-        oh_shared_free(&entry->shared);
-        oh_cuda_leave(mode);
-    }
-    oh_cu.DevicePrimaryCtxRelease(entry->shared.device);
-    oh_team_close(entry->team);
+    return has_peer(cuda, OH_PRESENT, false) || has_peer(cuda, OH_CUT_OFF, true) ||
+           (has_peer(cuda, OH_CUT_OFF, false) && !oh_has_passed(cuda->deferred.cut_off_deadline));
 }
 
 /* Under the lock. */
-static void sweep(void)
+static void free_unneeded(void)
 {
-    for (deferred **link = &waiting; *link;) {
-        deferred *entry = *link;
-        if (is_needed(entry)) {
-            link = &entry->next;
-            continue;
+    for (oh_cuda **link = &waiting; *link;) {
+        oh_cuda *cuda = *link;
+        if (is_needed(cuda)) {
+            link = &cuda->deferred.next;
+        } else {
+            *link = cuda->deferred.next;
+            oh_cuda_free(cuda);
         }
-        *link = entry->next;
-        let_go(entry);
-        free(entry);
     }
 }
 
@@ -75,42 +75,32 @@ void oh_cuda_count_rank(void)
 {
     pthread_mutex_lock(&lock);
     alive++;
-    sweep();
+    free_unneeded();
     pthread_mutex_unlock(&lock);
 }
 
-onehop_status oh_cuda_reserve_deferred(oh_cuda *cuda)
+void oh_cuda_defer_free(oh_cuda *cuda)
 {
-    cuda->deferred = malloc(sizeof(deferred));
-    return cuda->deferred ? ONEHOP_OK : oh_fail(ONEHOP_ERR_SYSTEM, "no memory for a communicator");
-}
+    const bool is_kept = oh_shared_must_outlive_peers(&cuda->shared);
+    int wait_ms = 0;
 
-void oh_cuda_defer_free(const oh_cuda *cuda)
-{
-    deferred entry = {NULL, cuda->shared, cuda->world->team, cuda->context, oh_running_ns()};
-    deferred *kept = NULL;
-
-    if (oh_shared_must_outlive_peers(&entry.shared)) {
-        kept = cuda->deferred;
-    } else {
-        let_go(&entry);
-        free(cuda->deferred);
-    }
-
-    int grace_ms = GRACE_MS(entry.shared.world_size);
+    cuda->deferred.team = cuda->world->team;
+    cuda->deferred.cut_off_deadline = oh_deadline(CUT_OFF_MS);
+    if (!is_kept)
+        oh_cuda_free(cuda);
 
     pthread_mutex_lock(&lock);
-    if (kept) {
-        grace_ms += has_peer(&entry, OH_CUT_OFF) ? CUT_OFF_MS : 0;
-        *kept = entry;
-        kept->next = waiting;
-        waiting = kept;
+    if (is_kept) {
+        wait_ms =
+            GOODBYE_MS(cuda->shared.world_size) + has_peer(cuda, OH_CUT_OFF, false) * CUT_OFF_MS;
+        cuda->deferred.next = waiting;
+        waiting = cuda;
     }
     alive--;
-    sweep();
-    for (int waited = 0; kept && waiting && !alive && waited < grace_ms; waited++) {
+    free_unneeded();
+    for (; waiting && !alive && wait_ms; wait_ms--) {
         usleep(1000);
-        sweep();
+        free_unneeded();
     }
     pthread_mutex_unlock(&lock);
 }

@@ -5,15 +5,19 @@
 
 extern const unsigned char oh_fatbin_kernels[];
 
-/* A driver of an older major version starts, and then only calls the image invalid. */
 static onehop_status load_module(oh_cuda *cuda)
 {
-    int driver = 0;
+    OH_TRY(oh_cuda_check_driver());
+    const CUresult result = oh_cu.ModuleLoadData(&cuda->module, oh_fatbin_kernels);
+    const onehop_status status = oh_cuda_check("ModuleLoadData", result);
 
-    onehop_status status = OH_CU(ModuleLoadData, &cuda->module, oh_fatbin_kernels);
-    if (status && !oh_cu.DriverGetVersion(&driver) && driver / 1000 < CUDA_VERSION / 1000)
-        return oh_fail(status, "the driver is for CUDA %d.%d, and onehop needs %d or later (%s)",
-                       driver / 1000, driver % 1000 / 10, CUDA_VERSION / 1000, onehop_last_error());
+    if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION || result == CUDA_ERROR_NO_BINARY_FOR_GPU ||
+        result == CUDA_ERROR_JIT_COMPILER_NOT_FOUND ||
+        result == CUDA_ERROR_JIT_COMPILATION_DISABLED)
+        return oh_fail(ONEHOP_ERR_UNSUPPORTED,
+                       "this build has no machine code for the GPU, and the driver cannot compile "
+                       "it. Install a driver for CUDA %d.%d or later (%s)",
+                       CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10, onehop_last_error());
     return status;
 }
 

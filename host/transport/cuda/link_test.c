@@ -8,7 +8,7 @@
 
 /* From when every rank has launched, so that a slow host is not taken for a broken link. Ranks that
  * share a GPU take turns on it, so it grows with the world. */
-#define PATIENCE_NS(world_size) (INT64_C(1500000000) + INT64_C(200000000) * (world_size))
+#define LIMIT_MS(world_size) (1500 + INT64_C(200) * (world_size))
 #define POLL_PERIOD_US 200
 
 /* The vector holds a reserved word, so that side words travel too. */
@@ -26,22 +26,22 @@ static onehop_status launch(oh_cuda *cuda)
     words[world->rank][0] = world->rank + 1;
     words[world->rank][3] = OH_EMPTY;
     /* The host ends the wait, unless CUDA_LAUNCH_BLOCKING keeps it in the launch. */
-    cuda->arguments.timeout_ns = 10 * PATIENCE_NS(world->world_size);
+    cuda->arguments.timeout_ns = 10 * LIMIT_MS(world->world_size) * 1000000;
     return oh_cuda_launch(cuda, &call);
 }
 
-static bool is_hopeless(const oh_world *world)
+static bool has_lost_a_rank(const oh_world *world)
 {
     return oh_first_departure(world) >= 0 || oh_has_failed(world);
 }
 
-static onehop_status wait_patiently(const oh_cuda *cuda)
+static onehop_status wait_for_kernel(const oh_cuda *cuda)
 {
-    int64_t deadline = oh_running_ns() + PATIENCE_NS(cuda->world->world_size);
+    int64_t deadline = oh_deadline(LIMIT_MS(cuda->world->world_size));
     CUresult result;
 
     while ((result = oh_cu.StreamQuery(cuda->stream)) == CUDA_ERROR_NOT_READY) {
-        if (oh_running_ns() > deadline || is_hopeless(cuda->world))
+        if (oh_has_passed(deadline) || has_lost_a_rank(cuda->world))
             return ONEHOP_OK;
         usleep(POLL_PERIOD_US);
     }
@@ -59,13 +59,32 @@ static CUresult end_kernel(const oh_cuda *cuda)
     return result;
 }
 
-static onehop_status judge(const oh_cuda *cuda)
+/* After a fault CUDA refuses all work in the process, so no other mode can be tried. */
+static onehop_status fail_for_fault(const oh_cuda *cuda, CUresult result)
+{
+    const oh_world *world = cuda->world;
+    const bool multicast = cuda->shared.multicast;
+
+    oh_cuda_set_error("StreamSynchronize", result);
+    return oh_team_fail(world->team, ONEHOP_ERR_CUDA, world->rank,
+                        "a link faulted when rank %d stored to its peers by %s, and CUDA cannot "
+                        "go on in that process. Set %s, and find the link with onehop-probe (%s)",
+                        world->rank, multicast ? "multicast" : oh_sharing_name(cuda->shared.mode),
+                        multicast ? "NCCL_NVLS_ENABLE=0" : "NCCL_P2P_DISABLE=1",
+                        onehop_last_error());
+}
+
+static onehop_status check_result(const oh_cuda *cuda)
 {
     const oh_world *world = cuda->world;
     uint32_t(*words)[4] = cuda->pinned->link_test;
 
-    onehop_status waited = wait_patiently(cuda);
-    OH_TRY(oh_cuda_check("StreamSynchronize", end_kernel(cuda)));
+    onehop_status waited = wait_for_kernel(cuda);
+    const CUresult ended = end_kernel(cuda);
+    /* A fault stays, unlike the failure of one call. */
+    if (ended && oh_cu.StreamSynchronize(cuda->stream) == ended)
+        return fail_for_fault(cuda, ended);
+    OH_TRY(oh_cuda_check("StreamSynchronize", ended));
     OH_TRY(waited);
 
     uint32_t failure = cuda->pinned->mailbox.failure;
@@ -85,7 +104,7 @@ onehop_status oh_cuda_test_links(oh_cuda *cuda)
 
     onehop_status status = oh_agree(world, launch(cuda));
     if (!status)
-        return oh_agree(world, judge(cuda));
+        return oh_agree(world, check_result(cuda));
     end_kernel(cuda);
     OH_TRY(oh_team_arrive(world->team));
     OH_TRY(oh_team_wait(world->team));

@@ -4,12 +4,13 @@
 #include <sys/param.h>
 
 #include "base/log.h"
+#include "base/nccl_settings.h"
 #include "team/launcher.h"
 
 typedef struct {
     oh_gpu gpu;
-    int capacity;
-} offer;
+    int capacity; /* the blocks that it holds at once */
+} rank_gpu;
 
 /* The launcher's number holds for a sub-group too, whose own would pick another process's GPU; but
  * not for ranks that one of its tasks has started. A process that is shown one GPU, as by Slurm's
@@ -39,7 +40,6 @@ static onehop_status open_device(oh_world *world, oh_cuda *cuda)
 {
     CUcontext context = NULL;
 
-    OH_TRY(oh_cuda_reserve_deferred(cuda));
     OH_TRY(oh_cuda_open());
     OH_TRY(choose_device(world));
     OH_TRY(OH_CU(DeviceGet, &cuda->device, world->device));
@@ -48,16 +48,18 @@ static onehop_status open_device(oh_world *world, oh_cuda *cuda)
     return ONEHOP_OK;
 }
 
-static onehop_status acquire(oh_cuda *cuda, offer *ours)
+static onehop_status acquire(oh_cuda *cuda, rank_gpu *ours)
 {
     OH_TRY(oh_gpu_describe(cuda->device, &ours->gpu));
     if (cuda->world->world_size > 1)
         oh_gpu_ask_nvml(&ours->gpu);
+    /* A site may cut an NVLink domain into parts. */
+    const int64_t clique = oh_nccl_number("NCCL_MNNVL_CLIQUE_ID", -1);
+    if (clique >= 0)
+        ours->gpu.domain.clique = clique;
     OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
     OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
-    OH_TRY(OH_CU(MemHostAlloc, (void **)&cuda->pinned, sizeof *cuda->pinned,
-                 CU_MEMHOSTALLOC_DEVICEMAP));
-    return OH_CU(MemHostGetDevicePointer, &cuda->pinned_on_device, cuda->pinned, 0);
+    return oh_cuda_pin(sizeof *cuda->pinned, (void **)&cuda->pinned, &cuda->pinned_on_device);
 }
 
 void oh_cuda_release(oh_cuda *cuda)
@@ -68,8 +70,6 @@ void oh_cuda_release(oh_cuda *cuda)
         oh_shared_close_imports(&cuda->shared);
     if (cuda->own_states)
         oh_cu.MemFree(cuda->own_states);
-    if (cuda->pinned)
-        oh_cu.MemFreeHost(cuda->pinned);
     if (cuda->stream)
         oh_cu.StreamDestroy(cuda->stream);
     if (cuda->module)
@@ -78,23 +78,24 @@ void oh_cuda_release(oh_cuda *cuda)
 
 /* A lane waits for the same lane of every peer, so a whole grid must be resident. Taking at most
  * half of a device leaves room for a second communicator on another stream. */
-static onehop_status agree_on_geometry(oh_cuda *cuda, const offer *ours)
+static onehop_status agree_on_geometry(oh_world *world, oh_cuda *cuda, const rank_gpu *ours)
 {
-    const oh_world *world = cuda->world;
-    offer offers[ONEHOP_MAX_RANKS];
+    rank_gpu all[ONEHOP_MAX_RANKS];
     int lanes = OH_MAX_LANES;
 
-    OH_TRY(oh_team_all_gather(world->team, ours, offers, sizeof *ours));
+    OH_TRY(oh_team_all_gather(world->team, ours, all, sizeof *ours));
     for (int rank = 0; rank < world->world_size; rank++) {
         int sharers = 1;
         for (int peer = 0; peer < world->world_size; peer++)
-            sharers += peer != rank && oh_gpu_same(&offers[rank].gpu, &offers[peer].gpu);
-        cuda->gpus[rank] = offers[rank].gpu;
-        lanes = MIN(lanes, offers[rank].capacity / 2 / sharers);
+            sharers += peer != rank && oh_gpu_same(&all[rank].gpu, &all[peer].gpu);
+        cuda->gpus[rank] = all[rank].gpu;
+        if (rank == world->rank)
+            world->resident_blocks = ours->capacity / sharers;
+        lanes = MIN(lanes, all[rank].capacity / 2 / sharers);
         if (lanes < 1)
             return oh_fail(ONEHOP_ERR_UNSUPPORTED,
                            "the GPU of rank %d holds %d blocks, too few for the %d ranks on it",
-                           rank, offers[rank].capacity, sharers);
+                           rank, all[rank].capacity, sharers);
     }
 
     size_t bytes = oh_plan_buffer_bytes(world->world_size, world->settings.max_buffer_bytes);
@@ -125,10 +126,14 @@ static uint64_t nanoseconds(int64_t milliseconds)
 static onehop_status set_up(oh_world *world, oh_cuda *cuda)
 {
     const oh_geometry *geometry = &cuda->facts.geometry;
-    offer ours = {0};
+    rank_gpu ours = {0};
 
-    OH_TRY(oh_agree(world, acquire(cuda, &ours)));
-    OH_TRY(agree_on_geometry(cuda, &ours));
+    const onehop_status acquired = oh_agree(world, acquire(cuda, &ours));
+    /* A driver or a GPU that is too old for the kernels leaves every call to the fallback. */
+    if (acquired == ONEHOP_ERR_UNSUPPORTED)
+        world->machine = (oh_machine){world->world_size, .link = OH_LINK_NONE, .model = "any GPU"};
+    OH_TRY(acquired);
+    OH_TRY(agree_on_geometry(world, cuda, &ours));
     cuda->dependent_launch = world->settings.dependent_launch && ours.gpu.architecture >= 90;
     cuda->arguments = (oh_arguments){
         .rank = world->rank,
@@ -155,9 +160,8 @@ onehop_status oh_cuda_set_up(oh_world *world, oh_cuda *cuda)
 {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-    onehop_status status = open_device(world, cuda);
-    if (!status)
-        status = oh_cuda_enter(cuda->context, &mode);
+    OH_TRY(oh_agree(world, open_device(world, cuda)));
+    onehop_status status = oh_cuda_enter(cuda->context, &mode);
     /* This answers the first agreement of the other ranks' set_up. */
     if (status)
         return oh_agree(world, status);

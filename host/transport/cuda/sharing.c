@@ -102,6 +102,14 @@ void oh_shared_free(oh_shared *shared)
     modes[shared->mode]->release(shared, shared->rank);
 }
 
+void oh_shared_free_after_reset(oh_shared *shared)
+{
+    if (shared->mode == ONEHOP_SHARING_IPC)
+        return;
+    oh_shared_close_imports(shared);
+    oh_shared_free(shared);
+}
+
 void oh_unshare(const oh_world *world, oh_shared *shared)
 {
     oh_shared_close_imports(shared);

@@ -41,6 +41,8 @@ void oh_unshare_multicast(oh_shared *shared);
 void oh_shared_close_imports(oh_shared *shared);
 bool oh_shared_must_outlive_peers(const oh_shared *shared);
 void oh_shared_free(oh_shared *shared);
+/* Both steps, for what outlives a reset of the device: all but cudaIpc memory. */
+void oh_shared_free_after_reset(oh_shared *shared);
 
 /* Collective: both steps, with a barrier between. */
 void oh_unshare(const oh_world *world, oh_shared *shared);

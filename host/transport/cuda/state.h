@@ -18,7 +18,7 @@ typedef struct {
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1];
 } oh_pinned;
 
-typedef struct {
+typedef struct oh_cuda {
     oh_plan_facts facts;
     CUcontext context;
     oh_pinned *pinned;
@@ -39,8 +39,13 @@ typedef struct {
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
     atomic_bool sealed;
     atomic_bool warned;
-    struct oh_deferred *deferred;
     uint64_t wait_began; /* the kernels' latest long wait, by the device's clock */
+    /* For deferred_free.c, once `world` is gone. */
+    struct {
+        struct oh_cuda *next;
+        oh_team *team;
+        int64_t cut_off_deadline;
+    } deferred;
 } oh_cuda;
 
 static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
@@ -48,9 +53,10 @@ static inline bool oh_cuda_has_buffer(const oh_cuda *cuda)
     return cuda->shared.buffers[cuda->world->rank];
 }
 
-/* set_up.c. Collective. A failure leaves only the context and, perhaps, our own buffer. */
+/* set_up.c. Collective. A failure leaves only the context, the pinned memory and, perhaps, our own
+ * buffer. */
 onehop_status oh_cuda_set_up(oh_world *world, oh_cuda *cuda);
-/* In the context: lets go of all but those two. */
+/* In the context: lets go of all but those three. */
 void oh_cuda_release(oh_cuda *cuda);
 
 /* kernels.c. Loads them all, before any can spin, since loading can wait for running kernels.
@@ -77,13 +83,12 @@ onehop_status oh_cuda_test_links(oh_cuda *cuda);
 void oh_cuda_poll(void *state);
 void oh_cuda_relay(void *state);
 
-/* deferred_free.c. Takes over the buffer, the team and a reference to the primary context, and lets
- * go of them once no peer can touch the buffer. */
-void oh_cuda_defer_free(const oh_cuda *cuda);
-/* Comes first, so that deferring cannot fail. A rank that never defers frees the record. */
-onehop_status oh_cuda_reserve_deferred(oh_cuda *cuda);
-/* Counts a rank that will defer its free. Both also free the buffers that no peer still needs. */
+/* deferred_free.c. After oh_cuda_release, or a reset of the device. oh_cuda_free frees what is
+ * left, and `cuda` itself. Deferring does so, and closes the team, once no peer can touch the
+ * buffer; a rank that will defer is counted first. Both also free what earlier ranks deferred. */
+void oh_cuda_free(oh_cuda *cuda);
 void oh_cuda_count_rank(void);
+void oh_cuda_defer_free(oh_cuda *cuda);
 
 /* agreement.c. Both are collective. */
 onehop_status oh_cuda_agree_on_machine(const oh_cuda *cuda, onehop_sharing sharing,
@@ -95,5 +100,7 @@ onehop_status oh_cuda_zero_counts(oh_cuda *cuda);
 void oh_cuda_read_counts(oh_cuda *cuda, uint64_t *path_calls);
 /* Once the communicator has failed, from any thread: later kernels fail at once. */
 void oh_cuda_seal(oh_cuda *cuda);
+/* In the context: whether the device has the flag, after a bounded wait. */
+bool oh_cuda_await_seal(const oh_cuda *cuda);
 
 #endif

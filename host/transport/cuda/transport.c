@@ -15,11 +15,8 @@ static void abandon(oh_world *world, oh_cuda *cuda)
         oh_cuda_defer_free(cuda);
         world->team = NULL;
     } else {
-        if (cuda->context)
-            oh_cu.DevicePrimaryCtxRelease(cuda->device);
-        free(cuda->deferred);
+        oh_cuda_free(cuda);
     }
-    free(cuda);
 }
 
 static onehop_status create(oh_world *world, void **state)
@@ -47,7 +44,7 @@ static void drain(void *state)
 {
     oh_cuda *cuda = state;
 
-    oh_cuda_drain(cuda->context, &cuda->module);
+    oh_cuda_drain(cuda->context, cuda->pinned, &cuda->module);
 }
 
 static bool has_failed_call(void *state)
@@ -55,6 +52,22 @@ static bool has_failed_call(void *state)
     const oh_cuda *cuda = state;
 
     return __atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_ACQUIRE);
+}
+
+/* Sealed kernels push to no peer, so the imports can go. */
+static void leave(void *state)
+{
+    oh_cuda *cuda = state;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+    oh_cuda_seal(cuda);
+    if (oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode))
+        return;
+    if (oh_cuda_await_seal(cuda)) {
+        oh_shared_close_imports(&cuda->shared);
+        oh_team_goodbye(cuda->world->team);
+    }
+    oh_cuda_leave(mode);
 }
 
 static void destroy(void *state)
@@ -65,14 +78,13 @@ static void destroy(void *state)
 
     oh_team_watch(team, NULL, NULL, 0);
     oh_team_remove_stop_word(team, &cuda->pinned->mailbox.stop);
-    if (oh_cuda_enter(cuda->context, &mode) == ONEHOP_OK) {
+    if (oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode) == ONEHOP_OK) {
         oh_cuda_poll(cuda);
         oh_cuda_release(cuda);
         oh_cuda_leave(mode);
     }
     oh_team_goodbye(team);
     oh_cuda_defer_free(cuda);
-    free(cuda);
 }
 
 /* The caller may replay a graph as soon as it has heard, so the device hears first. */
@@ -134,6 +146,7 @@ const oh_transport oh_transport_cuda = {
     .create = create,
     .drain = drain,
     .has_failed_call = has_failed_call,
+    .leave = leave,
     .destroy = destroy,
     .run = run,
     .poll = oh_cuda_poll,

@@ -2,7 +2,6 @@
 #include "transport/nccl/state.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 extern const unsigned char oh_fatbin_marks[];
 
@@ -13,23 +12,18 @@ static onehop_status load_marks(oh_nccl *self)
     OH_TRY(OH_CU(ModuleGetFunction, &self->mark_end, self->module, "oh_mark_end"));
     OH_TRY(OH_CU(FuncLoad, self->mark_start));
     OH_TRY(OH_CU(FuncLoad, self->mark_end));
-    OH_TRY(
-        OH_CU(MemHostAlloc, (void **)&self->marks, sizeof *self->marks, CU_MEMHOSTALLOC_DEVICEMAP));
-    memset(self->marks, 0, sizeof *self->marks);
-    return OH_CU(MemHostGetDevicePointer, &self->marks_on_device, self->marks, 0);
+    return oh_cuda_pin(sizeof *self->marks, (void **)&self->marks, &self->marks_on_device);
 }
 
 static void unload_marks(const oh_nccl *self)
 {
     CUstreamCaptureMode mode;
 
-    if (!self->context || oh_cuda_enter(self->context, &mode))
-        return;
-    if (self->marks)
-        oh_cu.MemFreeHost(self->marks);
-    if (self->module)
+    if (self->module && !oh_cuda_enter_unless_reset(self->context, self->marks, &mode)) {
         oh_cu.ModuleUnload(self->module);
-    oh_cuda_leave(mode);
+        oh_cuda_leave(mode);
+    }
+    oh_cuda_unpin(self->context, self->marks, sizeof *self->marks);
 }
 
 /* All that a rank can do alone. */
@@ -109,7 +103,7 @@ static void drain(void *state)
 {
     oh_nccl *self = state;
 
-    oh_cuda_drain(self->context, &self->module);
+    oh_cuda_drain(self->context, self->marks, &self->module);
 }
 
 static bool has_failed_call(void *state)
@@ -117,6 +111,13 @@ static bool has_failed_call(void *state)
     const oh_nccl *self = state;
 
     return __atomic_load_n(&self->marks->result_lost, __ATOMIC_RELAXED);
+}
+
+static void leave(void *state)
+{
+    const oh_nccl *self = state;
+
+    __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
 }
 
 static void destroy(void *state)
@@ -146,6 +147,7 @@ const oh_transport oh_transport_nccl = {
     .create = create,
     .drain = drain,
     .has_failed_call = has_failed_call,
+    .leave = leave,
     .destroy = destroy,
     .run = oh_nccl_run,
     .hold = oh_nccl_hold,

@@ -8,7 +8,7 @@
 
 enum { MAX_DEPTH = 64 };
 
-static struct context contexts[MAX_DEVICES];
+static struct context contexts[MAX_DEVICES], created[MAX_DEVICES];
 static _Thread_local struct context *stack[MAX_DEPTH];
 static _Thread_local int depth;
 
@@ -32,6 +32,8 @@ static struct context *find(CUcontext handle)
     for (int device = 0; device < machine.device_count; device++)
         if (handle == (CUcontext)&contexts[device])
             return &contexts[device];
+        else if (handle == (CUcontext)&created[device])
+            return &created[device];
     return NULL;
 }
 
@@ -126,6 +128,23 @@ static CUresult push(CUcontext handle, bool replace)
     REQUIRE(depth < MAX_DEPTH, OUT_OF_MEMORY, "too many contexts pushed and not popped");
     stack[depth++] = context;
     return CUDA_SUCCESS;
+}
+
+/* One for each device, which lasts as long as the process. */
+CUresult cuCtxCreate(CUcontext *pctx, CUctxCreateParams *ctxCreateParams, unsigned int flags,
+                     CUdevice dev)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(context_of_device(dev), INVALID_DEVICE, "no such device");
+    REQUIRE(pctx, INVALID_VALUE, "a null pointer");
+    struct context *context = &created[dev];
+    REQUIRE(!ctxCreateParams && !flags && !context->references, NOT_SUPPORTED,
+            "only one plain context beside the primary one is simulated");
+    *context = (struct context){.device = dev, .gpu = machine.gpu_of[dev], .references = 1};
+    object_add(&context->object, CONTEXT, NULL, NULL);
+    streams_open(context);
+    *pctx = (CUcontext)context;
+    return push(*pctx, false);
 }
 
 CUresult cuCtxSetCurrent(CUcontext ctx)

@@ -39,6 +39,7 @@ static CUresult capture_info_v2(CUstream stream, CUstreamCaptureStatus *status, 
 
 /* The versions of one name are in rising order. */
 static const struct entry_point entry_points[] = {
+    CALL(CtxCreate, 12050),
     CALL(CtxDisablePeerAccess, 4000),
     CALL(CtxEnablePeerAccess, 4000),
     CALL(CtxGetCurrent, 4000),
@@ -178,6 +179,7 @@ static const struct entry_point entry_points[] = {
     CALL(StreamGetCaptureInfo, 12030),
     CALL(StreamGetCtx, 9020),
     ABSENT(StreamGetCtx, 12050),
+    CALL(StreamGetGreenCtx, 12040),
     CALL(StreamGetId, 12000),
     CALL(StreamIsCapturing, 10000),
     CALL(StreamQuery, 2000),

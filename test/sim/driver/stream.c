@@ -221,6 +221,18 @@ CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId)
     return CUDA_SUCCESS;
 }
 
+/* No stream here belongs to a green context. */
+CUresult cuStreamGetGreenCtx(CUstream hStream, CUgreenCtx *phCtx)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(phCtx, INVALID_VALUE, "a null pointer");
+    struct stream *stream;
+    if (!is_null_stream(hStream))
+        TRY(stream_find(hStream, &stream));
+    *phCtx = NULL;
+    return CUDA_SUCCESS;
+}
+
 static CUresult find_not_capturing(CUstream handle, struct stream **stream)
 {
     TRY(stream_find(handle, stream));

@@ -1,0 +1,101 @@
+/* What a site or an application has decided: links that are off, an old driver, a divided GPU. */
+#include "test/faults/scenario.h"
+
+#define MACHINE(name) "CUDASIM_MACHINE=" name " "
+
+static CUresult old_version(int *version)
+{
+    *version = CUDA_VERSION - 1000;
+    return CUDA_SUCCESS;
+}
+
+static void decline_with_an_old_driver(rank *self, const scenario *given)
+{
+    onehop_config config = rank_config(self);
+    call one = {ALL_REDUCE, 100, ONEHOP_F32};
+    const PFN_cuDriverGetVersion_v2020 real = oh_cu.DriverGetVersion;
+
+    if (self->number == 1)
+        oh_cu.DriverGetVersion = old_version;
+    config.fallback = ONEHOP_FALLBACK_DECLINE;
+    connect_as_expected(self, given, &config);
+    oh_cu.DriverGetVersion = real;
+    calls_place(self, &one, 1);
+    CHECK_STATUS(self, call_start(self, &one), ONEHOP_ERR_UNSUPPORTED, "rank 1: the driver is for",
+                 CUDA_VERSION >= 13000 ? "driver 580" : "driver 550");
+}
+
+static CUstream green_stream;
+static PFN_cuLaunchKernelEx_v11060 real_launch;
+
+static CUresult find_green(CUstream stream, CUgreenCtx *context)
+{
+    *context = stream == green_stream ? (CUgreenCtx)&green_stream : NULL;
+    return CUDA_SUCCESS;
+}
+
+static CUresult launch_unless_green(const CUlaunchConfig *config, CUfunction kernel,
+                                    void **parameters, void **extra)
+{
+    return config->hStream == green_stream ? CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+                                           : real_launch(config, kernel, parameters, extra);
+}
+
+/* The simulator has no green contexts, so the driver's answers are replaced. */
+static void call_on_a_green_stream(rank *self, const scenario *given)
+{
+    const onehop_config config = rank_config(self);
+    call one = {ALL_REDUCE, 100, ONEHOP_F32};
+
+    connect_as_expected(self, given, &config);
+    green_stream = self->stream;
+    real_launch = oh_cu.LaunchKernelEx;
+    oh_cu.StreamGetGreenCtx = find_green;
+    oh_cu.LaunchKernelEx = launch_unless_green;
+    check_calls(self);
+    calls_place(self, &one, 1);
+    calls_fill(self, &one, 1);
+    graph_begin(self);
+    calls_submit(self, &one, 1);
+    graph made = graph_end(self);
+    graph_instantiate(self, &made);
+    graph_launch(self, &made);
+    calls_check(self, &one, 1);
+    graph_destroy(self, &made);
+}
+
+const scenario site_scenarios[] = {
+    {"site: NCCL_P2P_DISABLE=2 means nothing, as in NCCL", connect_and_call, 2,
+     "NCCL_P2P_DISABLE=2", SHARES_BY(VMM)},
+    {"site: NCCL_P2P_LEVEL=NVL allows NVLink", connect_and_call, 2,
+     MACHINE("nvlink-pairs") "NCCL_P2P_LEVEL=NVL", SHARES_BY(VMM)},
+    {"site: NCCL_P2P_LEVEL=NVL rules out PCIe", connect_and_call, 3,
+     MACHINE("nvlink-pairs") "NCCL_P2P_LEVEL=NVL",
+     SHARES_BY(HOST, "rank 2 is further away than NCCL_P2P_LEVEL")},
+    {"site: NCCL_P2P_LEVEL=PIX allows one switch", connect_and_call, 2,
+     MACHINE("pcie-p2p") "NCCL_P2P_LEVEL=PIX", SHARES_BY(VMM)},
+    {"site: NCCL_P2P_LEVEL=3 rules out the other socket", connect_and_call, 3,
+     MACHINE("pcie-p2p") "NCCL_P2P_LEVEL=3", SHARES_BY(HOST, "NCCL_P2P_LEVEL")},
+    {"site: NCCL_NVLS_ENABLE=0 in a file rules out multicast", connect_and_call, 3,
+     .own = {[2] = "NCCL_CONF_FILE=test/faults/nccl.conf"},
+     SHARES_BY(VMM, "rank 2: NCCL_NVLS_ENABLE is 0")},
+    {"site: NCCL_CUMEM_ENABLE=0 leaves cudaIpc", connect_and_call, 3, "NCCL_CUMEM_ENABLE=0",
+     SHARES_BY(IPC, "NCCL_CUMEM_ENABLE is 0")},
+    {"site: NCCL_MNNVL_ENABLE=0 rules out NVLink between hosts", connect_and_call, 2,
+     MACHINE("nvl16") "NCCL_MNNVL_ENABLE=0", FAILS_WITH(UNSUPPORTED, "NCCL_MNNVL_ENABLE is 0"),
+     .hosts = 2},
+    {"site: NCCL_MNNVL_CLIQUE_ID cuts a domain",
+     connect_and_call,
+     2,
+     MACHINE("nvl16"),
+     {"NCCL_MNNVL_CLIQUE_ID=5", "NCCL_MNNVL_CLIQUE_ID=6"},
+     FAILS_WITH(UNSUPPORTED, "not in the same NVLink domain"),
+     .hosts = 2},
+    {"site: NCCL_SHM_DISABLE rules out host memory", connect_and_call, 2,
+     MACHINE("pcie-nop2p") "NCCL_SHM_DISABLE=1",
+     FAILS_WITH(UNSUPPORTED, "NCCL_SHM_DISABLE is set")},
+    {"site: with an old driver every call falls back, and the cure is named",
+     decline_with_an_old_driver, 2, SHARES_BY(NONE)},
+    {"site: kernels stay off a green context's stream", call_on_a_green_stream, 2, SHARES_BY(VMM)},
+    {0},
+};

@@ -1,4 +1,8 @@
-/* What is not ours to answer or to run. One process per rank. */
+/* Whose a call is, and that NCCL's answers stay. One process per rank. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
 #include "test/dropin/app.h"
 
 #define COUNT 24
@@ -74,7 +78,6 @@ static void show_other_collectives(const team *world, const rank *self)
     SHOW_RESULT(ncclScatter(send, recv, 2, ncclFloat, 0, comm, self->stream));
     SHOW_RESULT(ncclAllReduce(send, recv, 0, ncclFloat, ncclSum, comm, self->stream));
     SHOW_RESULT(ncclAllGather(NULL, NULL, 0, ncclFloat, comm, self->stream));
-    /* These three are ours. */
     SHOW_RESULT(ncclAllReduce(send, recv, 3, ncclFloat, ncclMin, comm, self->stream));
     SHOW_RESULT(ncclAllReduce(send, recv, 3, ncclFloat, ncclProd, comm, self->stream));
     SHOW_RESULT(ncclReduceScatter(send, recv, 2, ncclUint32, ncclMax, comm, self->stream));
@@ -120,8 +123,56 @@ void answers(team *world)
 /* The tests' tuning file hands calls of 4 KiB or more to NCCL. */
 void sizes(team *world)
 {
-    for (collective kind = ALL_REDUCE; kind <= REDUCE_SCATTER; kind++) {
+    for (collective kind = ALL_REDUCE; kind <= ALL_TO_ALL; kind++) {
         team_call(world, (call){.kind = kind, .count = 1023});
         team_call(world, (call){.kind = kind, .count = 1024});
+    }
+}
+
+void moves(team *world)
+{
+    int version;
+
+    for (int root = 0; root < world_size; root++) {
+        team_call(world, (call){.kind = BROADCAST, .count = 5 + root, .root = root});
+        team_call(world, (call){BROADCAST, 300 + root, .in_place = true, .root = root});
+    }
+    ZERO(ncclGetVersion(&version));
+    if (version >= NCCL_VERSION(2, 28, 0))
+        team_call(world, (call){.kind = ALL_TO_ALL, .count = 33});
+}
+
+/* Sums a row of bf16 alone, and as the first of 64, and says whether the bits are the same. With
+ * 3 ranks each sum is of 256, 1 and 1, where rounding at every step can lose the ones. */
+void same_bits_at_any_size(team *world)
+{
+    enum { ROW = 64 };
+    const rank *self = world->ranks;
+    uint16_t *send = (uint16_t *)floats(ROW * ROW / 2);
+    uint16_t *results[2] = {(uint16_t *)floats(ROW / 2), (uint16_t *)floats(ROW * ROW / 2)};
+
+    for (int i = 0; i < ROW * ROW; i++)
+        send[i] = (self->rank + i) % self->size ? 0x3f80 : 0x4380;
+    for (int rows = 1, i = 0; i < 2; rows = ROW, i++)
+        run(world, ncclAllReduce(on_device(send), on_device(results[i]), (size_t)rows * ROW,
+                                 ncclBfloat16, ncclSum, self->comm, self->stream));
+    printf("%s bits, from %#x %#x %#x\n",
+           memcmp(results[0], results[1], ROW * sizeof *send) ? "other" : "the same", results[0][0],
+           results[0][1], results[0][2]);
+}
+
+/* NCCL's minimum and maximum skip a NaN, and its average cannot overflow. */
+void nans(team *world)
+{
+    const rank *self = world->ranks;
+
+    for (size_t count = 4; count <= 4096; count *= 1024) {
+        for (ncclRedOp_t op = ncclMax; op <= ncclAvg; op++) {
+            float *data = floats(count);
+            data[0] = op == ncclAvg ? 3e38F : self->rank ? NAN : 1;
+            run(world, ncclAllReduce(on_device(data), on_device(data), count, ncclFloat, op,
+                                     self->comm, self->stream));
+            printf("%g ", data[0]);
+        }
     }
 }

@@ -55,17 +55,19 @@ ncclResult_t settle(const team *all, ncclResult_t result);
 extern int first_rank, world_size, ranks_here;
 void share(void *data, size_t bytes);
 void meet(void);
+/* Waits until another process has written `text` to its log. */
+void await_log(int process, const char *text);
 CUcontext context_of(int device);
 CUstream new_stream(const rank *self);
 
 /* calls.c. Buffers are pinned, so the host fills and checks them with no CUDA call. The values are
  * small whole numbers that differ by rank and by call, so every order of summing is exact. */
-typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER } collective;
+typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL } collective;
 typedef struct {
     collective kind;
     size_t count;
     bool in_place;
-    int salt;
+    int root, salt;
     float *send, *recv;
 } call;
 
@@ -83,19 +85,34 @@ call start_sum(const rank *self, size_t count);
 
 /* Makes and checks one call on every rank, in a group if the process has several. */
 void team_call(const team *all, call one);
-/* One of each collective. */
+/* An all-reduce, an all-gather and a reduce-scatter. */
 void team_exercise(const team *all);
 void team_wait(const team *all);
 
 /* streams.c */
 CUgraphExec end_capture(CUstream stream);
 
+/* failures.c. Enqueues what a program does with a result, and gives a flag that this clears. */
+const volatile float *use_result(const rank *self);
+/* Polls, as a framework's watchdog does, and prints the error. */
+void await_error(const rank *self);
+
 /* Scenarios. Each is given the world, which is ended afterwards unless it has no ranks left. */
-typedef void scenario(team *world);
-scenario answers, sizes, splits, shrinks, dozens, nested_groups, mixed_groups, crossed_groups,
-    spoiled_groups, many_groups, streams, graphs, one_graph, peer_never_calls, end_in_capture,
-    peer_dies, ranks_disagree, peer_is_late, abort_spinning, abort_when_done, shrink_after_death,
-    abort_creation, revoke_two, replay_after_revoke, abort_in_group, abort_in_finalize,
-    uneven_shrinks, watched_streams, configured, grows;
+/* clang-format off */
+#define SCENARIOS(X) \
+    X(exercise) X(nothing) X(tour) \
+    X(answers) X(sizes) X(moves) X(same_bits_at_any_size) X(nans) X(configured) \
+    X(splits) X(shrinks) X(uneven_shrinks) X(grows) X(dozens) X(reset_device) X(forks) \
+    X(nested_groups) X(mixed_groups) X(crossed_groups) X(spoiled_groups) X(many_groups) \
+    X(streams) X(watched_streams) X(graphs) X(one_graph) X(end_in_capture) \
+    X(peer_dies) X(peer_exits) X(unread_failure) X(ranks_disagree) X(peer_is_late) \
+    X(peer_is_late_for_nccl) X(sizes_disagree) X(peer_never_calls) X(shrink_after_death) \
+    X(null_on_one_rank) X(bad_type_on_one_rank) X(null_in_a_group) X(null_in_a_graph) \
+    X(refused_on_all_ranks) \
+    X(abort_waiting) X(abort_when_done) X(abort_creation) X(abort_in_group) X(abort_in_finalize) \
+    X(revoke_two) X(replay_after_revoke) X(replay_after_abort)
+/* clang-format on */
+#define DECLARE(name) void name(team *world);
+SCENARIOS(DECLARE)
 
 #endif

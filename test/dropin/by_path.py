@@ -1,17 +1,17 @@
-"""An engine in miniature: opens NCCL at the path in VLLM_NCCL_SO_PATH, and sums over two
-GPUs from one thread. Given a file, it first loads that as its NCCL, as PyTorch does."""
+"""by_path.py LIBRARY [FIRST [alone]]: opens NCCL by name or path, as JAX and vLLM do, and sums
+over two GPUs from one thread. FIRST is an NCCL that is loaded before, as PyTorch's is."""
 
 import ctypes
 import os
 import sys
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 
-if len(sys.argv) > 1:
-    ctypes.CDLL(sys.argv[1])
-nccl = ctypes.CDLL(os.environ["VLLM_NCCL_SO_PATH"])
+if len(sys.argv) > 2:
+    ctypes.CDLL(sys.argv[2])
+nccl = ctypes.CDLL(sys.argv[1])
 cuda = ctypes.CDLL("libcuda.so.1")
-# Where it is preloaded too, groups begun through one door must hold calls made through the other.
-groups = ctypes.CDLL(None) if "LD_PRELOAD" in os.environ else nccl
+# A group that a linked library begins must hold the calls that are made through the handle.
+groups = ctypes.CDLL(None) if "LD_PRELOAD" in os.environ and "alone" not in sys.argv else nccl
 
 
 def check(result):

@@ -45,41 +45,60 @@ float sum_of_values(int size, int salt, size_t index)
 
 void call_fill(call *one, const rank *self, int salt)
 {
-    size_t whole = one->count * (one->kind == ALL_REDUCE ? 1 : self->size);
-    size_t offset = one->kind == ALL_REDUCE ? 0 : self->rank * one->count;
-    bool gathers = one->kind == ALL_GATHER;
+    const bool has_parts = one->kind != ALL_REDUCE && one->kind != BROADCAST;
+    const bool gathers = one->kind == ALL_GATHER;
+    const size_t whole = one->count * (has_parts ? self->size : 1);
 
     if (!one->send) {
         float *large = floats(whole);
-        float *small = one->in_place ? large + offset : floats(one->count);
-        one->send = gathers ? small : large;
-        one->recv = gathers ? large : small;
+        float *other = one->in_place ? large + (has_parts ? self->rank * one->count : 0)
+                                     : floats(one->kind == ALL_TO_ALL ? whole : one->count);
+        one->send = gathers ? other : large;
+        one->recv = gathers ? large : other;
     }
     one->salt = salt;
     for (size_t i = 0; i < (gathers ? one->count : whole); i++)
         one->send[i] = value(self->rank, salt, i);
 }
 
+/* NCCL has had it since 2.28. */
+#pragma weak ncclAlltoAll
+
 ncclResult_t call_issue(const call *one, const rank *self, CUstream stream)
 {
     void *send = on_device(one->send);
     void *recv = on_device(one->recv);
 
-    if (one->kind == ALL_GATHER)
+    switch (one->kind) {
+    case ALL_GATHER:
         return ncclAllGather(send, recv, one->count, ncclFloat, self->comm, stream);
-    return (one->kind == ALL_REDUCE ? ncclAllReduce : ncclReduceScatter)(
-        send, recv, one->count, ncclFloat, ncclSum, self->comm, stream);
+    case ALL_TO_ALL:
+        return ncclAlltoAll(send, recv, one->count, ncclFloat, self->comm, stream);
+    case BROADCAST:
+        if (one->in_place)
+            return ncclBcast(recv, one->count, ncclFloat, one->root, self->comm, stream);
+        return ncclBroadcast(self->rank == one->root ? send : NULL, recv, one->count, ncclFloat,
+                             one->root, self->comm, stream);
+    default:
+        return (one->kind == ALL_REDUCE ? ncclAllReduce : ncclReduceScatter)(
+            send, recv, one->count, ncclFloat, ncclSum, self->comm, stream);
+    }
 }
 
 void call_check(const call *one, const rank *self)
 {
-    size_t offset = one->kind == REDUCE_SCATTER ? self->rank * one->count : 0;
+    const bool scatters = one->kind == REDUCE_SCATTER || one->kind == ALL_TO_ALL;
+    const size_t offset = scatters ? self->rank * one->count : 0;
 
-    for (size_t i = 0; one->kind != ALL_GATHER && i < one->count; i++)
-        CHECK(one->recv[i] == sum_of_values(self->size, one->salt, offset + i));
-    for (int peer = 0; one->kind == ALL_GATHER && peer < self->size; peer++)
-        for (size_t i = 0; i < one->count; i++)
-            CHECK(one->recv[peer * one->count + i] == value(peer, one->salt, i));
+    for (size_t i = 0; i < one->count; i++) {
+        if (one->kind == BROADCAST)
+            CHECK(one->recv[i] == value(one->root, one->salt, i));
+        else if (one->kind == ALL_REDUCE || one->kind == REDUCE_SCATTER)
+            CHECK(one->recv[i] == sum_of_values(self->size, one->salt, offset + i));
+        else
+            for (int peer = 0; peer < self->size; peer++)
+                CHECK(one->recv[peer * one->count + i] == value(peer, one->salt, offset + i));
+    }
 }
 
 call start_sum(const rank *self, size_t count)

@@ -6,8 +6,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-COUNTS = re.compile(r"ran (\d+) one-shot and (\d+) two-shot calls on onehop, and passed (\d+) to")
-NCCL_CALLS = re.compile(r"NCCL count: nccl(?:AllReduce|AllGather|ReduceScatter) (\d+)")
+COUNTS = re.compile(r"calls by path: one-shot (\d+), two-shot (\d+), NCCL 0, declined (\d+)")
+PLAIN = re.compile(r"calls on plain NCCL: (\d+)")
+NCCL_CALLS = re.compile(
+    r"NCCL count: nccl(?:AllReduce|AllGather|ReduceScatter|Broadcast|AlltoAll) (\d+)"
+)
+QUIET = {"ONEHOP_LOG": ""}
+NEVER = {"ONEHOP_FALLBACK": "never"}
+SMALL_LIMITS = {"ONEHOP_TUNING": str(Path(__file__).parents[1] / "faults/small-limits.txt")}
 
 
 @dataclass
@@ -22,16 +28,28 @@ class Process:
 
     @property
     def passed(self):
-        return sum(int(passed) for _, _, passed in COUNTS.findall(self.log))
+        """The calls that the drop-in says it left to NCCL."""
+        declined = [passed for _, _, passed in COUNTS.findall(self.log)]
+        return sum(map(int, declined + PLAIN.findall(self.log)))
 
     @property
     def by_nccl(self):
-        """The calls of the three collectives that the stand-in NCCL says it was given."""
+        """The calls of onehop's five collectives that the stand-in NCCL says it was given."""
         return sum(map(int, NCCL_CALLS.findall(self.log)))
 
     @property
     def messages(self):
         return [line for line in self.log.splitlines() if line.startswith("onehop")]
+
+
+def counts(done):
+    """Ours by our count, and NCCL's by its own, if they are the same in every process."""
+    [same] = {(one.ours, one.by_nccl) for one in done}
+    return same
+
+
+def messages(done):
+    return [line for one in done for line in one.messages]
 
 
 class Jobs:

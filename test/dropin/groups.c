@@ -101,25 +101,29 @@ void mixed_groups(team *world)
     }
 }
 
-/* Two communicators on one stream, in an order that differs by rank. */
+/* Six communicators on one stream, in opposite orders on two ranks. On a GPU of few multiprocessors
+ * their kernels do not all fit. */
 void crossed_groups(team *world)
 {
-    call calls[2] = {{.kind = ALL_REDUCE, .count = 5}, {.kind = ALL_GATHER, .count = 6}};
-    team second;
+    enum { TEAMS = 6 };
+    team teams[TEAMS];
+    call calls[TEAMS];
 
-    team_make(&second);
-    const rank *selves[2] = {world->ranks, second.ranks};
+    for (int i = 0; i < TEAMS; i++)
+        team_make(&teams[i]);
     ZERO(ncclGroupStart());
-    for (int step = 0; step < 2; step++) {
-        int i = (step + first_rank) % 2;
-        call_fill(&calls[i], selves[i], i);
-        ZERO(call_issue(&calls[i], selves[i], world->ranks[0].stream));
+    for (int step = 0; step < TEAMS; step++) {
+        const int i = first_rank ? TEAMS - 1 - step : step;
+        calls[i] = (call){.kind = i % 2 ? ALL_GATHER : ALL_REDUCE, .count = 16384 + i};
+        call_fill(&calls[i], teams[i].ranks, i);
+        ZERO(call_issue(&calls[i], teams[i].ranks, world->ranks[0].stream));
     }
     ZERO(ncclGroupEnd());
     team_wait(world);
-    call_check(&calls[0], selves[0]);
-    call_check(&calls[1], selves[1]);
-    team_end(&second);
+    for (int i = 0; i < TEAMS; i++) {
+        call_check(&calls[i], teams[i].ranks);
+        team_end(&teams[i]);
+    }
 }
 
 /* Neither a group with a bad call, nor one that is only simulated, runs anything. */

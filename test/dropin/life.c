@@ -1,6 +1,8 @@
 /* Every way to make and end a communicator. */
 #include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "test/dropin/app.h"
@@ -33,6 +35,26 @@ void rank_describe(rank *self)
     self->stream = new_stream(self);
 }
 
+/* With a field that came after this header's: `making` ends in "newer", its offset, "=" and its
+ * value. */
+static ncclResult_t init_with_newer_config(ncclComm_t *comm, ncclUniqueId id, int number,
+                                           const ncclConfig_t *older)
+{
+    union {
+        ncclConfig_t config;
+        int fields[32];
+    } newer;
+    char *text = strstr(making, "newer") + strlen("newer");
+    const size_t field = strtol(text, &text, 10) / sizeof(int);
+
+    for (int i = 0; i < LENGTH(newer.fields); i++)
+        newer.fields[i] = NCCL_CONFIG_UNDEF_INT;
+    newer.config = *older;
+    newer.config.size = sizeof newer;
+    newer.fields[field] = (int)strtol(text + 1, NULL, 10);
+    return ncclCommInitRankConfig(comm, world_size, id, number, &newer.config);
+}
+
 static ncclResult_t init_rank(ncclComm_t *comm, int number, ncclUniqueId ids[2])
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -41,6 +63,14 @@ static ncclResult_t init_rank(ncclComm_t *comm, int number, ncclUniqueId ids[2])
     ZERO(cuDeviceGetCount(&devices));
     ZERO(cuCtxSetCurrent(context_of(number % devices)));
     config.blocking = is_blocking();
+    if (strstr(making, "split-share"))
+        config.splitShare = 1;
+    if (strstr(making, "shrink-share"))
+        config.shrinkShare = 1;
+    if (strstr(making, "few-blocks"))
+        config.maxCTAs = 4;
+    if (strstr(making, "newer"))
+        return init_with_newer_config(comm, ids[0], number, &config);
     if (strstr(making, "scalable"))
         return ncclCommInitRankScalable(comm, world_size, number, 2, ids, &config);
     if (strstr(making, "config") || !is_blocking())
@@ -249,5 +279,34 @@ void dozens(team *world)
     for (int i = 0; i < LENGTH(teams); i++)
         team_end(&teams[i]);
     printf("left over: %zu bytes, %ld things\n", before - free_bytes(), live(NULL) - things);
+    team_exercise(world);
+}
+
+/* As nccl-tests end. onehop's threads look at the device several times meanwhile. */
+void reset_device(team *world)
+{
+    team_exercise(world);
+    meet();
+    ZERO(cuDevicePrimaryCtxReset(world->ranks[0].device));
+    usleep(200000);
+    world->count = 0;
+    meet();
+}
+
+/* A child's call is refused, and the parent's calls go on. */
+void forks(team *world)
+{
+    call one = {.kind = ALL_REDUCE, .count = 8};
+    int status;
+
+    team_exercise(world);
+    call_fill(&one, world->ranks, 1);
+    const pid_t child = fork();
+    if (!child) {
+        SHOW(call_issue(&one, world->ranks, world->ranks[0].stream));
+        puts(ncclGetLastError(NULL));
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
     team_exercise(world);
 }

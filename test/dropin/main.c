@@ -1,6 +1,8 @@
 /* app SCENARIO MAKING ENDING FIRST_RANK RANKS_HERE WORLD_SIZE FOLDER */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "test/dropin/app.h"
@@ -59,10 +61,26 @@ void meet(void)
     exchanges++;
 }
 
+void await_log(int process, const char *text)
+{
+    char name[4096];
+    char log[1 << 16] = "";
+
+    snprintf(name, sizeof name, "%s/log%d", folder, process);
+    for (; !strstr(log, text); usleep(10000)) {
+        FILE *file = fopen(name, "r");
+        CHECK(file);
+        log[fread(log, 1, sizeof log - 1, file)] = '\0';
+        fclose(file);
+    }
+}
+
 CUcontext context_of(int device)
 {
     static CUcontext contexts[MOST_RANKS];
 
+    if (!contexts[device] && strstr(making, "own-context"))
+        ZERO(cuCtxCreate(&contexts[device], NULL, 0, device));
     if (!contexts[device])
         ZERO(cuDevicePrimaryCtxRetain(&contexts[device], device));
     return contexts[device];
@@ -79,19 +97,18 @@ CUstream new_stream(const rank *self)
     return stream;
 }
 
-static void exercise(team *world)
+void exercise(team *world)
 {
     team_exercise(world);
 }
 
-static void nothing(team *world)
+void nothing(team *world)
 {
     (void)world;
 }
 
-/* For a real GPU, where starting is what takes time. With 2 processes, each makes 61 small
- * collectives. */
-static void tour(team *world)
+/* For a real GPU, where starting is what takes time. */
+void tour(team *world)
 {
     team_exercise(world);
     puts("done: plain calls");
@@ -103,55 +120,32 @@ static void tour(team *world)
     puts("done: graphs");
     mixed_groups(world);
     puts("done: mixed groups");
+    moves(world);
+    puts("done: broadcasts and all-to-alls");
 }
 
-static scenario *find_scenario(const char *name)
+static void run_scenario(const char *wanted, team *world)
 {
-#define ROW(name)                                                                                  \
-    {                                                                                              \
-#name, name                                                                                \
-    }
+#define ROW(name) {#name, name},
     static const struct {
         const char *name;
-        scenario *run;
-    } scenarios[] = {ROW(exercise),
-                     ROW(answers),
-                     ROW(sizes),
-                     ROW(splits),
-                     ROW(shrinks),
-                     ROW(dozens),
-                     ROW(nested_groups),
-                     ROW(mixed_groups),
-                     ROW(crossed_groups),
-                     ROW(spoiled_groups),
-                     ROW(many_groups),
-                     ROW(streams),
-                     ROW(graphs),
-                     ROW(one_graph),
-                     ROW(nothing),
-                     ROW(tour),
-                     ROW(peer_never_calls),
-                     ROW(end_in_capture),
-                     ROW(peer_dies),
-                     ROW(ranks_disagree),
-                     ROW(peer_is_late),
-                     ROW(abort_spinning),
-                     ROW(abort_when_done),
-                     ROW(shrink_after_death),
-                     ROW(abort_creation),
-                     ROW(revoke_two),
-                     ROW(replay_after_revoke),
-                     ROW(abort_in_group),
-                     ROW(abort_in_finalize),
-                     ROW(uneven_shrinks),
-                     ROW(watched_streams),
-                     ROW(configured),
-                     ROW(grows)};
+        void (*run)(team *);
+    } scenarios[] = {SCENARIOS(ROW)};
+    int i = 0;
 
-    for (int i = 0; i < LENGTH(scenarios); i++)
-        if (!strcmp(scenarios[i].name, name))
-            return scenarios[i].run;
-    fail(__FILE__, __LINE__, name, 0);
+    for (; strcmp(scenarios[i].name, wanted) != 0; i++)
+        CHECK(i + 1 < LENGTH(scenarios));
+    scenarios[i].run(world);
+}
+
+/* Stands in front of the C library's, to show who can reach the job. */
+int listen(int socket, int backlog)
+{
+    int family = AF_UNSPEC;
+
+    getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family});
+    fprintf(stderr, "listening on %s\n", family == AF_UNIX ? "a Unix socket" : "the network");
+    return (int)syscall(SYS_listen, socket, backlog);
 }
 
 int main(int argc, char **argv)
@@ -170,7 +164,7 @@ int main(int argc, char **argv)
     ZERO(cuInit(0));
     team_make(&world);
     buffers_open();
-    find_scenario(argv[1])(&world);
+    run_scenario(argv[1], &world);
     if (world.count)
         team_end(&world);
     return 0;

@@ -15,7 +15,7 @@ $(DROPIN_APP) $(DROPIN_SOURCES:%=$(BUILD)/lint/%.ok): | $(BUILD)/include/nccl.h
 DROPIN_LIBS := $(SIM_DIR)/libnccl.so.2 $(SIM_DIR)/libcuda.so.1
 
 $(DROPIN_TEST)/app: $(DROPIN_APP) $(DROPIN_LIBS)
-	$(LINK) $^
+	$(LINK) -rdynamic $^
 
 # The same program as a Python extension, which brings its NCCL in privately.
 $(DROPIN_TEST)/app.so: $(DROPIN_APP) $(DROPIN_LIBS)

@@ -1,6 +1,5 @@
 /* Calls that work on one buffer in turn, with nothing but the communicator to order them. A sum in
- * place multiplies it by the world size, as does a reduction followed by a broadcast. One process
- * per rank. */
+ * place multiplies it by the world size. One process per rank. */
 #include <pthread.h>
 #include <sched.h>
 
@@ -26,22 +25,26 @@ static void add_by_all_reduce(const chain *self, CUstream stream)
     ZERO(settle(self->world, call_issue(&self->sum, self->world->ranks, stream)));
 }
 
+/* An operation that the application has made is always NCCL's. */
 static void add_by_nccl(const chain *self, CUstream stream)
 {
     ncclComm_t comm = self->world->ranks[0].comm;
     void *data = on_device(self->sum.recv);
+    ncclRedOp_t op;
 
-    ZERO(settle(self->world, ncclReduce(data, data, COUNT, ncclFloat, ncclSum, 0, comm, stream)));
-    ZERO(settle(self->world, ncclBcast(data, COUNT, ncclFloat, 0, comm, stream)));
+    ZERO(ncclRedOpCreatePreMulSum(&op, &(float){1}, ncclFloat, ncclScalarHostImmediate, comm));
+    ZERO(settle(self->world, ncclAllReduce(data, data, COUNT, ncclFloat, op, comm, stream)));
+    ZERO(ncclRedOpDestroy(op, comm));
 }
 
 static void add_in_mixed_group(const chain *self, CUstream stream)
 {
     const rank *own = self->world->ranks;
+    void *other = on_device(floats(1));
 
     ZERO(ncclGroupStart());
     ZERO(call_issue(&self->sum, own, stream));
-    ZERO(ncclBcast(on_device(floats(1)), 1, ncclFloat, 0, own->comm, stream));
+    ZERO(ncclReduce(other, other, 1, ncclFloat, ncclSum, 0, own->comm, stream));
     ZERO(settle(self->world, ncclGroupEnd()));
 }
 

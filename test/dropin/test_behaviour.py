@@ -7,38 +7,47 @@ import sys
 from pathlib import Path
 
 import pytest
+from dropin_jobs import NEVER, SMALL_LIMITS, counts
 
 HERE = Path(__file__).parent
-SMALL_LIMITS = {"ONEHOP_TUNING": str(HERE.parent / "faults/small-limits.txt")}
 BOTH_KINDS = pytest.mark.parametrize("making", ["rank", "nonblocking"])
-
-
-def counts(done):
-    """Ours by our count, and NCCL's by its own, if they are the same in every process."""
-    [same] = {(one.ours, one.by_nccl) for one in done}
-    return same
 
 
 @pytest.mark.parametrize("version", ["22809", "23007"])
 def test_queries_refusals_and_other_collectives_are_as_without_it(jobs, version):
     done = jobs.compare("answers", 3, env={"CUDASIM_NCCL_VERSION": version})
     assert f"version {version}, rank 2 of 3, device 2" in done[2].out
-    # One of NCCL's six has no communicator to be counted on.
-    assert counts(done) == (7, 6) and done[0].passed == 5
-    assert "passes all-reduce of 0 x fp32 to NCCL: it is empty" in done[0].log
-    assert "to NCCL: its operation is one that the application made" in done[0].log
+    # One of NCCL's seven has no communicator to be counted on, and four more are of other kinds.
+    assert counts(done) == (9, 7) and done[0].passed == 10
 
 
 def test_large_calls_go_to_nccl_and_the_log_says_why(jobs):
     done = jobs.compare("sizes", env=SMALL_LIMITS)
-    assert counts(done) == (3, 3) and done[0].passed == 3
-    for collective in ("all-reduce", "all-gather", "reduce-scatter"):
-        assert re.search(f"passes {collective} of 1024 x fp32 to NCCL: .*4 KiB", done[1].log)
-        assert re.search(f"{collective} of 4092 B: (one|two)-shot", done[1].log)
+    assert counts(done) == (5, 5) and done[0].passed == 5
+    for collective in ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "all-to-all"):
+        assert re.search(f"communicator 1: {collective} of 4 KiB: declined, since", done[1].log)
+        assert re.search(f"communicator 1: {collective} of 4092 B: (one|two)-shot", done[1].log)
 
 
 def test_with_fallback_off_every_size_is_ours(jobs):
-    assert counts(jobs.run("sizes", env=SMALL_LIMITS | {"ONEHOP_FALLBACK": "never"})) == (6, 0)
+    assert counts(jobs.run("sizes", env=SMALL_LIMITS | NEVER)) == (10, 0)
+
+
+@pytest.mark.parametrize(("making", "processes"), [("rank", 3), ("nonblocking", 3), ("all", 1)])
+def test_broadcasts_from_every_root_and_all_to_alls_are_ours(jobs, making, processes):
+    done = jobs.compare("moves", 3, making=making, processes=processes)
+    assert counts(done) == (7 * 3 // processes, 0)
+
+
+def test_a_nan_or_a_huge_average_acts_as_in_nccl_at_any_size(jobs):
+    assert jobs.compare("nans", env=SMALL_LIMITS)[1].out == "1 1 3e+38 " * 2
+
+
+@pytest.mark.parametrize("env", [{}, {"ONEHOP_MULTI_HOST": "1", "NCCL_SOCKET_IFNAME": "absent"}])
+def test_ranks_of_one_host_need_no_network_and_listen_on_none(jobs, env):
+    done = jobs.run("exercise", 3, env=env)
+    assert counts(done) == (3, 0)
+    assert {*re.findall("listening on (.*)", "".join(one.log for one in done))} == {"a Unix socket"}
 
 
 def test_it_is_silent_by_default(jobs):
@@ -73,6 +82,21 @@ def test_every_way_to_make_and_end_a_communicator(jobs, making, ending, size, pr
     assert not any(re.search("modules|events", one.log) for one in done)
 
 
+@pytest.mark.parametrize("sharing", ["vmm", "ipc"])
+def test_the_device_may_be_reset_under_a_live_communicator(jobs, sharing):
+    assert [one.by_nccl for one in jobs.run("reset_device", env={"ONEHOP_SHARING": sharing})] == [0, 0]
+
+
+@pytest.mark.parametrize("ending", ["abort", "destroy"])
+def test_a_replay_after_the_end_gives_nan_and_harms_nothing(jobs, ending):
+    assert counts(jobs.run("replay_after_abort", ending=ending)) == (1 + 3, 0)
+
+
+def test_a_forked_child_gets_an_error(jobs):
+    done = jobs.run("forks")
+    assert counts(done) == (6, 0) and re.search(r": 4\nonehop: .* forked", done[0].out)
+
+
 @pytest.mark.parametrize(("making", "processes"), [("rank", 4), ("nonblocking", 4), ("all", 1)])
 def test_splits_of_every_shape_run_on_onehop(jobs, making, processes):
     done = jobs.compare("splits", 4, making=making, processes=processes)
@@ -103,7 +127,7 @@ def test_a_grown_communicator_and_its_child_are_ours_only_if_promised(jobs):
 def test_a_call_is_nccls_if_it_has_a_configuration(jobs):
     done = jobs.compare("configured")
     assert [(one.ours, one.passed) for one in done] == [(3, 6)] * 2
-    assert done[0].out.count("&spoiled): 4") == 3 and "a configuration of its own" in done[0].log
+    assert done[0].out.count("&spoiled): 4") == 3
 
 
 def test_a_world_too_large_for_onehop_has_children_that_are_not(jobs, build, tmp_path):
@@ -135,7 +159,7 @@ def test_nested_groups_wait_for_the_outermost_end(jobs, making, processes):
 
 @pytest.mark.parametrize(
     ("making", "processes", "version"),
-    [("rank", 3, "22809"), ("nonblocking", 3, "22809"), ("all", 1, "21805"), ("rank", 3, "29900")],
+    [("rank", 3, "22809"), ("nonblocking", 3, "22809"), ("all", 1, "22304"), ("rank", 3, "21805")],
 )
 def test_groups_mixed_with_sends_keep_the_fast_path(jobs, making, processes, version):
     env = {"CUDASIM_NCCL_VERSION": version}
@@ -145,8 +169,9 @@ def test_groups_mixed_with_sends_keep_the_fast_path(jobs, making, processes, ver
     )
 
 
-def test_ranks_may_group_two_communicators_in_different_orders(jobs):
-    assert counts(jobs.compare("crossed_groups")) == (2, 0)
+@pytest.mark.parametrize("multiprocessors", ["132", "4"])
+def test_ranks_may_group_six_communicators_in_opposite_orders(jobs, multiprocessors):
+    assert counts(jobs.run("crossed_groups", env={"CUDASIM_SMS": multiprocessors})) == (6, 0)
 
 
 def test_a_failed_or_simulated_group_runs_nothing(jobs):
@@ -163,16 +188,16 @@ def test_an_nccl_that_leaks_in_empty_groups_is_given_none(jobs, version, groups)
 
 @BOTH_KINDS
 def test_calls_stay_in_order_as_streams_change(jobs, making):
-    assert counts(jobs.compare("streams", making=making)) == (16, 0)
+    assert counts(jobs.compare("streams", making=making)) == (16, 5)
 
 
 def test_they_do_so_while_a_watchdog_polls(jobs):
-    assert counts(jobs.run("watched_streams", making="nonblocking")) == (16, 0)
+    assert counts(jobs.run("watched_streams", making="nonblocking")) == (16, 5)
 
 
 @BOTH_KINDS
 def test_graphs_stay_in_order_with_eager_calls_and_their_replays_are_counted(jobs, making):
-    assert counts(jobs.compare("graphs", making=making)) == (1 + 3 * 6, 0)
+    assert counts(jobs.compare("graphs", making=making)) == (1 + 3 * 6, 2)
 
 
 def test_without_graph_mixing_a_graph_gets_no_event_nodes(jobs):

@@ -4,18 +4,13 @@ import re
 import signal
 
 import pytest
+from dropin_jobs import NEVER, QUIET, SMALL_LIMITS, counts, messages
 
-QUIET = {"ONEHOP_LOG": ""}
-NEVER = {"ONEHOP_FALLBACK": "never"}
 REMOTE = "remote process exited"
 TWO_HOSTS = {
     index: {"CUDASIM_HOST": str(index // 2), "ONEHOP_HOST_ID": f"host{index // 2}"}
     for index in range(4)
 }
-
-
-def messages(done):
-    return [line for one in done for line in one.messages]
 
 
 def test_a_dead_rank_is_an_asynchronous_error_that_names_it(jobs):
@@ -27,13 +22,43 @@ def test_a_dead_rank_is_an_asynchronous_error_that_names_it(jobs):
         assert "onehop" not in later and "group" in later
 
 
+@pytest.mark.parametrize("ending", ["abort", "revoke", "destroy"])
+def test_a_failed_call_is_logged_and_holds_its_stream_until_the_end(jobs, ending):
+    done = jobs.run("peer_exits", ending=ending, env=QUIET)
+    [cause] = messages(done)
+    assert "rank 1" in cause and f"state: {REMOTE}" in done[0].out
+
+
+@pytest.mark.parametrize("ending", ["destroy", "grouped-destroy", "finalize"])
+def test_the_end_reports_a_failure_that_nobody_has_read(jobs, ending):
+    assert re.match(f"{REMOTE}.*: onehop: .*rank 1", jobs.run("unread_failure", ending=ending)[0].out)
+
+
 def test_ranks_that_disagree_see_both_sides_and_can_still_destroy(jobs):
     for one in jobs.run("ranks_disagree"):
         assert re.search(r"state: invalid usage.*\nlast error: onehop: .*64.*65", one.out)
 
 
-def test_a_late_rank_is_waited_for_and_named_once(jobs):
-    done = jobs.run("peer_is_late", env=QUIET | {"ONEHOP_WARN_AFTER": "100ms"})
+def test_they_do_so_when_one_call_is_ours_and_the_other_nccls(jobs):
+    for one in jobs.run("sizes_disagree", ending="abort", env=SMALL_LIMITS):
+        assert re.search(r"state: invalid usage.*\nlast error: onehop: .*1023.*1024", one.out)
+
+
+@pytest.mark.parametrize(
+    "scenario", ["null_on_one_rank", "bad_type_on_one_rank", "null_in_a_group", "null_in_a_graph"]
+)
+def test_a_call_that_is_refused_on_one_rank_is_an_error_on_all(jobs, scenario):
+    for one in jobs.run(scenario, ending="abort"):
+        assert re.search(r"state: invalid usage.*\nlast error: onehop: .*refused", one.out)
+
+
+def test_a_call_that_is_refused_on_all_ranks_does_no_harm(jobs):
+    assert [one.ours for one in jobs.run("refused_on_all_ranks")] == [8, 8]
+
+
+@pytest.mark.parametrize("scenario", ["peer_is_late", "peer_is_late_for_nccl"])
+def test_a_late_rank_is_waited_for_and_named_once(jobs, scenario):
+    done = jobs.run(scenario, env=QUIET | SMALL_LIMITS, own={0: {"ONEHOP_WARN_AFTER": "1s"}})
     [warning] = messages(done)
     assert "rank 1" in warning
 
@@ -44,11 +69,12 @@ def test_a_late_rank_is_an_error_only_with_a_timeout(jobs):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["abort_spinning", "abort_in_group", "abort_in_finalize", "replay_after_revoke"]
+    "scenario", ["abort_waiting", "abort_in_group", "abort_in_finalize", "replay_after_revoke"]
 )
 def test_abort_releases_our_kernels_and_all_that_we_hold(jobs, scenario):
-    log = jobs.run(scenario, ending="abort", env={"CUDASIM_LEAKS": "report"})[0].log
-    assert "rank 0 aborted" in log and not re.search("modules|events", log)
+    done = jobs.run(scenario, ending="abort", env={"CUDASIM_LEAKS": "report"})
+    assert "last error: onehop: rank 0 aborted" in done[1].out
+    assert not re.search("modules|events", done[0].log)
 
 
 @pytest.mark.parametrize("making", ["rank", "nonblocking"])
@@ -57,14 +83,15 @@ def test_a_group_revokes_all_its_communicators_before_it_waits_for_any(jobs, mak
 
 
 def test_an_abort_after_the_last_call_troubles_nobody(jobs):
-    done = jobs.compare("abort_when_done", ending="abort", env=QUIET)
-    assert done[1].out == "state: 0\n" and not messages(done)
+    done = jobs.run("abort_when_done", ending="abort", env=QUIET)
+    assert re.search("last error: onehop: .*rank 0", done[1].out) and "abort" not in done[1].out
+    assert not done[0].messages
 
 
 def test_the_survivors_of_a_death_shrink_and_go_on_with_onehop(jobs):
     done = jobs.run("shrink_after_death", 3, ending="abort", statuses={2: -signal.SIGKILL})
     for one in done[:2]:
-        assert "communicator 2 ran 3 one-shot" in one.log and one.by_nccl == 0
+        assert "communicator 2: calls by path: one-shot 3," in one.log and one.by_nccl == 0
 
 
 def test_a_creation_that_cannot_finish_can_be_aborted(jobs):
@@ -76,7 +103,7 @@ def test_a_creation_that_cannot_finish_can_be_aborted(jobs):
 )
 def test_if_only_some_ranks_have_it_the_job_runs_on_nccl_and_says_so(jobs, having, making):
     done = jobs.run("exercise", 3, making=making, drop_in=having, env=QUIET)
-    assert [one.by_nccl for one in done] == [3] * 3
+    assert counts(done) == (0, 3)
     [warning] = messages(done)
     missing = min({0, 1, 2} - set(having))
     assert f"plain NCCL: only {len(having)} of its 3 ranks" in warning
@@ -130,12 +157,6 @@ def test_with_fallback_off_a_bad_setting_is_an_error(jobs):
     env = NEVER | {"ONEHOP_TIMEOUT": "soon"}
     done = jobs.run("nothing", ending="never", env=env, statuses={0: 1, 1: 1})
     assert re.search('last error: onehop: .*ONEHOP_TIMEOUT is "soon"', done[1].log)
-
-
-def test_an_nccl_before_2_18_is_left_alone(jobs):
-    done = jobs.run("exercise", env=QUIET | {"CUDASIM_NCCL_VERSION": "21701"})
-    [warning] = messages(done)
-    assert "2.18 or later" in warning and done[0].by_nccl == 3
 
 
 def test_across_hosts_only_the_children_within_one_are_ours_unless_promised(jobs):

@@ -10,6 +10,7 @@ import pytest
 from dropin_jobs import Process
 
 BY_PATH = Path(__file__).parent / "by_path.py"
+UNUSED = "the drop-in met no NCCL"
 EXTENSION = """import ctypes, sys
 words = [word.encode() for word in sys.argv[1:]]
 sys.exit(ctypes.CDLL(sys.argv[1]).main(len(words), (ctypes.c_char_p * len(words))(*words)))"""
@@ -44,22 +45,66 @@ def test_an_extension_keeps_the_nccl_that_it_loaded_privately(jobs, build, tmp_p
         renamed(build / "sim/libnccl.so.2", tmp_path / "libn-0f.so.2")
     env = {"LD_LIBRARY_PATH": f"{build}/sim:{tmp_path}"}
     done = jobs.run("answers", program=[sys.executable, "-c", EXTENSION, extension], env=env)
-    assert [(one.ours, one.by_nccl) for one in done] == [(7, 6)] * 2
+    assert [(one.ours, one.by_nccl) for one in done] == [(9, 7)] * 2
 
 
-def test_a_program_that_opens_nccl_by_path_needs_only_that_path(jobs, build):
-    env = jobs.env | {"VLLM_NCCL_SO_PATH": str(build / "lib/libonehop-nccl-path.so")}
-    done = run(env, sys.executable, BY_PATH)
+def test_with_no_preload_a_program_may_open_the_library_for_paths(jobs, build):
+    done = run(jobs.env, sys.executable, BY_PATH, build / "lib/libonehop-nccl-path.so")
     assert (done.out, done.ours, done.by_nccl) == ("2 42.0\n" * 2, 2, 0)
 
 
-def test_one_command_serves_both_doors_with_the_nccl_loaded_first(jobs, build, launcher, tmp_path):
+@pytest.mark.parametrize("opened", ["libnccl.so.2", "{shipped}", "{lib}/libonehop-nccl-path.so"])
+def test_a_program_that_opens_nccl_itself_is_reached(jobs, build, launcher, tmp_path, opened):
     shipped = shutil.copy(build / "sim/libnccl.so.2", tmp_path)
-    done = run(
-        jobs.env | {"LD_DEBUG": "libs"}, launcher, "--nccl", sys.executable, BY_PATH, shipped
-    )
+    opened = opened.format(shipped=shipped, lib=build / "lib")
+    env = jobs.env | {"LD_DEBUG": "libs"}
+    done = run(env, launcher, "--nccl", sys.executable, BY_PATH, opened, shipped)
     assert (done.out, done.ours, done.by_nccl) == ("2 42.0\n" * 2, 2, 0)
     assert re.findall(r"calling init: (\S*libnccl\S*)", done.log) == [shipped]
+    assert UNUSED not in done.log
+
+
+def test_a_second_nccl_is_left_alone_with_a_warning(jobs, build, launcher, tmp_path):
+    second = shutil.copy(build / "sim/libnccl.so.2", tmp_path)
+    env = jobs.env | {"LD_PRELOAD": "libnccl.so.2"}
+    done = run(env, launcher, "--nccl", sys.executable, BY_PATH, second, "libnccl.so.2", "alone")
+    assert (done.out, done.ours, done.by_nccl) == ("2 42.0\n" * 2, 0, 2)
+    assert done.log.count("a second NCCL") == 1
+
+
+def test_other_lookups_answer_as_if_from_their_caller(launcher, clean_env, tmp_path):
+    source = """#include <dlfcn.h>
+        #include <stdio.h>
+        int getppid(void) { return 0; }
+        __attribute__((constructor)) static void show(void)
+        { printf("%d\\n", dlsym((void *)-1 /* RTLD_NEXT */, "getppid") == (void *)getppid); }"""
+    library = tmp_path / "next.so"
+    command = ["cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-xc", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    done = run(clean_env, launcher, "--nccl", "sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" env true')
+    assert set(done.out.split()) == {"0"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["true"], ["sh", "-c", "env true; env true"], ["-n", "2", "true"], [sys.executable, "-c", "0"]],
+)
+def test_a_job_that_met_no_nccl_says_so_once(launcher, clean_env, command):
+    done = run(clean_env, launcher, "--nccl", *command)
+    assert done.status == 0 and done.log.count(UNUSED) == 1
+
+
+@pytest.mark.parametrize("starter", [["sh", "-c", '"$@"; env true', "sh"], ["-n", "1"]])
+def test_it_is_silent_if_any_process_of_the_job_has(jobs, launcher, starter):
+    done = run(jobs.env, launcher, "--nccl", *starter, sys.executable, BY_PATH, "libnccl.so.2")
+    assert done.ours == 2 and UNUSED not in done.log
+
+
+@pytest.mark.parametrize(("library", "lines"), [("libcuda.so.1", 1), ("libm.so.6", 0)])
+def test_with_no_launcher_each_process_that_uses_cuda_says_so(jobs, build, library, lines):
+    env = jobs.env | {"LD_PRELOAD": str(build / "lib/libonehop-nccl.so")}
+    done = run(env, sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}')")
+    assert done.log.count(UNUSED) == lines
 
 
 @pytest.mark.parametrize("name", ["libonehop-nccl.so", "libonehop-nccl-path.so"])
@@ -76,12 +121,13 @@ def test_a_function_that_the_applications_nccl_lacks_is_an_error(jobs, launcher)
     assert re.match(r"5 onehop: .* has no ncclSignal", done.out)
 
 
-def test_the_preload_needs_only_the_c_library_and_exports_only_nccls_names(build, clean_env):
+def test_the_preload_needs_only_the_c_library_and_exports_little(build, clean_env):
     library = build / "lib/libonehop-nccl.so"
     needed = re.findall(r"NEEDED\s+(\S+)", run(clean_env, "objdump", "-p", library).out)
     assert [name for name in needed if not name.startswith("ld-")] == ["libc.so.6"]
     names = run(clean_env, "nm", "-D", "--defined-only", "-j", library).out.split()
-    assert "ncclGetVersion" not in names and all(name.startswith("nccl") for name in names)
+    assert "ncclGetVersion" not in names
+    assert {name for name in names if not name.startswith("nccl")} == {"dlsym", "_exit"}
 
 
 def test_without_n_the_program_replaces_the_launcher_and_has_no_rank(launcher, clean_env):
@@ -95,12 +141,9 @@ def test_without_n_the_program_replaces_the_launcher_and_has_no_rank(launcher, c
     assert missing.status == 127 and "cannot run no-such-program" in missing.log
 
 
-def test_with_n_every_rank_gets_all_three_variables(build, launcher, clean_env):
-    names = ["LD_PRELOAD", "VLLM_NCCL_SO_PATH", "SGLANG_NCCL_SO_PATH"]
-    done = run(clean_env, launcher, "-n", "2", "--nccl", "printenv", *names)
-    lib = (build / "lib").resolve()
-    expected = [f"{lib}/libonehop-nccl.so"] * 2 + [f"{lib}/libonehop-nccl-path.so"] * 4
-    assert sorted(done.out.split()) == sorted(expected)
+def test_with_n_every_rank_gets_it(build, launcher, clean_env):
+    done = run(clean_env, launcher, "-n", "2", "--nccl", "printenv", "LD_PRELOAD")
+    assert done.out.split() == [str(build.resolve() / "lib/libonehop-nccl.so")] * 2
 
 
 @pytest.mark.parametrize(
@@ -110,12 +153,6 @@ def test_with_n_every_rank_gets_all_three_variables(build, launcher, clean_env):
 def test_other_preloads_are_kept_and_an_nccl_comes_after_ours(jobs, build, launcher, before, after):
     done = run(jobs.env | {"LD_PRELOAD": before}, launcher, "--nccl", "printenv", "LD_PRELOAD")
     assert done.out.strip() == after.replace("@", str(build.resolve() / "lib/libonehop-nccl.so"))
-
-
-def test_an_nccl_that_the_user_chose_for_an_engine_is_kept_with_a_warning(launcher, clean_env):
-    env = clean_env | {"VLLM_NCCL_SO_PATH": "/my/libnccl.so.2"}
-    done = run(env, launcher, "--nccl", "printenv", "VLLM_NCCL_SO_PATH")
-    assert done.out == "/my/libnccl.so.2\n" and "VLLM_NCCL_SO_PATH is set" in done.log
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("bare", "needs .*/bare/lib/"), ("a:b", "a colon")])

@@ -60,6 +60,7 @@ def test_every_symbol_resolves_and_the_answers_are_nccls(which, build, clean_env
         ask(by_path),
         ask(by_path, LD_PRELOAD=str(drop_in)),
         ask("-", LD_PRELOAD=str(drop_in)),
+        ask("libnccl.so.2", LD_PRELOAD=str(drop_in)),
     ):
         assert through["answers"] == plain["answers"]
         for name in symbols:

@@ -26,7 +26,7 @@ def expect(name, result, expected):
 
 
 def eager_calls(device):
-    """Makes 7 small collectives."""
+    """Makes 8 small collectives."""
     data = values(RANK, 1).to(device)
     dist.all_reduce(data)
     expect("all-reduce", data, total(1))

@@ -118,6 +118,17 @@ def test_nccl_is_declared_as_in_its_header(home):
     hold(claims, ["nccl.h", "driver/nccl.h"], [home / "include", TOOLKIT / "include"])
 
 
+def test_the_drop_in_reads_a_config_as_the_newest_header_lays_it_out():
+    if not (PACKAGED_NCCL / "include/nccl.h").exists() or not TOOLKIT.exists():
+        pytest.skip("it needs the packaged NCCL, and the toolkit's headers")
+    ours = (ROOT / "host/adapter/nccl/rules.h").read_text()
+    [body] = re.findall(r"typedef struct \{(.*?)\} oh_nccl_config;", ours, re.S)
+    members = re.findall(r"(\w+)[,;]", body)
+    claims = [f"SAME_MEMBER(oh_nccl_config, ncclConfig_t, {member})" for member in members]
+    claims.append("sizeof(oh_nccl_config) == sizeof(ncclConfig_t)")
+    hold(claims, ["nccl.h", "adapter/nccl/rules.h"], [PACKAGED_NCCL / "include", TOOLKIT / "include"])
+
+
 @pytest.mark.parametrize(
     "other",
     ["int (*)(long *, int)", "int (*)(int *)", "int (*)(int, int)", "int (*)(int *, float)"],

@@ -25,7 +25,7 @@ MAY_INCLUDE = {
     "host/transport/cuda": "kernels/gpu host/plan host/topo host/driver " + BACK_END,
     "host/transport/nccl": "kernels/gpu host/driver " + BACK_END,
     "host/core": "host/plan host/driver " + BACK_END,
-    "host/adapter/nccl": "host/core host/driver host/base",
+    "host/adapter/nccl": "host/driver host/base",
     "host/adapter/torch": "host/core host/driver host/base",
     "kernels/cpu": "host/base",
     "kernels/gpu": "",

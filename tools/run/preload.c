@@ -1,32 +1,35 @@
 #include "tools/run/preload.h"
 
+#include <dlfcn.h>
 #include <err.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "base/settings.h"
 #include "tools/run/spawn.h"
 
+#define HIGH_DESCRIPTOR 63
 #define SEPARATORS ": " /* of LD_PRELOAD, which has no way to escape them */
 
 /* The build tree and an installation both have bin and lib side by side. */
-static char *find_library(const char *name)
+static void find_library(char path[PATH_MAX])
 {
     char *prefix = realpath("/proc/self/exe", NULL);
-    char *path;
 
     if (!prefix)
         err(CANNOT_START, "cannot tell where this program is");
     for (char *slash, up = 0; up < 2 && (slash = strrchr(prefix, '/')); up++)
         *slash = '\0';
-    if (asprintf(&path, "%s/lib/%s", prefix, name) < 0)
-        err(CANNOT_START, "cannot name the drop-in");
+    snprintf(path, PATH_MAX, "%s/lib/libonehop-nccl.so", prefix);
     if (access(path, R_OK))
         err(CANNOT_START, "--nccl needs %s, which is built only with nvcc", path);
     free(prefix);
-    return path;
 }
 
 /* A path with a space goes into LD_PRELOAD as a bare name, which the loader then searches for. */
@@ -64,26 +67,36 @@ static void add_to_preload(const char *path)
     free(list);
 }
 
-static void set_unless_chosen(const char *name, const char *path)
+/* The drop-in says at this process's exit if the job has met no NCCL: see its unused.c. The socket
+ * outlives exec, at a number that shells leave alone. Within such a job, its own launcher speaks.
+ */
+static void listen_for_use(void)
 {
-    const char *chosen = oh_environment(name);
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    socklen_t length = sizeof address;
+    char text[64];
 
-    if (!chosen && setenv(name, path, 1))
-        err(CANNOT_START, "cannot set %s", name);
-    if (chosen && !strstr(chosen, "libonehop-nccl-path.so"))
-        warnx("%s is set, so calls through it go straight to that NCCL. To have onehop take them, "
-              "unset it and put its file in LD_PRELOAD",
-              name);
+    if (oh_environment("ONEHOP_DROP_IN"))
+        return;
+    const int made = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int kept = fcntl(made, F_DUPFD, HIGH_DESCRIPTOR);
+    close(made);
+    /* Binding to no name has the kernel choose an abstract one. */
+    if (kept < 0 || bind(kept, (struct sockaddr *)&address, sizeof address.sun_family) ||
+        getsockname(kept, (struct sockaddr *)&address, &length))
+        return;
+    snprintf(text, sizeof text, "%d %d %.16s", (int)getpid(), kept, address.sun_path + 1);
+    setenv("ONEHOP_DROP_IN", text, 1);
 }
 
 void oh_preload_drop_in(void)
 {
-    char *preloaded = find_library("libonehop-nccl.so");
-    char *opened = find_library("libonehop-nccl-path.so");
+    char path[PATH_MAX];
 
-    add_to_preload(preloadable(preloaded));
-    set_unless_chosen("VLLM_NCCL_SO_PATH", opened);
-    set_unless_chosen("SGLANG_NCCL_SO_PATH", opened);
-    free(preloaded);
-    free(opened);
+    find_library(path);
+    add_to_preload(preloadable(path));
+    listen_for_use();
+    /* So that this process speaks too, if it stays to watch the ranks. */
+    if (!dlopen(path, RTLD_LAZY))
+        errx(CANNOT_START, "cannot load the drop-in: %s", dlerror());
 }

@@ -87,7 +87,7 @@ static int note_extent(struct dl_phdr_info *object, size_t size, void *function)
 /* A handle also answers for its dependencies, of which we may be one. */
 static void *symbol(void *library, const char *name)
 {
-    void *function = dlsym(library, name);
+    void *function = oh_next_dlsym()(library, name);
     Dl_info its;
     Dl_info ours;
 
@@ -136,4 +136,52 @@ int oh_real_lacks(const char *name)
     oh_log(OH_LOG_ERROR, -1, "%s", onehop_last_error());
     oh_report(ONEHOP_ERR_SYSTEM);
     return oh_real.found ? OH_NCCL_INVALID_USAGE : OH_NCCL_SYSTEM_ERROR;
+}
+
+/* NCCL keeps one last error for the whole process, and frameworks read it from any thread. onehop's
+ * stands in for it until NCCL's text changes. */
+
+static pthread_mutex_t error_lock = PTHREAD_MUTEX_INITIALIZER;
+static char our_error[OH_MESSAGE_BYTES + sizeof "onehop: "];
+static char their_error_then[1024];
+
+static const char *their_error(oh_nccl_comm comm)
+{
+    const char *text = oh_real.found && oh_real.GetLastError ? oh_real.GetLastError(comm) : NULL;
+    return text ? text : "";
+}
+
+int oh_report(onehop_status status)
+{
+    pthread_mutex_lock(&error_lock);
+    snprintf(our_error, sizeof our_error, "onehop: %s", onehop_last_error());
+    snprintf(their_error_then, sizeof their_error_then, "%s", their_error(NULL));
+    pthread_mutex_unlock(&error_lock);
+
+    switch (status) {
+    case ONEHOP_ERR_ARGUMENT:
+        return OH_NCCL_INVALID_ARGUMENT;
+    case ONEHOP_ERR_CUDA:
+        return OH_NCCL_CUDA_ERROR;
+    case ONEHOP_ERR_MISMATCH:
+        return OH_NCCL_INVALID_USAGE;
+    case ONEHOP_ERR_TIMEOUT:
+    case ONEHOP_ERR_PEER_LOST:
+    case ONEHOP_ERR_ABORTED:
+        return OH_NCCL_REMOTE_ERROR;
+    default:
+        return OH_NCCL_SYSTEM_ERROR;
+    }
+}
+
+const char *ncclGetLastError(oh_nccl_comm comm)
+{
+    oh_real_found();
+    const char *text = their_error(comm);
+
+    pthread_mutex_lock(&error_lock);
+    if (*our_error && !strncmp(text, their_error_then, sizeof their_error_then - 1))
+        text = our_error;
+    pthread_mutex_unlock(&error_lock);
+    return text;
 }

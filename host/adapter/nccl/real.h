@@ -35,6 +35,10 @@ typedef struct {
 
 extern oh_real_table oh_real;
 
+/* dlsym.c. The dlsym that the drop-in's stands in front of. */
+typedef void *oh_dlsym(void *handle, const char *name);
+oh_dlsym *oh_next_dlsym(void);
+
 bool oh_real_search(void) __attribute__((cold));
 
 /* Fills oh_real on first use. */

@@ -15,6 +15,10 @@ $(DROP_IN): $(DROP_IN_OBJECTS) $(STATIC_LIB) host/adapter/nccl/exports.map
 	$(LINK) -shared -Wl,-soname,$(@F),--version-script=host/adapter/nccl/exports.map \
 	    -Wl,-z,defs,-z,nodelete $(DROP_IN_OBJECTS) $(STATIC_LIB)
 
+# These stand in for functions of the C library: dlsym.c says why they need the flags.
+$(call objects,host/adapter/nccl/dlsym.c host/adapter/nccl/unused.c): \
+    override CFLAGS += -O2 -foptimize-sibling-calls -fno-sanitize=all
+
 $(NCCL_NAME_ONLY):
 	$(LINK) -shared -nostdlib -Wl,-soname,libnccl.so.2 -x c /dev/null
 

@@ -5,8 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "adapter/nccl/member.h"
+#include "adapter/nccl/comm.h"
 #include "base/clock.h"
+#include "core/comm.h"
 
 #define COMMUNICATORS 48
 #define CALLS 20000
@@ -52,6 +53,7 @@ static void hollow_out(void)
     REPLACE(oh_cu.CtxGetCurrent, current_context);
     REPLACE(oh_cu.StreamGetCaptureInfo, not_capturing);
     REPLACE(oh_cu.StreamGetId, stream_id);
+    REPLACE(oh_cu.StreamGetGreenCtx, nothing);
     REPLACE(oh_cu.StreamWaitEvent, nothing);
     REPLACE(oh_cu.EventRecord, nothing);
     REPLACE(oh_cu.LaunchKernelEx, nothing);
@@ -123,10 +125,14 @@ static double nanoseconds_each(int (*call)(void))
     return (double)(oh_now_ns() - start) / CALLS;
 }
 
+static uint64_t count_passed(void)
+{
+    return ours->made[oh_class_of(&(oh_shape){.collective = OH_ALL_REDUCE})][ONEHOP_PATH_DECLINED];
+}
+
 static void compare(const char *name, size_t elements, int (*through)(void), int (*direct)(void))
 {
-    oh_member *member = oh_member_find(comm);
-    uint64_t passed = member->passed;
+    const uint64_t passed = count_passed();
     double with[SAMPLES];
     double without[SAMPLES];
 
@@ -135,7 +141,7 @@ static void compare(const char *name, size_t elements, int (*through)(void), int
         with[i] = nanoseconds_each(through);
         without[i] = nanoseconds_each(direct);
     }
-    if ((member->passed != passed) != (elements == LARGE))
+    if ((count_passed() != passed) != (elements == LARGE))
         errx(1, "%s: the calls took the other path", name);
     double slow = median(with, SAMPLES);
     double fast = median(without, SAMPLES);
@@ -159,29 +165,30 @@ static double milliseconds_to_create(int (*init_all)(oh_nccl_comm *, int, const 
     return median(samples, CREATIONS);
 }
 
-/* One rank's seat and roll call, with the others seated already. */
+/* One rank announces itself and finds the others, which have done so already. */
 static double milliseconds_to_meet(int size)
 {
-    oh_roll rolls[ONEHOP_MAX_RANKS];
+    oh_presence ranks[ONEHOP_MAX_RANKS];
     const oh_digest key = oh_hash(&(int64_t){oh_now_ns()}, sizeof(int64_t));
+    oh_peers peers;
     int64_t start = 0;
 
     for (int rank = 0; rank < size; rank++) {
         start = oh_now_ns();
-        oh_roll_open(&rolls[rank], &key, "");
-        oh_roll_sit(&rolls[rank], rank);
+        oh_presence_open(&ranks[rank], "");
+        oh_presence_announce(&ranks[rank], &key, rank);
     }
-    if (oh_roll_call(&rolls[size - 1], size))
-        errx(1, "%s", onehop_last_error());
+    if (oh_peers_find(&ranks[size - 1], &key, size, &peers) || peers.present != size)
+        errx(1, "the ranks did not find each other: %s", onehop_last_error());
     double elapsed = (double)(oh_now_ns() - start) / 1e6;
     for (int rank = 0; rank < size; rank++)
-        oh_roll_leave(&rolls[rank]);
+        oh_presence_withdraw(&ranks[rank]);
     return elapsed;
 }
 
 static void time_creation(void)
 {
-    printf("\nms per communicator   roll call (measured)   all of ours (simulated driver)\n");
+    printf("\nms per communicator     finding (measured)   all of ours (simulated driver)\n");
     for (int size = 2; size <= 8; size *= 2)
         printf("%d ranks %25.2f %22.1f\n", size, milliseconds_to_meet(size),
                milliseconds_to_create(ncclCommInitAll, ncclCommDestroy, size) -
@@ -193,12 +200,12 @@ int main(void)
     oh_nccl_comm comms[2];
 
     for (int i = 0; i < COMMUNICATORS; i++) {
-        if (ncclCommInitAll(comms, 2, NULL) || !oh_member_find(comms[0])->ours)
+        if (ncclCommInitAll(comms, 2, NULL) || !oh_comm_find(comms[0], OH_USER)->onehop)
             errx(1, "this needs the simulator: LD_LIBRARY_PATH=build/sim");
         comm = comm ? comm : comms[0];
     }
-    ours = oh_member_find(comm)->ours;
-    context = oh_member_find(comm)->order->context;
+    ours = oh_comm_find(comm, OH_USER)->onehop;
+    context = ours->order->context;
     oh_cuda_table driver = oh_cu;
     oh_real_table nccl = oh_real;
 

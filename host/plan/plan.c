@@ -13,6 +13,8 @@
  * would pass 1% of the data. Above 8 ranks an SM's time on all the peers' copies matters more. */
 #define SMALL_LANE_VECTORS(world_size) ((world_size) > 8 ? 64 : 128)
 
+#define SHARED_VECTORS (OH_SHARED_BYTES / OH_VECTOR_BYTES)
+
 /* Both halves of a slot are whole lines. */
 #define SLOT_STEP_VECTORS (2 * OH_LINE_VECTORS)
 
@@ -26,14 +28,14 @@ onehop_status oh_plan_geometry(int world_size, size_t buffer_bytes, uint32_t max
 {
     /* One line for every sender, in both stages, with a side word for each vector. */
     size_t line_cost = 2 * (size_t)world_size * (OH_LINE_BYTES + OH_LINE_BYTES / 4);
-    size_t least = OH_BUFFER_TAIL_BYTES + line_cost * (1 + SLOT_STEP_VECTORS / OH_LINE_VECTORS);
+    size_t least = line_cost * (1 + SLOT_STEP_VECTORS / OH_LINE_VECTORS);
     if (buffer_bytes < least)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "max_buffer_bytes is %zu, and %d ranks need at least %zu", buffer_bytes,
                        world_size, least);
 
     /* A tight buffer gives up lanes before its slots get too small for a small message's share. */
-    size_t lines = (buffer_bytes - OH_BUFFER_TAIL_BYTES) / line_cost;
+    size_t lines = buffer_bytes / line_cost;
     size_t lanes = lines / (1 + SMALL_LANE_VECTORS(world_size) / OH_LINE_VECTORS);
     lanes = MAX(1, MIN(lanes, MIN(max_lanes, OH_MAX_LANES)));
     size_t slot_vectors =
@@ -50,8 +52,20 @@ static uint32_t threads_for(uint64_t vectors)
     return MAX(OH_WARP_THREADS, roundup(MIN(vectors, OH_MAX_DATA_THREADS), OH_WARP_THREADS));
 }
 
-static void plan_plain(const oh_geometry *geometry, size_t bytes, oh_plan *plan)
+/* By the reducers of kernels/gpu/reduce.cuh, for more than a batch of ranks. */
+static void plan_stacks(uint32_t world_size, const oh_shape *shape, oh_plan *plan)
 {
+    const uint32_t last_batch = (world_size - 1) / OH_BATCH;
+    const uint32_t levels = MIN(OH_STACK_LEVELS, 32 - __builtin_clz(last_batch));
+    const uint32_t slices = howmany(sizeof(float), oh_dtype_bytes(oh_wire_dtype(shape)));
+
+    plan->sum_stack = slices == 2 ? 2 * (levels - 1) : 0;
+    plan->general_stack = slices * levels;
+}
+
+static void plan_plain(const oh_geometry *geometry, const oh_shape *shape, oh_plan *plan)
+{
+    const size_t bytes = oh_shape_bytes(shape);
     /* A thread takes a column: one vector, or in two-shot one vector of each rank's shard. */
     uint32_t column_vectors = plan->two_shot ? geometry->world_size : 1;
     uint64_t columns = howmany(howmany(bytes, OH_VECTOR_BYTES), column_vectors);
@@ -60,21 +74,26 @@ static void plan_plain(const oh_geometry *geometry, size_t bytes, oh_plan *plan)
     uint64_t lane_columns = lanes ? roundup(howmany(columns, lanes), OH_LINE_VECTORS) : 0;
 
     plan->lanes = lanes ? howmany(columns, lane_columns) : 1;
-    plan->data_threads = threads_for(lane_columns);
     plan->lane_vectors = lane_columns * column_vectors;
+    /* Partial sums are added up a vector to a thread. */
+    plan->data_threads = threads_for(shape->parts ? plan->lane_vectors : lane_columns);
+    if (plan->data_threads * plan->general_stack > SHARED_VECTORS)
+        plan->data_threads =
+            SHARED_VECTORS / plan->general_stack / OH_WARP_THREADS * OH_WARP_THREADS;
     plan->small = lane_columns <= plan->data_threads && plan->lane_vectors <= plan->round_vectors;
 }
 
 /* Whether the rows can be spread over the lanes, a vector to a thread. A warp's threads deliver its
  * sum to a row's lanes, which limits their number. */
-static bool plan_small_rmsnorm(const oh_geometry *geometry, size_t rows, oh_plan *plan)
+static bool plan_small_rmsnorm(const oh_geometry *geometry, size_t rows, uint32_t widening,
+                               oh_plan *plan)
 {
     if (plan->two_shot || rows == 0 || rows > geometry->lanes)
         return false;
     uint32_t wanted = howmany(plan->row_vectors, SMALL_LANE_VECTORS(geometry->world_size));
     uint32_t row_lanes = MIN(MIN(wanted, geometry->lanes / rows), OH_WARP_THREADS);
     uint32_t threads = roundup(howmany(plan->row_vectors, row_lanes), OH_WARP_THREADS);
-    if (threads > MIN(OH_MAX_DATA_THREADS, geometry->slot_vectors))
+    if (threads > MIN(OH_MAX_DATA_THREADS, geometry->slot_vectors / widening))
         return false;
     plan->data_threads = threads;
     plan->row_lanes = howmany(plan->row_vectors, threads);
@@ -84,15 +103,20 @@ static bool plan_small_rmsnorm(const oh_geometry *geometry, size_t rows, oh_plan
 
 static void plan_rmsnorm(const oh_geometry *geometry, const oh_shape *shape, oh_plan *plan)
 {
-    plan->row_vectors = howmany(shape->hidden_size * oh_dtype_bytes(shape->dtype), OH_VECTOR_BYTES);
-    plan->small = plan_small_rmsnorm(geometry, shape->count, plan);
+    const size_t element_bytes = oh_dtype_bytes(shape->dtype);
+    const uint32_t widening = oh_dtype_bytes(oh_wire_dtype(shape)) > element_bytes ? 2 : 1;
+
+    plan->row_vectors = howmany(shape->hidden_size * element_bytes, OH_VECTOR_BYTES);
+    plan->small = plan_small_rmsnorm(geometry, shape->count, widening, plan);
     if (plan->small)
         return;
     plan->lane_rows = howmany(shape->count, geometry->lanes);
     plan->lanes = shape->count ? howmany(shape->count, plan->lane_rows) : 1;
     plan->pass_rows =
-        MIN(plan->lane_rows, OH_ROW_STORE_BYTES / OH_VECTOR_BYTES / plan->row_vectors);
-    plan->data_threads = threads_for(plan->pass_rows * plan->row_vectors);
+        MIN(plan->lane_rows,
+            (SHARED_VECTORS - plan->sum_stack * OH_MAX_DATA_THREADS) / plan->row_vectors);
+    plan->stack_start = plan->pass_rows * plan->row_vectors;
+    plan->data_threads = threads_for((uint64_t)plan->stack_start * widening);
 }
 
 void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *plan)
@@ -105,8 +129,10 @@ void oh_plan_call(const oh_plan_facts *facts, const oh_shape *shape, oh_plan *pl
         plan->shard_factor = howmany(UINT32_C(1) << 31, geometry->world_size);
         plan->round_vectors = geometry->slot_vectors / 2 * geometry->world_size;
     }
+    if (geometry->world_size > OH_BATCH && oh_reduces(shape->collective))
+        plan_stacks(geometry->world_size, shape, plan);
     if (shape->hidden_size)
         plan_rmsnorm(geometry, shape, plan);
     else
-        plan_plain(geometry, oh_shape_bytes(shape), plan);
+        plan_plain(geometry, shape, plan);
 }

@@ -6,9 +6,6 @@
 #include "kernels/gpu/arguments.h"
 #include "plan/limits.h"
 
-/* Room for the lanes' states, on lines of their own, after the slots and side words. */
-#define OH_BUFFER_TAIL_BYTES (sizeof(oh_lane_states) + OH_LINE_BYTES)
-
 /* How a buffer is cut up. Fixed at creation. */
 typedef struct {
     uint32_t world_size;
@@ -28,6 +25,9 @@ typedef struct {
     uint32_t lanes, data_threads;
     uint32_t round_vectors, shard_factor;
     uint64_t lane_vectors;
+    /* Shared memory, in vectors: RMSNorm's rows, and then a stack for each data thread. The general
+     * reducer has the larger stack, but RMSNorm never uses that one. */
+    uint32_t stack_start, sum_stack, general_stack;
     /* RMSNorm */
     uint32_t row_vectors, pass_rows, row_lanes;
     uint64_t lane_rows;

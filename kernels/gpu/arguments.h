@@ -23,14 +23,27 @@
 #define OH_MAX_BLOCK_THREADS (OH_MAX_DATA_THREADS + OH_WARP_THREADS)
 #define OH_MAX_LANES 64
 
+/* A thread polls this many ranks' copies of a vector at once. */
+#define OH_BATCH 8
+
+/* A reduction over several batches keeps totals at up to this many levels of its tree. */
+#define OH_STACK_LEVELS 3
+
 /* RMSNorm keeps whole rows in shared memory; this is the longest row, and sm_75's limit. */
-#define OH_ROW_STORE_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
-#define OH_MAX_ROW_GROUPS (OH_ROW_STORE_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
+#define OH_SHARED_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
+#define OH_MAX_ROW_GROUPS (OH_SHARED_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
 
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY
 
-/* In device memory, this rank's alone. */
+typedef struct {
+    uint64_t buffer;                  /* our own */
+    uint64_t multicast;               /* or 0 */
+    uint64_t peers[ONEHOP_MAX_RANKS]; /* the buffers of rank + 1, rank + 2, and so on around */
+} oh_addresses;
+
+/* In device memory, this rank's alone, at one address for the communicator's life. Kernels find the
+ * buffers here and not among their arguments, which a captured graph freezes. */
 typedef struct {
     struct {
         uint32_t epoch;
@@ -38,10 +51,12 @@ typedef struct {
         uint32_t padding[30];
     } lanes[OH_MAX_LANES];
     uint32_t failed; /* 0, or OH_FAILED */
-    uint32_t padding[31];
-    uint64_t calls[16];                             /* how many have run, by onehop_path */
+    /* Written only while no kernel runs. Those of 8 ranks share the flag's cache line. */
+    oh_addresses addresses __attribute__((aligned(OH_VECTOR_BYTES)));
+    /* How many have run, by onehop_path. */
+    uint64_t calls[16] __attribute__((aligned(OH_LINE_BYTES)));
     uint32_t sums[OH_MAX_LANES][OH_MAX_ROW_GROUPS]; /* RMSNorm: each lane's inbox, or EMPTY */
-} oh_lane_states;
+} oh_table;
 
 typedef enum {
     OH_CAUSE_NONE,
@@ -57,16 +72,33 @@ typedef struct {
     uint32_t words[4];
 } oh_header;
 
-/* In host memory that the device maps. */
+/* In host memory that the device maps. Kernels touch it only in a long wait or after a failure. */
 typedef struct {
-    /* From the first thread to fail. The headers, of a mismatch, are written first. */
-    oh_header ours, theirs;
-    uint32_t failure; /* oh_cause | peer << 8 */
-    uint32_t late;    /* 1 + a rank that a wait has needed for longer than warn_ns; or 0 */
+    /* From the device. Headers are written before a mismatch is reported. */
+    oh_header ours;                     /* of the call that waits, or that met another */
+    oh_header theirs[ONEHOP_MAX_RANKS]; /* those that differ from ours, with a last word of 1 */
+    /* Every millisecond, a waiting thread writes 2 * epoch + 1 for its lane, and 1 for the lowest
+     * rank that it lacks. The host zeroes them as it reads. */
+    uint32_t rounds[OH_MAX_LANES];
+    uint32_t lacks[ONEHOP_MAX_RANKS];
+    uint32_t failure;     /* oh_cause | peer << 8, from the first thread to fail */
+    uint32_t result_lost; /* a call has ended, or is being held, without its result */
     /* From the host. */
     uint32_t stop;
     uint32_t left[(ONEHOP_MAX_RANKS + 31) / 32]; /* a bit per rank */
-} oh_mailbox;
+    uint32_t hold;                               /* while this is set, no failed kernel ends */
+    uint32_t timeout_ms; /* unless 0, a wait gives up by itself, for a host that cannot watch it */
+} __attribute__((aligned(OH_VECTOR_BYTES))) oh_mailbox;
+
+/* What a failed call's output is filled with, 8 bytes at a time: NaN, a signed type's lowest value,
+ * or an unsigned type's highest. */
+static inline uint64_t oh_poison(onehop_dtype dtype)
+{
+    return dtype == ONEHOP_I8    ? UINT64_C(0x8080808080808080)
+           : dtype == ONEHOP_I32 ? UINT64_C(0x8000000080000000)
+           : dtype == ONEHOP_I64 ? UINT64_C(0x8000000000000000)
+                                 : UINT64_MAX;
+}
 
 typedef struct {
     uint64_t residual_in, residual_out, weight, output_fp8, fp8_scale;
@@ -81,10 +113,8 @@ typedef struct {
 /* What the first push needs comes first, in as few lines of the constant cache as can be. */
 typedef struct {
     uint64_t input, output;
-    uint64_t states;       /* oh_lane_states */
-    uint64_t buffer;       /* our own */
-    uint64_t multicast;    /* or 0 */
-    uint64_t bytes;        /* of the message; per rank for all-gather and reduce-scatter */
+    uint64_t table;        /* oh_table */
+    uint64_t bytes;        /* that travel: of the message, or of its largest part if it has parts */
     uint64_t lane_vectors; /* each lane's share of it */
     uint32_t data_threads;
     uint32_t round_vectors; /* the most of a lane's share that goes in one round */
@@ -93,12 +123,30 @@ typedef struct {
     uint32_t half_slot;    /* two-shot: the vector of a slot at which the gather starts */
     uint32_t shard_factor; /* two-shot: 2^31 / world_size, rounded up, to divide by; else 0 */
     oh_header header;
-    uint64_t mailbox; /* oh_mailbox */
-    uint64_t timeout_ns;
-    uint64_t warn_ns;
+    uint32_t root;
     uint32_t dtype, op;
-    uint64_t peers[ONEHOP_MAX_RANKS]; /* the buffers of rank + 1, rank + 2, and so on around */
+    uint32_t stack_start;    /* in shared memory, in vectors */
+    uint32_t in_host_memory; /* the buffers are */
+    uint32_t parts, parts_dtype;
+    uint64_t part_bytes; /* of one partial sum */
+    uint64_t mailbox;    /* oh_mailbox */
+    uint64_t poison;
     oh_rmsnorm_arguments rmsnorm;
 } oh_arguments;
+
+/* The message is the tensors end to end, each as long as its largest part, in whole vectors. */
+typedef struct {
+    uint64_t input, output;
+    uint64_t row_bytes;
+    uint64_t first_vector;
+} oh_tensor;
+
+/* Rank r's part of each tensor is the rows from starts[r] up to starts[r + 1]. */
+typedef struct {
+    oh_arguments call;
+    uint32_t tensor_count;
+    oh_tensor tensors[ONEHOP_MAX_TENSORS];
+    uint64_t starts[ONEHOP_MAX_RANKS + 1];
+} oh_uneven_arguments;
 
 #endif

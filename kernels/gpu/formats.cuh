@@ -138,6 +138,22 @@ using F32 = Plain<float>;
 using E4M3 = Bytes<FloatByte<3, 7, 0x7e, false>>;
 using E5M2 = Bytes<FloatByte<2, 15, 0x7b, true>>;
 
+template <class Value, int N>
+struct Values {
+    Value at[N];
+};
+
+// The vector's first N elements.
+template <class Format, int N = Format::count>
+OH_DEVICE auto widen(const Vector &v)
+{
+    Values<typename Format::Value, N> values;
+    OH_UNROLL
+    for (int i = 0; i < N; i++)
+        values.at[i] = Format::widen(v, i);
+    return values;
+}
+
 template <class Format>
 OH_DEVICE Vector narrow(const typename Format::Value *values)
 {
@@ -175,9 +191,4 @@ OH_DEVICE void with_format(uint32_t dtype, Use use)
     default:
         return use(E5M2());
     }
-}
-
-OH_DEVICE bool is_floating_point(uint32_t dtype)
-{
-    return dtype >= ONEHOP_F16;
 }

@@ -1,1 +1,6 @@
-// One module holds every collective's kernels: rules.mk has each of their files included here.
+// One module holds every collective's kernels.
+#include "collectives.cuh"
+#include "list.h"
+#include "rmsnorm.cuh"
+
+OH_EACH_KERNEL(OH_KERNEL)

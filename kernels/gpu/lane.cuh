@@ -10,6 +10,18 @@ OH_DEVICE int32_t largest_word(const Vector &v)
     return max(max(word(0), word(1)), max(word(2), word(3)));
 }
 
+// The buffers of N peers in a row.
+template <int N>
+struct Peers {
+    uint64_t at[N];
+};
+
+// Where a push to all peers goes.
+struct AllPeers {
+    uint64_t multicast; // or 0
+    Peers<OH_BATCH> nearest;
+};
+
 class Lane
 {
   public:
@@ -20,6 +32,7 @@ class Lane
         ptx::wait_for_previous_kernel();
         epoch = ptx::load_on_device(state());
         failed = ptx::load_on_device(failed_flag(args));
+        buffer = ptx::load_address<offsetof(oh_table, addresses.buffer)>(args.table);
     }
 
     // The same in all threads after a round.
@@ -42,8 +55,8 @@ class Lane
         else
             control(is_first);
         // Our clears must land before a peer hears from us again. After the last round, the end of
-        // the kernel sees to that.
-        if (!is_last)
+        // the kernel sees to that, if they are in this GPU's memory.
+        if (!is_last || args.in_host_memory)
             ptx::fence_system();
         failed = __syncthreads_or(failed) ? OH_FAILED : 0;
         epoch++;
@@ -60,41 +73,66 @@ class Lane
         ptx::let_next_kernel_start();
     }
 
-    // Sends vector `index` of our slot to the peer that is `distance` + 1 ranks after us.
-    OH_DEVICE void push(uint32_t distance, uint32_t index, const Vector &v) const
+    // The buffer of the peer that is `distance` + 1 ranks after us. Ask before the data is loaded,
+    // so that both loads are in flight together with the epoch's.
+    OH_DEVICE uint64_t peer(uint32_t distance) const
     {
-        send(index, v,
-             [&](uint32_t at, auto value) { ptx::push(args.peers[distance] + at, value); });
+        return ptx::load_address<peers_offset>(args.table + distance * sizeof(uint64_t));
     }
 
-    // The same for N peers from `distance` on, unless a vector needs an escape or the lane has
+    // The same for N peers from `distance` on, which is a multiple of N.
+    template <int N>
+    OH_DEVICE Peers<N> peers(uint32_t distance) const
+    {
+        static_assert(N % 2 == 0 && ONEHOP_MAX_RANKS % N == 0);
+        Peers<N> found;
+        ptx::load_addresses<peers_offset, N>(args.table + distance * sizeof(uint64_t), found.at);
+        return found;
+    }
+
+    OH_DEVICE AllPeers all_peers() const
+    {
+        return {multicast_address(), peers<OH_BATCH>(0)};
+    }
+
+    // Sends vector `index` of our slot to a peer.
+    OH_DEVICE void push(uint64_t peer, uint32_t index, const Vector &v) const
+    {
+        send(index, v, [&](uint32_t at, auto value) { ptx::push(peer + at, value); });
+    }
+
+    // The same for those of N peers that want one, unless a vector needs an escape or the lane has
     // failed. One compare finds both, so no load can be put off until the failed flag has come.
-    template <int N, class VectorFor>
-    OH_DEVICE bool push_if_plain(uint32_t distance, uint32_t index, VectorFor vector_for) const
+    template <int N, class Wants, class VectorFor>
+    OH_DEVICE bool push_if_plain(const uint64_t *peers, uint32_t index, Wants wants,
+                                 VectorFor vector_for) const
     {
         int32_t largest = failed;
         each<N>(~0u, [&](int i) { largest = max(largest, largest_word(vector_for(i))); });
         each<N>(~0u, [&](int i) {
-            ptx::push_if(largest < OH_ESCAPE & distance + i + 1 < args.world_size,
-                         args.peers[distance + i] + offset(args.rank, index), vector_for(i));
+            ptx::push_if(largest < OH_ESCAPE & wants(i), peers[i] + offset(args.rank, index),
+                         vector_for(i));
         });
         return largest < OH_ESCAPE;
     }
 
-    OH_DEVICE void push_to_all(uint32_t index, const Vector &v) const
+    OH_DEVICE void push_to_all(const AllPeers &all, uint32_t index, const Vector &v) const
     {
-        constexpr int unrolled = 7;
+        constexpr int unrolled = OH_BATCH - 1;
 
-        if (uses_multicast())
+        if (all.multicast)
             return send(index, v, [&](uint32_t at, auto value) {
-                ptx::multicast(args.multicast + at, value);
+                ptx::multicast(all.multicast + at, value);
             });
-        uint32_t sent = push_if_plain<unrolled>(0, index, [&](int) { return v; }) ? unrolled : 0;
+        const bool is_plain = push_if_plain<unrolled>(
+            all.nearest.at, index, [&](int i) { return i + 1 < args.world_size; },
+            [&](int) { return v; });
+        const uint32_t sent = is_plain ? unrolled : 0;
         if (sent + 1 < args.world_size)
             send(index, v, [&](uint32_t at, auto value) {
                 OH_NO_UNROLL
                 for (uint32_t distance = sent; distance + 1 < args.world_size; distance++)
-                    ptx::push(args.peers[distance] + at, value);
+                    ptx::push(peer(distance) + at, value);
             });
     }
 
@@ -104,15 +142,17 @@ class Lane
         uint32_t senders;
     };
 
-    // Waits for vector `index` from the N ranks from `first` on. Our own slot, which multicast
-    // scribbles on, is not touched: that entry is `own`, as are those past the world.
+    // Waits for vector `index` from the N ranks from `first` on, or those of them with a bit in
+    // `sending`. Our own slot, which multicast also writes, is not touched: that entry is `own`, as
+    // are the others that have no sender.
     template <int N>
-    OH_DEVICE Taken await(uint32_t first, uint32_t index, const Vector &own, Vector (&vectors)[N])
+    OH_DEVICE Taken await(uint32_t first, uint32_t index, const Vector &own, Vector (&vectors)[N],
+                          uint32_t sending = ~0u)
     {
         const uint32_t in_world = (1u << min(args.world_size - first, N)) - 1;
         const uint32_t us = __funnelshift_lc(0, 1, args.rank - first);
-        const uint32_t senders = ptx::pinned(in_world & ~us & ~failed);
-        const uint64_t at = ptx::pinned(args.buffer + offset(first, index));
+        const uint32_t senders = ptx::pinned(sending & in_world & ~us & ~failed);
+        const uint64_t at = ptx::pinned(buffer + offset(first, index));
         const bool own_looks_empty = largest_word(own) == OH_EMPTY;
         Patience patience;
         Survey found = {~0u, 0, 0};
@@ -132,7 +172,7 @@ class Lane
             if (__builtin_expect(largest == OH_EMPTY && !own_looks_empty && !is_due, 1))
                 continue;
             found = survey(senders, at);
-            if (found.missing && is_due && !patience.look(args, first, found.missing)) {
+            if (found.missing && is_due && !patience.look(args, epoch, first, found.missing)) {
                 failed = OH_FAILED;
                 break;
             }
@@ -143,37 +183,38 @@ class Lane
     template <int N>
     OH_DEVICE void clear(Taken taken) const
     {
-
         each<N>(~0u, [&](int i) {
             ptx::push_if(taken.senders >> i & 1, slot(taken.address, i), splat(OH_EMPTY));
         });
     }
 
-    // Waits until `has_come` says that other lanes of this grid have delivered. It allows twice the
-    // timeout, so that a lane that waits for a peer names it first.
+    // Waits until `has_come` says that `rank` has delivered.
     template <class HasCome>
-    OH_DEVICE void await_own_lanes(HasCome has_come)
+    OH_DEVICE void await_from(uint32_t rank, HasCome has_come)
     {
         Patience patience;
-        while (!has_come() && !failed)
-            if (patience.is_due() && !patience.look(args, args.rank, 1, 2))
+        while (!failed && !has_come())
+            if (patience.is_due() && !patience.look(args, epoch, rank, 1))
                 failed = OH_FAILED;
     }
 
   private:
+    static constexpr int peers_offset = offsetof(oh_table, addresses.peers);
     static constexpr uint32_t header_index = 0u - OH_LINE_VECTORS;
 
     uint32_t epoch;
     int32_t failed;
+    uint64_t buffer;
 
     OH_DEVICE uint64_t state() const
     {
-        return args.states + blockIdx.x * sizeof(oh_lane_states::lanes[0]);
+        return OH_TABLE(args, lanes) + blockIdx.x * sizeof(oh_table::lanes[0]);
     }
 
-    OH_DEVICE bool uses_multicast() const
+    OH_DEVICE uint64_t multicast_address() const
     {
-        return ptx::has_multicast && args.multicast;
+        constexpr int at = offsetof(oh_table, addresses.multicast);
+        return ptx::has_multicast ? ptx::load_address<at>(args.table) : 0;
     }
 
     // Where `sender`'s vector `index` of this round lies in any rank's buffer.
@@ -198,7 +239,7 @@ class Lane
 
     OH_DEVICE uint64_t side_word(uint64_t at, uint32_t i) const
     {
-        return args.buffer + side_offset(slot(at, i) - args.buffer);
+        return buffer + side_offset(slot(at, i) - buffer);
     }
 
     template <int N, class Use>
@@ -272,18 +313,20 @@ class Lane
         uint32_t thread = threadIdx.x - args.data_threads;
         bool takes_ticket = is_first && thread == 0;
         uint32_t ticket = takes_ticket ? ptx::add_on_device(state() + 4, 1u << 30) : 0;
+        const uint64_t multicast = multicast_address(), first_peer = peer(thread);
         Vector ours = as_vector(args.header);
 
-        if (uses_multicast()) {
+        if (multicast) {
             if (thread == 0 && !failed)
-                ptx::multicast(args.multicast + offset(args.rank, header_index), ours);
+                ptx::multicast(multicast + offset(args.rank, header_index), ours);
         } else {
             OH_NO_UNROLL
             for (uint32_t i = thread; i + 1 < args.world_size && !failed; i += OH_WARP_THREADS)
-                ptx::push(args.peers[i] + offset(args.rank, header_index), ours);
+                ptx::push((i == thread ? first_peer : peer(i)) + offset(args.rank, header_index),
+                          ours);
         }
         if (takes_ticket && blockIdx.x == 0)
-            ptx::count_on_device(args.states + offsetof(oh_lane_states, calls) +
+            ptx::count_on_device(OH_TABLE(args, calls) +
                                  sizeof(uint64_t) * (args.shard_factor ? ONEHOP_PATH_TWO_SHOT
                                                                        : ONEHOP_PATH_ONE_SHOT));
         if (takes_ticket && ticket != epoch && !failed) {
@@ -291,20 +334,41 @@ class Lane
             failed = OH_FAILED;
         }
 
+        compare_headers(thread, ours);
+    }
+
+    // Every peer is heard before a mismatch is reported, so that the host can name the odd rank.
+    // Only lane 0 reports it: every call has that lane, and the failed flag would cut it short.
+    OH_DEVICE void compare_headers(uint32_t thread, const Vector &ours)
+    {
+        uint32_t differing = ONEHOP_MAX_RANKS;
+
         OH_NO_UNROLL
-        for (uint32_t peer = thread; peer < args.world_size; peer += OH_WARP_THREADS) {
-            Vector theirs[1];
-            clear<1>(await(peer, header_index, ours, theirs));
+        for (uint32_t rank = thread; rank < args.world_size; rank += OH_WARP_THREADS) {
+            if (rank == args.rank)
+                continue;
+            const uint64_t at = buffer + offset(rank, header_index);
+            Vector theirs = ours;
+            await_from(rank, [&] { return largest_word(theirs = ptx::poll(at)) != OH_EMPTY; });
+            if (failed)
+                break;
+            ptx::push(at, splat(OH_EMPTY));
             uint32_t difference = 0;
             OH_UNROLL
             for (int w = 0; w < 4; w++)
-                difference |= theirs[0].words[w] ^ ours.words[w];
-            if (difference && !failed) {
-                record_mismatch(args, peer, theirs[0]);
-                failed = OH_FAILED;
+                difference |= theirs.words[w] ^ ours.words[w];
+            if (difference) {
+                differing = min(differing, rank);
+                if (blockIdx.x == 0)
+                    record_other_header(args, rank, theirs);
             }
         }
         __syncwarp();
         heard_from_all();
+        if (differing < ONEHOP_MAX_RANKS) {
+            if (blockIdx.x == 0)
+                record_failure(args, OH_CAUSE_MISMATCH, differing);
+            failed = OH_FAILED;
+        }
     }
 };

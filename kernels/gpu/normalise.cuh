@@ -5,6 +5,7 @@
 // order; and a second butterfly adds those. So it depends only on the hidden size.
 #pragma once
 
+#include "failure.cuh"
 #include "formats.cuh"
 
 OH_DEVICE float warp_sum(float value)
@@ -103,7 +104,7 @@ class Normaliser
             write_fp8(row, i * Format::count, y, scale);
     }
 
-    // Fills `count` elements of every output with NaN.
+    // Ends a failed block, with NaN in `count` elements of every output.
     OH_DEVICE void fail(uint64_t first, uint64_t count) const
     {
         OH_NO_UNROLL
@@ -113,6 +114,7 @@ class Normaliser
             if (output)
                 fill_with_nan(output + first * bytes, count * bytes);
         }
+        end_without_result(args);
     }
 
   private:

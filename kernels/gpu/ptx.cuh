@@ -16,8 +16,8 @@ struct Vector {
 namespace ptx
 {
 
-// The caller's buffers. Never ld.global.nc: with dependent launch, the kernel before may still be
-// writing them when ours starts.
+// The caller's buffers, and the table's addresses. Never ld.global.nc: with dependent launch, the
+// kernel before may still be writing them when ours starts.
 
 OH_DEVICE Vector load(uint64_t address)
 {
@@ -33,6 +33,37 @@ OH_DEVICE void store(uint64_t address, const Vector &v)
 {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), OH_WORDS("r", v)
                  : "memory");
+}
+
+// Two words, and two zeros.
+OH_DEVICE Vector load_pair(uint64_t address)
+{
+    Vector v = {};
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(v.words[0]), "=r"(v.words[1])
+                 : "l"(address)
+                 : "memory");
+    return v;
+}
+
+template <int Offset>
+OH_DEVICE uint64_t load_address(uint64_t base)
+{
+    uint64_t loaded;
+    asm volatile("ld.global.b64 %0, [%1+%2];" : "=l"(loaded) : "l"(base), "n"(Offset) : "memory");
+    return loaded;
+}
+
+// N of them, two at a time.
+template <int Offset, int N>
+OH_DEVICE void load_addresses(uint64_t base, uint64_t *loaded)
+{
+    asm volatile("ld.global.v2.b64 {%0, %1}, [%2+%3];"
+                 : "=l"(loaded[0]), "=l"(loaded[1])
+                 : "l"(base), "n"(Offset)
+                 : "memory");
+    if constexpr (N > 2)
+        load_addresses<Offset + 16, N - 2>(base, loaded + 2);
 }
 
 OH_DEVICE uint32_t load_word(uint64_t address)
@@ -147,6 +178,12 @@ OH_DEVICE uint64_t pinned(uint64_t value)
     return value;
 }
 
+OH_DEVICE uint32_t pinned(uint32_t value)
+{
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // Ordering and time.
 
 OH_DEVICE uint32_t acquire_word(uint64_t address)
@@ -213,6 +250,11 @@ OH_DEVICE uint64_t nanoseconds()
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
+}
+
+OH_DEVICE void sleep(uint32_t nanoseconds)
+{
+    asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds));
 }
 
 OH_DEVICE void wait_for_previous_kernel()

@@ -13,10 +13,6 @@ GENCODE := $(foreach v,$(PTX_VERSIONS),-gencode arch=compute_$v,code=compute_$v 
 NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu -Werror all-warnings \
               -Xptxas --warn-on-spills,--warn-on-local-memory-usage
 GPU_SOURCES := $(wildcard kernels/gpu/*.cu kernels/gpu/*.cuh kernels/gpu/*.h) include/onehop.h
-COLLECTIVES := $(filter-out %/kernels.cu %/marks.cu,$(sort $(wildcard kernels/gpu/*.cu)))
-
-$(BUILD)/obj/kernels/gpu/kernels.fatbin: NVCC_FLAGS += $(addprefix -include ,$(COLLECTIVES))
-$(BUILD)/kernels/compute_%.ptx: NVCC_FLAGS += $(addprefix -include ,$(COLLECTIVES))
 
 $(BUILD)/obj/%.fatbin: %.cu $(GPU_SOURCES)
 	@mkdir -p $(@D)

@@ -12,6 +12,12 @@ OH_DEVICE Vector splat(uint32_t word)
     return {{word, word, word, word}};
 }
 
+OH_DEVICE Vector repeated(uint64_t pattern)
+{
+    const uint32_t low = pattern, high = pattern >> 32;
+    return {{low, high, low, high}};
+}
+
 // Zeros follow the `count` bytes.
 OH_DEVICE Vector load_bytes(uint64_t address, uint32_t count)
 {
@@ -41,6 +47,7 @@ OH_DEVICE void store_bytes(uint64_t address, Vector v, uint32_t count)
 // Whole: the host has seen that the buffer is aligned and has no partial vector.
 template <bool Whole>
 struct Span {
+    static constexpr bool is_computed = false, is_always_whole = Whole;
     uint64_t address;
     uint64_t bytes;
 
@@ -81,10 +88,23 @@ struct Span {
     }
 };
 
-// All ones is a NaN in every floating-point type. For the whole block.
-OH_DEVICE void fill_with_nan(uint64_t address, uint64_t bytes)
+// For the whole block.
+OH_DEVICE void fill(uint64_t address, uint64_t bytes, uint64_t pattern)
 {
     OH_NO_UNROLL
     for (uint64_t i = threadIdx.x * OH_VECTOR_BYTES; i < bytes; i += blockDim.x * OH_VECTOR_BYTES)
-        Span<false>{address + i, bytes - i}.store(0, splat(~0u));
+        Span<false>{address + i, bytes - i}.store(0, repeated(pattern));
+}
+
+// All ones is a NaN in every floating-point type.
+OH_DEVICE void fill_with_nan(uint64_t address, uint64_t bytes)
+{
+    fill(address, bytes, UINT64_MAX);
+}
+
+// Returns once the host has cleared its word. Each look crosses PCIe, so they are far apart.
+OH_DEVICE void hold_while(uint64_t word)
+{
+    while (ptx::poll_word(word))
+        ptx::sleep(1000000);
 }

@@ -1,7 +1,10 @@
-// The four steps that the collectives are made of, and the all-reduces made of them.
+// The four steps that the collectives are made of, the all-reduce, and a kernel's loop of rounds.
 //
 // Small: the round has at most one vector per data thread and is the kernel's only one, so no loop
 // stands between the kernel's start and its first push.
+//
+// A source has load(i) and a sink store(i, vector). A source `is_computed` if a load is much code
+// and many registers; the steps then make one at a time.
 #pragma once
 
 #include "lane.cuh"
@@ -18,66 +21,90 @@ OH_DEVICE void each_vector(const oh_arguments &args, uint32_t count, Use use)
     }
 }
 
+// Which ranks take part in a step, unless the call is uneven.
+struct Everyone {
+    OH_DEVICE bool operator()(uint32_t) const
+    {
+        return true;
+    }
+};
+
 // Sends `count` vectors of `source` to every peer, with the next load in flight during each push.
 template <bool Small, class Source>
-OH_DEVICE void broadcast(Lane &lane, const Source &source, uint32_t count)
+OH_DEVICE void send_to_all(Lane &lane, const Source &source, uint32_t count)
 {
     if (threadIdx.x >= count)
         return;
-    Vector next = source.load(threadIdx.x);
+    const auto peers = lane.all_peers();
+    Vector next = Source::is_computed ? Vector() : source.load(threadIdx.x);
     each_vector<Small>(lane.args, count, [&](uint32_t i) {
-        Vector v = next;
-        if (!Small && i + lane.args.data_threads < count)
+        Vector v = Source::is_computed ? source.load(i) : next;
+        if (!Small && !Source::is_computed && i + lane.args.data_threads < count)
             next = source.load(i + lane.args.data_threads);
-        lane.push_to_all(i, v);
+        lane.push_to_all(peers, i, v);
     });
 }
 
-// Sends load(peer) to each peer, as vector `index`.
-template <int Batch, class Load>
-OH_DEVICE void scatter(Lane &lane, uint32_t index, Load load)
+// Sends load(peer), as vector `index`, to each peer that wants one.
+template <bool Whole, class Load, class Wants = Everyone>
+OH_DEVICE void scatter(Lane &lane, uint32_t index, Load load, Wants wants = {})
 {
+    // A load that may be unaligned is long code.
+    constexpr int batch = Whole ? OH_BATCH : OH_BATCH / 2;
     const uint32_t world_size = lane.args.world_size;
-    auto load_at = [&](uint32_t distance) {
+    auto rank_at = [&](uint32_t distance) {
         uint32_t peer = lane.args.rank + 1 + distance;
-        return load(min(peer, peer - world_size));
+        return min(peer, peer - world_size);
+    };
+    auto is_sent = [&](uint32_t distance) {
+        return distance + 1 < world_size && wants(rank_at(distance));
     };
     // Whether the batch was plain data, and has been sent.
     auto push_batch = [&](uint32_t first) {
-        Vector vectors[Batch] = {};
+        const auto peers = lane.peers<batch>(first);
+        Vector vectors[batch] = {};
         OH_UNROLL
-        for (int i = 0; i < Batch; i++)
-            if (first + i + 1 < world_size)
-                vectors[i] = load_at(first + i);
-        return lane.push_if_plain<Batch>(first, index, [&](int i) { return vectors[i]; });
+        for (int i = 0; i < batch; i++)
+            if (is_sent(first + i))
+                vectors[i] = load(rank_at(first + i));
+        return lane.push_if_plain<batch>(
+            peers.at, index, [&](int i) { return is_sent(first + i); },
+            [&](int i) { return vectors[i]; });
     };
 
     // Outside a loop, the first loads cannot be made to wait for the epoch.
     uint32_t sent = 0;
     if (push_batch(0)) {
         OH_NO_UNROLL
-        for (sent = Batch; sent + 1 < world_size && push_batch(sent); sent += Batch)
+        for (sent = batch; sent + 1 < world_size && push_batch(sent); sent += batch)
             continue;
     }
     OH_NO_UNROLL
     for (; sent + 1 < world_size; sent++)
-        lane.push(sent, index, load_at(sent));
+        if (is_sent(sent))
+            lane.push(lane.peer(sent), index, load(rank_at(sent)));
 }
 
-// Hands use(first rank, vectors, how many) every rank's vector `index`, a batch at a time.
-template <int Batch, class Use>
-OH_DEVICE void receive(Lane &lane, uint32_t index, const Vector &own, Use use)
+// Hands use(first rank, vectors, a bit for each sender) vector `index` of every rank that sends
+// one, a batch at a time.
+template <class Use, class Sends = Everyone>
+OH_DEVICE void receive(Lane &lane, uint32_t index, const Vector &own, Use use, Sends sends = {})
 {
+    constexpr bool hears_all = std::is_same_v<Sends, Everyone>;
     uint32_t first = 0;
     OH_NO_UNROLL
     do {
-        Vector vectors[Batch];
-        Lane::Taken taken = lane.await(first, index, own, vectors);
-        if (first + Batch >= lane.args.world_size)
+        Vector vectors[OH_BATCH];
+        uint32_t sending = hears_all ? ~0u : 0;
+        OH_UNROLL
+        for (int i = 0; i < OH_BATCH; i++)
+            sending |= sends(first + i) << i;
+        Lane::Taken taken = lane.await(first, index, own, vectors, sending);
+        if (hears_all && first + OH_BATCH >= lane.args.world_size)
             lane.heard_from_all();
-        lane.clear<Batch>(taken);
-        use(first, vectors, min(lane.args.world_size - first, Batch));
-        first += Batch;
+        lane.clear<OH_BATCH>(taken);
+        use(first, vectors, sending);
+        first += OH_BATCH;
     } while (first < lane.args.world_size);
 }
 
@@ -85,42 +112,37 @@ template <class Reducer>
 OH_DEVICE Vector reduce(Lane &lane, uint32_t index, const Vector &own)
 {
     Reducer reducer(lane.args);
-    receive<Reducer::batch>(lane, index, own, [&](uint32_t, auto &vectors, uint32_t present) {
-        reducer.fold(vectors, present);
+    receive(lane, index, own, [&](uint32_t first, auto &vectors, uint32_t) {
+        reducer.fold(vectors, first, lane.args.world_size);
     });
     return reducer.result();
 }
 
-// Hands store(rank, vector) every rank's vector `index`.
-template <int Batch, class Store>
-OH_DEVICE void collect(Lane &lane, uint32_t index, const Vector &own, Store store)
+// Hands store(rank, vector) vector `index` of every rank that sends one.
+template <class Store, class Sends = Everyone>
+OH_DEVICE void collect(Lane &lane, uint32_t index, const Vector &own, Store store, Sends sends = {})
 {
-    receive<Batch>(lane, index, own, [&](uint32_t first, auto &vectors, uint32_t present) {
+    auto store_batch = [&](uint32_t first, auto &vectors, uint32_t sending) {
+        const uint32_t present = min(lane.args.world_size - first, OH_BATCH);
         OH_UNROLL
-        for (int i = 0; i < Batch; i++)
-            if (i < present && !lane.has_failed())
+        for (int i = 0; i < OH_BATCH; i++)
+            if (i < present && sending >> i & 1 && !lane.has_failed())
                 store(first + i, vectors[i]);
-    });
+    };
+    receive(lane, index, own, store_batch, sends);
 }
 
+// In one shot, every rank reduces all of the round's vectors. In two, each reduces one shard of
+// them, and then all gather; the two halves use different parts of a slot, so nothing has to be
+// ordered between them. A kernel that has both algorithms has one copy of the reducer's code.
 template <class Reducer, bool Small, class Source, class Sink>
-OH_DEVICE void one_shot(Lane &lane, const Source &source, const Sink &sink, uint32_t count)
-{
-    broadcast<Small>(lane, source, count);
-    each_vector<Small>(lane.args, count, [&](uint32_t i) {
-        Vector result = reduce<Reducer>(lane, i, source.load(i));
-        if (!lane.has_failed())
-            sink.store(i, result);
-    });
-}
-
-// Each rank reduces one shard of the round's vectors, and then all gather. The two halves use
-// different parts of a slot, so nothing has to be ordered between them.
-template <class Reducer, bool Small, class Source, class Sink>
-OH_DEVICE void two_shot(Lane &lane, const Source &source, const Sink &sink, uint32_t count)
+OH_DEVICE void all_reduce_round(Lane &lane, bool is_two_shot, const Source &source,
+                                const Sink &sink, uint32_t count)
 {
     const oh_arguments &args = lane.args;
-    const uint32_t shard = __umulhi(2 * (count + args.world_size - 1), args.shard_factor);
+    const uint32_t shard =
+        is_two_shot ? __umulhi(2 * (count + args.world_size - 1), args.shard_factor) : count;
+    const uint32_t own_shard = is_two_shot ? args.rank : 0;
     auto load = [&](uint32_t rank, uint32_t i) {
         return rank * shard + i < count ? source.load(rank * shard + i) : splat(0);
     };
@@ -129,30 +151,44 @@ OH_DEVICE void two_shot(Lane &lane, const Source &source, const Sink &sink, uint
             sink.store(rank * shard + i, v);
     };
 
+    if (!is_two_shot) {
+        send_to_all<Small>(lane, source, count);
+    } else if constexpr (Source::is_computed) {
+        each_vector<false>(args, shard * (args.world_size - 1), [&](uint32_t vector) {
+            const uint32_t distance = vector / shard, i = vector % shard;
+            const uint32_t rank = args.rank + 1 + distance;
+            const uint64_t peer = lane.peer(distance);
+            lane.push(peer, i, load(min(rank, rank - args.world_size), i));
+        });
+    } else {
+        each_vector<Small>(args, shard, [&](uint32_t i) {
+            scatter<Source::is_always_whole>(lane, i, [&](uint32_t peer) { return load(peer, i); });
+        });
+    }
     each_vector<Small>(args, shard, [&](uint32_t i) {
-        scatter<Reducer::batch>(lane, i, [&](uint32_t peer) { return load(peer, i); });
+        // Only a small kernel has the registers to keep the addresses through the wait.
+        const AllPeers kept = Small && is_two_shot ? lane.all_peers() : AllPeers();
+        Vector result = reduce<Reducer>(lane, i, load(own_shard, i));
+        if (is_two_shot)
+            lane.push_to_all(Small ? kept : lane.all_peers(), args.half_slot + i, result);
+        store(own_shard, i, result);
     });
+    if (!is_two_shot)
+        return;
     each_vector<Small>(args, shard, [&](uint32_t i) {
-        Vector result = reduce<Reducer>(lane, i, load(args.rank, i));
-        lane.push_to_all(args.half_slot + i, result);
-        store(args.rank, i, result);
-    });
-    each_vector<Small>(args, shard, [&](uint32_t i) {
-        collect<Reducer::batch>(lane, args.half_slot + i, splat(0),
-                                [&](uint32_t rank, const Vector &v) {
-                                    if (rank != args.rank)
-                                        store(rank, i, v);
-                                });
+        collect(lane, args.half_slot + i, splat(0), [&](uint32_t rank, const Vector &v) {
+            if (rank != args.rank)
+                store(rank, i, v);
+        });
     });
 }
 
-// A plain collective's kernel: runs exchange(lane, input, output, count) on each round's stretch of
-// this lane's share. The output has `parts` parts of args.bytes each.
-template <bool Whole, bool Small, class Exchange>
-OH_DEVICE void run_rounds(const oh_arguments &args, uint32_t parts, Exchange exchange)
+// A kernel: runs exchange(lane, first vector, count) on each round's stretch of this lane's share
+// of the message. If that fails, it runs spoil(vector) on the whole share.
+template <bool Small, class Exchange, class Spoil>
+OH_DEVICE void run_rounds(const oh_arguments &args, Exchange exchange, Spoil spoil)
 {
     using Index = std::conditional_t<Small, uint32_t, uint64_t>;
-    const Span<Whole> input{args.input, args.bytes}, output{args.output, args.bytes};
     const Index total = (static_cast<Index>(args.bytes) + OH_VECTOR_BYTES - 1) / OH_VECTOR_BYTES;
     const Index begin = blockIdx.x * static_cast<Index>(args.lane_vectors);
     const Index end = min(begin + static_cast<Index>(args.lane_vectors), total);
@@ -161,34 +197,42 @@ OH_DEVICE void run_rounds(const oh_arguments &args, uint32_t parts, Exchange exc
     for (Index at = begin;; at += args.round_vectors) {
         bool is_last = Small || end - at <= args.round_vectors;
         uint32_t count = is_last ? end - at : args.round_vectors;
-        lane.round(at == begin, is_last,
-                   [&] { exchange(lane, input.from(at), output.from(at), count); });
+        lane.round(at == begin, is_last, [&] { exchange(lane, at, count); });
         if (is_last || lane.has_failed())
             break;
     }
 
-    if (lane.has_failed() && is_floating_point(args.dtype)) {
-        uint64_t bytes = min(output.from(begin).bytes, args.lane_vectors * OH_VECTOR_BYTES);
+    if (lane.has_failed()) {
         OH_NO_UNROLL
-        for (uint32_t part = 0; part < parts; part++)
-            fill_with_nan(output.from(begin).part(part, args.bytes).address, bytes);
+        for (Index vector = begin + threadIdx.x; vector < end; vector += blockDim.x)
+            spoil(vector);
+        end_without_result(args);
     }
 }
 
-// One block of the largest size on an SM leaves 96 registers a thread.
-#define OH_KERNEL(name, ...)                                                                       \
+// The same for plain buffers, with exchange(lane, input, output, count). The output has `parts`
+// parts of args.bytes each.
+template <bool Whole, bool Small, class Exchange>
+OH_DEVICE void run_even(const oh_arguments &args, uint32_t parts, Exchange exchange)
+{
+    const Span<Whole> input{args.input, args.bytes}, output{args.output, args.bytes};
+
+    run_rounds<Small>(
+        args,
+        [&](Lane &lane, auto at, uint32_t count) {
+            exchange(lane, input.from(at), output.from(at), count);
+        },
+        [&](uint64_t vector) {
+            OH_NO_UNROLL
+            for (uint32_t part = 0; part < parts; part++)
+                output.from(vector).part(part, args.bytes).store(0, repeated(args.poison));
+        });
+}
+
+// A row of list.h. One block of the largest size on an SM leaves 96 registers a thread.
+#define OH_KERNEL(name, features, Arguments, ...)                                                  \
     extern "C" __global__ void __launch_bounds__(OH_MAX_BLOCK_THREADS, 1)                          \
-        oh_##name(const __grid_constant__ oh_arguments args)                                       \
+        oh_##name(const __grid_constant__ Arguments args)                                          \
     {                                                                                              \
         __VA_ARGS__(args);                                                                         \
     }
-
-// The kernels of OH_REDUCING_KERNELS, from body<Reducer, Whole, Small>.
-#define OH_DEFINE_REDUCING_KERNELS(family, body)                                                   \
-    OH_KERNEL(family##_any, body<AnyReduction, false, false>)                                      \
-    OH_KERNEL(family##_f16, body<Sum<F16>, true, false>)                                           \
-    OH_KERNEL(family##_f32, body<Sum<F32>, true, false>)                                           \
-    OH_KERNEL(family##_bf16, body<Sum<BF16>, true, false>)                                         \
-    OH_KERNEL(family##_f16_small, body<Sum<F16>, true, true>)                                      \
-    OH_KERNEL(family##_f32_small, body<Sum<F32>, true, true>)                                      \
-    OH_KERNEL(family##_bf16_small, body<Sum<BF16>, true, true>)

@@ -118,7 +118,7 @@ static void draw_gpus(program *made, dice *roll)
     if (one_in(roll, 2))
         set(made, "CUDASIM_SMS=%d", 2 * sharers << below(roll, 3));
     if (world->ranks > 8 || !one_in(roll, 10))
-        world->max_buffer_bytes = OH_BUFFER_TAIL_BYTES + world->ranks * (KIB << below(roll, 8));
+        world->max_buffer_bytes = world->ranks * (KIB << below(roll, 8));
     if (sharers == 1 && world->ranks > 1 && one_in(roll, 3))
         draw_fallback(made, roll);
 }

@@ -70,10 +70,10 @@ static void check_fit(const oh_geometry *geometry, size_t bytes, uint32_t max_la
     HOLDS(geometry, lines * geometry->world_size * OH_LINE_BYTES <= geometry->stage_bytes);
     HOLDS(geometry, geometry->stage_bytes % OH_LINE_BYTES == 0);
     HOLDS(geometry, slots_end <= geometry->side_offset && sides_end <= UINT32_MAX);
-    HOLDS(geometry, roundup(sides_end, OH_LINE_BYTES) + sizeof(oh_lane_states) <= bytes);
+    HOLDS(geometry, sides_end <= bytes);
 }
 
-static void slots_side_words_and_states_fit_in_the_buffer(void **state)
+static void slots_and_side_words_fit_in_the_buffer(void **state)
 {
     (void)state;
     each_geometry(check_fit);
@@ -137,7 +137,7 @@ static void check_rows(const oh_geometry *geometry, const oh_shape *shape, const
     check_shares(geometry, plan->lanes, plan->lane_rows, shape->count);
     HOLDS(geometry, plan->pass_rows >= 1 || !shape->count);
     HOLDS(geometry,
-          (uint64_t)plan->pass_rows * plan->row_vectors * OH_VECTOR_BYTES <= OH_ROW_STORE_BYTES);
+          (uint64_t)plan->pass_rows * plan->row_vectors * OH_VECTOR_BYTES <= OH_SHARED_BYTES);
 }
 
 static void check_both_algorithms(const oh_geometry *geometry, oh_shape shape, plan_check *check)
@@ -249,7 +249,7 @@ static void the_default_buffer_is_4_mib_a_rank_and_at_least_32(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(slots_side_words_and_states_fit_in_the_buffer),
+        cmocka_unit_test(slots_and_side_words_fit_in_the_buffer),
         cmocka_unit_test(every_vector_has_one_lane_and_no_round_overruns_a_slot),
         cmocka_unit_test(every_row_has_lanes_of_its_own_and_room_in_them),
         cmocka_unit_test(dividing_by_shard_factor_is_exact_in_the_largest_buffer),

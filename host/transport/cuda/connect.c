@@ -70,28 +70,18 @@ static onehop_status reset(oh_cuda *cuda)
 {
     const oh_geometry *geometry = &cuda->facts.geometry;
     const oh_world *world = cuda->world;
-    oh_arguments *arguments = &cuda->arguments;
-    size_t slot_bytes = geometry->side_offset + geometry->side_offset / 4;
+    const CUdeviceptr table = cuda->table;
+    const size_t slot_bytes = geometry->side_offset + geometry->side_offset / 4;
+    const size_t flag_offset = offsetof(oh_table, failed);
 
-    for (int distance = 0; distance + 1 < world->world_size; distance++)
-        arguments->peers[distance] =
-            cuda->shared.buffers[(world->rank + 1 + distance) % world->world_size];
-    arguments->buffer = cuda->shared.buffers[world->rank];
-    arguments->states =
-        arguments->buffer + (slot_bytes + OH_LINE_BYTES - 1) / OH_LINE_BYTES * OH_LINE_BYTES;
-    if (cuda->shared.mode == ONEHOP_SHARING_HOST) {
-        OH_TRY(OH_CU(MemAlloc, &cuda->own_states, sizeof(oh_lane_states)));
-        arguments->states = cuda->own_states;
-    }
     memset(&cuda->pinned->mailbox, 0, sizeof cuda->pinned->mailbox);
-
-    size_t flag_offset = offsetof(oh_lane_states, failed);
-    OH_TRY(OH_CU(MemsetD32Async, arguments->buffer, OH_EMPTY, slot_bytes / 4, cuda->stream));
-    OH_TRY(OH_CU(MemsetD32Async, arguments->states, OH_EMPTY, sizeof(oh_lane_states) / 4,
+    OH_TRY(OH_CU(MemsetD32Async, table, OH_EMPTY, sizeof(oh_table) / 4, cuda->stream));
+    OH_TRY(
+        OH_CU(MemsetD32Async, table, world->settings.first_epoch, flag_offset / 4, cuda->stream));
+    OH_TRY(OH_CU(MemsetD32Async, table + flag_offset, 0, 1, cuda->stream));
+    OH_TRY(oh_cuda_write_addresses(cuda));
+    OH_TRY(OH_CU(MemsetD32Async, cuda->shared.buffers[world->rank], OH_EMPTY, slot_bytes / 4,
                  cuda->stream));
-    OH_TRY(OH_CU(MemsetD32Async, arguments->states, world->settings.first_epoch, flag_offset / 4,
-                 cuda->stream));
-    OH_TRY(OH_CU(MemsetD32Async, arguments->states + flag_offset, 0, 1, cuda->stream));
     return OH_CU(StreamSynchronize, cuda->stream);
 }
 

@@ -14,7 +14,7 @@
 
 static CUdeviceptr counts_on_device(const oh_cuda *cuda)
 {
-    return cuda->arguments.states + offsetof(oh_lane_states, calls);
+    return cuda->table + offsetof(oh_table, calls);
 }
 
 onehop_status oh_cuda_zero_counts(oh_cuda *cuda)
@@ -75,7 +75,7 @@ static bool has_lost_a_call(const oh_world *world)
  * then does this wait for the flag to land, and so an abort never waits behind a stuck call. */
 void oh_cuda_seal(oh_cuda *cuda)
 {
-    CUdeviceptr flag = cuda->arguments.states + offsetof(oh_lane_states, failed);
+    CUdeviceptr flag = cuda->table + offsetof(oh_table, failed);
     CUstreamCaptureMode mode;
 
     if (cuda->sealed || oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode))

@@ -1,35 +1,52 @@
 /* The fast path: from a checked call to one launch. */
 #include "transport/cuda/state.h"
 
-/* Kernel X is oh_X. "any" takes every type, operation, count and alignment. The others need whole,
- * aligned vectors; of those, "small" also needs one round of one vector per thread. All of one
- * family speak the same protocol, so each rank picks by its own pointers. (RMSNorm's small kernels
- * are a family of their own.) */
-/* clang-format off */
-#define OH_FLOAT_KERNELS(X, family, kind) \
-    X(family##_f16##kind) X(family##_f32##kind) X(family##_bf16##kind)
-#define OH_REDUCING_KERNELS(X, family) \
-    X(family##_any) OH_FLOAT_KERNELS(X, family, ) OH_FLOAT_KERNELS(X, family, _small)
-#define OH_KERNELS(X) \
-    OH_REDUCING_KERNELS(X, one_shot) \
-    OH_REDUCING_KERNELS(X, two_shot) \
-    OH_REDUCING_KERNELS(X, reduce_scatter) \
-    X(all_gather_any) X(all_gather_whole) X(all_gather_small) \
-    OH_FLOAT_KERNELS(X, rmsnorm, _small_any) OH_FLOAT_KERNELS(X, rmsnorm, _small) \
-    OH_FLOAT_KERNELS(X, rmsnorm, _any) OH_FLOAT_KERNELS(X, rmsnorm, )
-/* clang-format on */
+#include <sys/param.h>
 
-#define ID(name) OH_KERNEL_##name,
-typedef enum { OH_KERNELS(ID) OH_KERNEL_COUNT } oh_kernel;
-_Static_assert(OH_KERNEL_COUNT <= OH_MOST_KERNELS, "oh_cuda has no room for every kernel");
+static const struct {
+    const char *name;
+    uint16_t features;
+    bool is_uneven; /* it takes oh_uneven_arguments */
+} kernels[OH_KERNELS] = {
+#define ROW(name, features, Arguments, ...)                                                        \
+    [OH_KERNEL_##name] = {"oh_" #name, features, sizeof(Arguments) > sizeof(oh_arguments)},
+    OH_EACH_KERNEL(ROW)};
 
 const char *oh_cuda_kernel(int id, int *shared_bytes)
 {
-#define NAME(name) "oh_" #name,
-    static const char *const names[] = {OH_KERNELS(NAME) NULL};
+    if (id >= OH_KERNELS)
+        return NULL;
+    *shared_bytes = kernels[id].features & OH_REDUCING ? OH_SHARED_BYTES : 0;
+    return kernels[id].name;
+}
 
-    *shared_bytes = id >= OH_KERNEL_rmsnorm_f16_any ? OH_ROW_STORE_BYTES : 0;
-    return names[id];
+/* By the rule in list.h. Gives 1 + the kernel's id, or 0 if there is none. */
+__attribute__((cold)) static uint8_t choose_kernel(unsigned features)
+{
+    int best = -1;
+
+    for (int id = 0; id < OH_KERNELS; id++) {
+        const unsigned needed = kernels[id].features;
+        if (!((needed ^ features) & OH_FAMILY) && !(needed & ~features) &&
+            (best < 0 || needed > kernels[best].features))
+            best = id;
+    }
+    return best + 1;
+}
+
+onehop_status oh_cuda_write_addresses(oh_cuda *cuda)
+{
+    const oh_world *world = cuda->world;
+    oh_addresses *addresses = &cuda->pinned->addresses;
+
+    *addresses = (oh_addresses){cuda->shared.buffers[world->rank], cuda->shared.multicast, {0}};
+    for (int distance = 0; distance + 1 < world->world_size; distance++)
+        addresses->peers[distance] =
+            cuda->shared.buffers[(world->rank + 1 + distance) % world->world_size];
+    cuda->arguments.in_host_memory = cuda->shared.mode == ONEHOP_SHARING_HOST;
+    OH_TRY(OH_CU(MemcpyHtoDAsync, cuda->table + offsetof(oh_table, addresses), addresses,
+                 sizeof *addresses, cuda->stream));
+    return OH_CU(StreamSynchronize, cuda->stream);
 }
 
 #define COUNT_MASK ((UINT32_C(1) << 30) - 1)
@@ -46,48 +63,53 @@ oh_signature oh_cuda_read_header(const oh_header *header)
     return (oh_signature){header->words[0] | (uint64_t)header->words[1] << 30, header->words[2]};
 }
 
-/* A type's place among a family's kernels for sums, or -1. */
-static int sum_variant(const oh_shape *shape)
+static unsigned features_of(const oh_shape *shape)
 {
-    if (shape->op != ONEHOP_SUM)
-        return -1;
-    return shape->dtype == ONEHOP_BF16  ? 2
-           : shape->dtype == ONEHOP_F32 ? 1
-           : shape->dtype == ONEHOP_F16 ? 0
-                                        : -1;
+    static const uint16_t sums[OH_DTYPE_COUNT] = {
+        [ONEHOP_F16] = OH_SUM_F16, [ONEHOP_F32] = OH_SUM_F32, [ONEHOP_BF16] = OH_SUM_BF16};
+    const oh_traits *traits = oh_traits_of(shape->collective);
+
+    return (traits->receiving == OH_REDUCES ? OH_REDUCING : 0) |
+           (traits->receiving == OH_TAKES_ROOTS ? OH_ROOTED : 0) |
+           (traits->scatters ? OH_SCATTERING : 0) | (traits->is_uneven ? 0 : OH_EVEN) |
+           (shape->parts ? OH_PARTIALS : 0) | (shape->op == ONEHOP_SUM ? sums[shape->dtype] : 0);
 }
 
-static oh_kernel prepare_plain(const oh_call *call, const oh_plan *plan, oh_arguments *arguments)
+static unsigned whole_if_aligned(uint64_t addresses_and_sizes)
 {
-    arguments->input = (uintptr_t)call->send;
-    arguments->output = (uintptr_t)call->recv;
-    arguments->bytes = call->shape.count * oh_dtype_bytes(call->shape.dtype);
-    arguments->lane_vectors = plan->lane_vectors;
-
-    bool whole = (arguments->input | arguments->output | arguments->bytes) % OH_VECTOR_BYTES == 0;
-    if (!oh_reduces(call->shape.collective))
-        return !whole        ? OH_KERNEL_all_gather_any
-               : plan->small ? OH_KERNEL_all_gather_small
-                             : OH_KERNEL_all_gather_whole;
-
-    oh_kernel any = call->shape.collective == OH_REDUCE_SCATTER ? OH_KERNEL_reduce_scatter_any
-                    : plan->two_shot                            ? OH_KERNEL_two_shot_any
-                                                                : OH_KERNEL_one_shot_any;
-    int variant = sum_variant(&call->shape);
-    if (!whole || variant < 0)
-        return any;
-    oh_kernel in_one_shot =
-        (plan->small ? OH_KERNEL_one_shot_f16_small : OH_KERNEL_one_shot_f16) + variant;
-    return any + (in_one_shot - OH_KERNEL_one_shot_any);
+    return addresses_and_sizes % OH_VECTOR_BYTES ? 0 : OH_WHOLE;
 }
 
-static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_arguments *arguments)
+/* The prepare functions fill in arguments, and give the features that follow from them. */
+
+/* The shape to plan for becomes that of the largest part, with each tensor in whole vectors. */
+static unsigned prepare_uneven(const oh_uneven *given, oh_shape *shape, oh_uneven_arguments *uneven)
+{
+    uint64_t most_rows = 0, starts = 0, addresses = 0, vectors = 0;
+
+    uneven->starts[0] = 0;
+    for (uint32_t rank = 1; rank <= uneven->call.world_size; rank++) {
+        uneven->starts[rank] = given->starts[rank];
+        most_rows = MAX(most_rows, given->starts[rank] - given->starts[rank - 1]);
+        starts |= given->starts[rank];
+    }
+    uneven->tensor_count = given->tensor_count;
+    for (int i = 0; i < given->tensor_count; i++) {
+        oh_tensor *tensor = &uneven->tensors[i];
+        *tensor = (oh_tensor){(uintptr_t)given->tensors[i].send, (uintptr_t)given->tensors[i].recv,
+                              given->tensors[i].row_bytes, vectors};
+        vectors += howmany(most_rows * tensor->row_bytes, OH_VECTOR_BYTES);
+        addresses |= tensor->input | tensor->output | starts * tensor->row_bytes;
+    }
+    shape->count = vectors * OH_VECTOR_BYTES / oh_dtype_bytes(shape->dtype);
+    return whole_if_aligned(addresses);
+}
+
+static unsigned prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_arguments *arguments)
 {
     const onehop_rmsnorm *given = call->rmsnorm;
     oh_rmsnorm_arguments *norm = &arguments->rmsnorm;
 
-    arguments->input = (uintptr_t)given->input;
-    arguments->output = (uintptr_t)given->output;
     *norm = (oh_rmsnorm_arguments){
         .residual_in = (uintptr_t)given->residual_in,
         .residual_out = (uintptr_t)given->residual_out,
@@ -108,11 +130,58 @@ static oh_kernel prepare_rmsnorm(const oh_call *call, const oh_plan *plan, oh_ar
     size_t element_bytes = oh_dtype_bytes(given->dtype);
     uint64_t addresses = arguments->input | arguments->output | norm->residual_in |
                          norm->residual_out | norm->weight | norm->output_fp8 * element_bytes;
-    bool whole = (addresses | given->hidden_size * element_bytes) % OH_VECTOR_BYTES == 0;
-    static const oh_kernel first_of_three[2][2] = {
-        {OH_KERNEL_rmsnorm_f16_any, OH_KERNEL_rmsnorm_f16},
-        {OH_KERNEL_rmsnorm_f16_small_any, OH_KERNEL_rmsnorm_f16_small}};
-    return first_of_three[plan->small][whole] + sum_variant(&call->shape);
+    return OH_RMSNORM | (plan->small ? OH_SPLIT_ROWS : 0) |
+           whole_if_aligned(addresses | given->hidden_size * element_bytes);
+}
+
+/* For an even call that has no kernel of its own: a part is one row. */
+static void describe_even_parts(oh_uneven_arguments *uneven)
+{
+    const oh_arguments *call = &uneven->call;
+
+    uneven->tensor_count = 1;
+    uneven->tensors[0] = (oh_tensor){call->input, call->output, call->bytes, 0};
+    for (uint32_t rank = 0; rank <= call->world_size; rank++)
+        uneven->starts[rank] = rank;
+}
+
+static unsigned prepare(oh_cuda *cuda, const oh_call *call, oh_plan *plan)
+{
+    oh_arguments *arguments = &cuda->arguments;
+    const oh_shape *shape = &call->shape;
+    unsigned features = features_of(shape);
+    oh_shape largest_part;
+
+    arguments->header = write_header(shape);
+    arguments->input = (uintptr_t)call->send;
+    arguments->output = (uintptr_t)call->recv;
+    arguments->root = shape->root;
+    arguments->dtype = shape->dtype;
+    arguments->op = shape->op;
+    arguments->poison = oh_poison(shape->dtype);
+    if (shape->parts) {
+        arguments->parts = shape->parts;
+        arguments->parts_dtype = shape->parts_dtype;
+        arguments->part_bytes = oh_shape_elements(shape) * oh_dtype_bytes(shape->parts_dtype);
+    }
+    if (!(features & OH_EVEN)) {
+        largest_part = *shape;
+        features |= prepare_uneven(call->uneven, &largest_part, &cuda->uneven);
+        shape = &largest_part;
+    }
+    arguments->bytes = oh_shape_bytes(shape);
+
+    oh_plan_call(&cuda->facts, shape, plan);
+    arguments->data_threads = plan->data_threads;
+    arguments->round_vectors = plan->round_vectors;
+    arguments->shard_factor = plan->shard_factor;
+    arguments->stack_start = plan->stack_start;
+    if (shape->hidden_size)
+        return features | prepare_rmsnorm(call, plan, arguments);
+    if (features & OH_EVEN)
+        features |= whole_if_aligned(arguments->input | arguments->output | arguments->bytes);
+    arguments->lane_vectors = plan->lane_vectors;
+    return features | (plan->two_shot ? OH_TWO_SHOT : OH_ONE_SHOT) | (plan->small ? OH_SMALL : 0);
 }
 
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
@@ -121,22 +190,20 @@ onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
         .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
         .value.programmaticStreamSerializationAllowed = 1,
     };
-    oh_arguments *arguments = &cuda->arguments;
     oh_plan plan;
 
-    if ((call->shape.collective > OH_REDUCE_SCATTER && call->shape.collective != OH_REFUSED) ||
-        call->shape.parts)
+    const unsigned features = prepare(cuda, call, &plan);
+    uint8_t *chosen = &cuda->chosen_kernels[features];
+    if (__builtin_expect(!*chosen, 0))
+        *chosen = choose_kernel(features);
+    if (!*chosen)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "%s has no kernel", oh_shape_name(&call->shape));
-    oh_plan_call(&cuda->facts, &call->shape, &plan);
-    arguments->multicast = call->shape.collective == OH_REDUCE_SCATTER ? 0 : cuda->shared.multicast;
-    arguments->data_threads = plan.data_threads;
-    arguments->round_vectors = plan.round_vectors;
-    arguments->shard_factor = plan.shard_factor;
-    arguments->header = write_header(&call->shape);
-    arguments->dtype = call->shape.dtype;
-    arguments->op = call->shape.op;
-    oh_kernel kernel = call->rmsnorm ? prepare_rmsnorm(call, &plan, arguments)
-                                     : prepare_plain(call, &plan, arguments);
+    const int id = *chosen - 1;
+    if (kernels[id].is_uneven && features & OH_EVEN)
+        describe_even_parts(&cuda->uneven);
+    const bool is_sum =
+        kernels[id].features & (OH_SUM_F16 | OH_SUM_F32 | OH_SUM_BF16 | OH_PARTIALS);
+    const uint32_t stack = is_sum ? plan.sum_stack : plan.general_stack;
 
     const CUlaunchConfig config = {
         .gridDimX = plan.lanes,
@@ -145,11 +212,11 @@ onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
         .blockDimX = plan.data_threads + OH_WARP_THREADS,
         .blockDimY = 1,
         .blockDimZ = 1,
-        .sharedMemBytes = plan.pass_rows * plan.row_vectors * OH_VECTOR_BYTES,
+        .sharedMemBytes = (plan.stack_start + stack * plan.data_threads) * OH_VECTOR_BYTES,
         .hStream = call->stream,
         .attrs = &dependent_launch,
         .numAttrs = cuda->dependent_launch,
     };
-    void *parameters[] = {arguments};
-    return oh_cuda_launch_in(cuda->context, &config, cuda->kernels[kernel], parameters);
+    void *parameters[] = {&cuda->arguments};
+    return oh_cuda_launch_in(cuda->context, &config, cuda->kernels[id], parameters);
 }

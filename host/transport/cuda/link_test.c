@@ -26,7 +26,8 @@ static onehop_status launch(oh_cuda *cuda)
     words[world->rank][0] = world->rank + 1;
     words[world->rank][3] = OH_EMPTY;
     /* The host ends the wait, unless CUDA_LAUNCH_BLOCKING keeps it in the launch. */
-    cuda->arguments.timeout_ns = 10 * LIMIT_MS(world->world_size) * 1000000;
+    cuda->pinned->mailbox.timeout_ms = 10 * LIMIT_MS(world->world_size);
+    OH_TRY(oh_cuda_write_addresses(cuda));
     return oh_cuda_launch(cuda, &call);
 }
 
@@ -56,6 +57,7 @@ static CUresult end_kernel(const oh_cuda *cuda)
     memset(mailbox->left, 0xff, sizeof mailbox->left);
     CUresult result = oh_cu.StreamSynchronize(cuda->stream);
     memset(mailbox->left, 0, sizeof mailbox->left);
+    mailbox->timeout_ms = 0;
     return result;
 }
 

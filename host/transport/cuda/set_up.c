@@ -59,6 +59,7 @@ static onehop_status acquire(oh_cuda *cuda, rank_gpu *ours)
         ours->gpu.domain.clique = clique;
     OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
     OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
+    OH_TRY(OH_CU(MemAlloc, &cuda->table, sizeof(oh_table)));
     return oh_cuda_pin(sizeof *cuda->pinned, (void **)&cuda->pinned, &cuda->pinned_on_device);
 }
 
@@ -68,8 +69,8 @@ void oh_cuda_release(oh_cuda *cuda)
         oh_cu.StreamSynchronize(cuda->stream);
     if (oh_cuda_has_buffer(cuda))
         oh_shared_close_imports(&cuda->shared);
-    if (cuda->own_states)
-        oh_cu.MemFree(cuda->own_states);
+    if (cuda->table)
+        oh_cu.MemFree(cuda->table);
     if (cuda->stream)
         oh_cu.StreamDestroy(cuda->stream);
     if (cuda->module)
@@ -116,13 +117,6 @@ static onehop_status connect(oh_world *world, oh_cuda *cuda)
     return oh_agree(world, oh_cuda_zero_counts(cuda));
 }
 
-static uint64_t nanoseconds(int64_t milliseconds)
-{
-    uint64_t product;
-
-    return __builtin_mul_overflow((uint64_t)milliseconds, 1000000, &product) ? UINT64_MAX : product;
-}
-
 static onehop_status set_up(oh_world *world, oh_cuda *cuda)
 {
     const oh_geometry *geometry = &cuda->facts.geometry;
@@ -136,18 +130,15 @@ static onehop_status set_up(oh_world *world, oh_cuda *cuda)
     OH_TRY(agree_on_geometry(world, cuda, &ours));
     cuda->dependent_launch = world->settings.dependent_launch && ours.gpu.architecture >= 90;
     cuda->arguments = (oh_arguments){
+        .table = cuda->table,
         .rank = world->rank,
         .world_size = world->world_size,
         .stage_bytes = geometry->stage_bytes,
         .side_offset = geometry->side_offset,
         .half_slot = geometry->slot_vectors / 2,
         .mailbox = cuda->pinned_on_device + offsetof(oh_pinned, mailbox),
-        .warn_ns = UINT64_MAX,
     };
     OH_TRY(connect(world, cuda));
-    cuda->arguments.timeout_ns = nanoseconds(world->settings.timeout_ms);
-    if (nanoseconds(world->settings.warn_ms) < cuda->arguments.timeout_ns)
-        cuda->arguments.warn_ns = nanoseconds(world->settings.warn_ms);
     cuda->facts.two_shot_bytes = world->routes.limits.one_shot_bytes;
     if (world->rank == 0)
         oh_log(OH_LOG_INFO, 0, "sharing by %s%s, %u lanes of %u vectors",

@@ -5,17 +5,17 @@
 #include <pthread.h>
 
 #include "driver/context.h"
+#include "kernels/gpu/list.h"
 #include "plan/plan.h"
 #include "topo/gpu.h"
 #include "transport/cuda/sharing.h"
-
-#define OH_MOST_KERNELS 64
 
 /* Host memory that the device maps. */
 typedef struct {
     oh_mailbox mailbox;
     _Alignas(OH_VECTOR_BYTES) uint32_t link_test[ONEHOP_MAX_RANKS][4];
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1];
+    oh_addresses addresses; /* on their way to the table */
 } oh_pinned;
 
 typedef struct oh_cuda {
@@ -23,23 +23,27 @@ typedef struct oh_cuda {
     CUcontext context;
     oh_pinned *pinned;
     bool dependent_launch;
-    oh_arguments arguments; /* a launch rewrites only what depends on the call */
-    CUfunction kernels[OH_MOST_KERNELS];
+    union { /* a launch rewrites only what depends on the call */
+        oh_arguments arguments;
+        oh_uneven_arguments uneven; /* which start with those */
+    };
+    CUfunction kernels[OH_KERNELS];
+    uint8_t chosen_kernels[OH_FEATURE_SETS]; /* 1 + its id, once a call has had these features */
 
     const oh_world *world;
     CUdevice device;
     CUmodule module;
     CUstream stream; /* for creation, and for counts.c */
     CUdeviceptr pinned_on_device;
-    CUdeviceptr own_states; /* where the buffer is not in device memory */
+    CUdeviceptr table; /* oh_table */
     size_t buffer_bytes;
     oh_gpu gpus[ONEHOP_MAX_RANKS];
     oh_shared shared;
     pthread_mutex_t stream_lock;              /* for reading the counts */
     uint64_t calls[ONEHOP_PATH_TWO_SHOT + 1]; /* as last read */
     atomic_bool sealed;
-    atomic_bool warned;
-    uint64_t wait_began; /* the kernels' latest long wait, by the device's clock */
+    _Atomic uint32_t waited_rounds[OH_MAX_LANES]; /* the last that the mailbox showed for each */
+    _Atomic uint64_t waits;                       /* how often one of those has changed */
     /* For deferred_free.c, once `world` is gone. */
     struct {
         struct oh_cuda *next;
@@ -66,6 +70,8 @@ onehop_status oh_cuda_load_kernels(oh_cuda *cuda, const oh_gpu *gpu, int *capaci
 /* launch.c. The name of kernel `id`, and the most shared memory that it is given; NULL after the
  * last. */
 const char *oh_cuda_kernel(int id, int *shared_bytes);
+/* Points the kernels, and graphs captured earlier, at the shared buffers. None may be running. */
+onehop_status oh_cuda_write_addresses(oh_cuda *cuda);
 onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call);
 oh_signature oh_cuda_read_header(const oh_header *header);
 
@@ -79,7 +85,8 @@ onehop_status oh_cuda_connect(oh_cuda *cuda);
 onehop_status oh_cuda_test_links(oh_cuda *cuda);
 
 /* mailbox.c. Both take the oh_cuda, from any thread. `poll` reports a kernel's failure, and
- * tells the kernels of any other; `relay` also tells them who has left. */
+ * tells the kernels of any other. `relay` is the team's hook: it also reports their long waits, and
+ * tells them who has left. */
 void oh_cuda_poll(void *state);
 void oh_cuda_relay(void *state);
 

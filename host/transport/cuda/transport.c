@@ -51,7 +51,7 @@ static bool has_failed_call(void *state)
 {
     const oh_cuda *cuda = state;
 
-    return __atomic_load_n(&cuda->pinned->mailbox.failure, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&cuda->pinned->mailbox.result_lost, __ATOMIC_ACQUIRE);
 }
 
 /* Sealed kernels push to no peer, so the imports can go. */
@@ -123,7 +123,7 @@ static void info(void *state, onehop_info *out)
 static void path(const void *state, const oh_shape *shape, char text[OH_PATH_BYTES])
 {
     const oh_cuda *cuda = state;
-    bool multicast = cuda->shared.multicast && shape->collective != OH_REDUCE_SCATTER;
+    bool multicast = cuda->shared.multicast && !oh_traits_of(shape->collective)->scatters;
     oh_plan plan;
 
     oh_plan_call(&cuda->facts, shape, &plan);

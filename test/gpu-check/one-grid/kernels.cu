@@ -2,8 +2,10 @@
 // library's, and so takes its place in the link.
 #include <string_view>
 
+#include "collectives.cuh"
+#include "list.h"
 #include "ranks.h"
-#include "steps.cuh"
+#include "rmsnorm.cuh"
 
 // One of each kind, since all would take minutes to compile. The rest are empty.
 constexpr bool is_wanted(std::string_view name)
@@ -13,17 +15,13 @@ constexpr bool is_wanted(std::string_view name)
            name == "all_gather_any" || name == "rmsnorm_bf16_small" || name == "rmsnorm_bf16";
 }
 
-#undef OH_KERNEL
-#define OH_KERNEL(name, ...)                                                                       \
+#define GRID_KERNEL(name, features, Arguments, ...)                                                \
     constexpr bool wants_##name = is_wanted(#name);                                                \
     extern "C" __global__ void __launch_bounds__(OH_MAX_BLOCK_THREADS, 1)                          \
         oh_##name(const __grid_constant__ grid_ranks ranks)                                        \
     {                                                                                              \
-        if (wants_##name)                                                                          \
-            __VA_ARGS__(ranks.of[blockIdx.y]);                                                     \
+        if constexpr (wants_##name)                                                                \
+            __VA_ARGS__(reinterpret_cast<const Arguments &>(ranks.of[blockIdx.y]));                \
     }
 
-#include "kernels/gpu/all_gather.cu"
-#include "kernels/gpu/all_reduce.cu"
-#include "kernels/gpu/reduce_scatter.cu"
-#include "kernels/gpu/rmsnorm.cu"
+OH_EACH_KERNEL(GRID_KERNEL)

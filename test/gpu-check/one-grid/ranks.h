@@ -7,7 +7,7 @@
 #define GRID_RANKS 3
 
 typedef struct {
-    oh_arguments of[GRID_RANKS];
+    oh_uneven_arguments of[GRID_RANKS];
 } grid_ranks;
 
 #endif

@@ -1,8 +1,61 @@
 // All-reduce, residual add and RMSNorm.
+#pragma once
+
 #include "normalise.cuh"
+#include "partials.cuh"
 #include "steps.cuh"
 
-extern __shared__ uint4 row_store[];
+// The two sources: consecutive rows from `row` on, each padded with zeros to a whole number of
+// vectors of the Output format. Each of those travels as `widening` vectors of the Wire format, and
+// load(0) gives the one numbered `first`.
+
+template <class Format, bool Whole>
+struct PlainRows {
+    using Output = Format;
+    using Wire = Format;
+    static constexpr bool is_computed = false, is_always_whole = Whole;
+    static constexpr int widening = 1;
+    const oh_arguments &args;
+    uint64_t row;
+    uint32_t first;
+
+    OH_DEVICE Vector load_in(uint32_t later_rows, uint32_t i) const
+    {
+        const auto span = Normaliser<Format, Whole>(args).row_of(args.input, row);
+        return span.part(later_rows, span.bytes).load(i);
+    }
+
+    OH_DEVICE Vector load(uint32_t i) const
+    {
+        const uint32_t row_vectors = args.rmsnorm.row_vectors;
+        i += first;
+        return Whole ? load_in(0, i) : load_in(i / row_vectors, i % row_vectors);
+    }
+};
+
+template <class Format>
+struct PartialRows {
+    using Output = Format;
+    using Wire = F32;
+    static constexpr bool is_computed = true, is_always_whole = false;
+    static constexpr int widening = Format::count / F32::count;
+    const oh_arguments &args;
+    uint64_t row;
+    uint32_t first;
+
+    OH_DEVICE Vector load_in(uint32_t later_rows, uint32_t i) const
+    {
+        const uint32_t hidden_size = args.rmsnorm.hidden_size, column = i * F32::count;
+        return sum_parts(args, (row + later_rows) * hidden_size + column,
+                         column < hidden_size ? min(hidden_size - column, F32::count) : 0);
+    }
+
+    OH_DEVICE Vector load(uint32_t i) const
+    {
+        const uint32_t row_vectors = args.rmsnorm.row_vectors * widening;
+        return load_in((first + i) / row_vectors, (first + i) % row_vectors);
+    }
+};
 
 // Rounded sums, and then the rows with their residuals.
 struct Stored {
@@ -10,26 +63,25 @@ struct Stored {
 
     OH_DEVICE Vector load(uint32_t i) const
     {
-        uint4 v = row_store[first + i];
-        return {{v.x, v.y, v.z, v.w}};
+        return load_shared(first + i);
     }
 
     OH_DEVICE void store(uint32_t i, const Vector &v) const
     {
-        row_store[first + i] = make_uint4(v.words[0], v.words[1], v.words[2], v.words[3]);
+        store_shared(first + i, v);
     }
 };
 
-// Consecutive rows as vectors, from vector `first` on, each row padded to a whole number of them.
-template <bool Whole>
-struct PaddedRows {
-    Span<Whole> row;
-    uint32_t row_vectors, first;
+// A sink that rounds each vector of fp32 sums to half of a stored one.
+template <class Format>
+struct StoredHalves {
+    uint32_t first;
 
-    OH_DEVICE Vector load(uint32_t i) const
+    OH_DEVICE void store(uint32_t i, const Vector &sums) const
     {
-        i += first;
-        return Whole ? row.load(i) : row.part(i / row_vectors, row.bytes).load(i % row_vectors);
+        const auto values = widen<F32>(sums);
+        reinterpret_cast<uint2 *>(shared_vectors)[first + i] =
+            make_uint2(Format::narrow(values.at, 0), Format::narrow(values.at, 1));
     }
 };
 
@@ -52,7 +104,7 @@ OH_DEVICE void prefetch(const oh_arguments &args, Span<Whole> residual, uint32_t
 OH_DEVICE uint32_t &group_place(Stored row, uint32_t group)
 {
     constexpr uint32_t warps = OH_MAX_DATA_THREADS / OH_WARP_THREADS;
-    return row_store[row.first + group % warps * OH_WARP_THREADS + group / warps].x;
+    return shared_vectors[row.first + group % warps * OH_WARP_THREADS + group / warps].x;
 }
 
 // For the whole block, on the rows in shared memory.
@@ -98,11 +150,14 @@ OH_DEVICE void normalise_rows(const Lane &lane, const Normaliser &normaliser, ui
 
 // A lane owns whole rows. It all-reduces as many as fit into shared memory, in however many rounds
 // that takes, and then normalises them.
-template <class Format, bool Whole>
+template <class Rows>
 OH_DEVICE void rmsnorm(const oh_arguments &args)
 {
+    using Format = typename Rows::Output;
+    using Reducer = Sum<typename Rows::Wire>;
+    using Sink = std::conditional_t<Rows::widening == 1, Stored, StoredHalves<Format>>;
     const oh_rmsnorm_arguments &norm = args.rmsnorm;
-    const Normaliser<Format, Whole> normaliser(args);
+    const Normaliser<Format, Rows::is_always_whole> normaliser(args);
     const uint64_t begin = blockIdx.x * norm.lane_rows;
     const uint64_t end = min(begin + norm.lane_rows, norm.rows);
     Lane lane(args);
@@ -110,18 +165,15 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
     for (uint64_t row = begin;; row += norm.pass_rows) {
         bool is_last_pass = end - row <= norm.pass_rows;
         uint32_t rows = is_last_pass ? end - row : norm.pass_rows;
-        uint32_t vectors = rows * norm.row_vectors;
+        uint32_t vectors = rows * norm.row_vectors * Rows::widening;
         prefetch(args, normaliser.row_of(norm.residual_in, row), rows);
 
         uint32_t at = 0;
         do {
             uint32_t count = min(vectors - at, args.round_vectors);
-            PaddedRows<Whole> input{normaliser.row_of(args.input, row), norm.row_vectors, at};
+            const Rows input{args, row, at};
             lane.round(row == begin && at == 0, is_last_pass && at + count == vectors, [&] {
-                if (args.shard_factor)
-                    two_shot<Sum<Format>, false>(lane, input, Stored{at}, count);
-                else
-                    one_shot<Sum<Format>, false>(lane, input, Stored{at}, count);
+                all_reduce_round<Reducer, false>(lane, args.shard_factor, input, Sink{at}, count);
             });
             at += count;
         } while (at < vectors && !lane.has_failed());
@@ -137,7 +189,7 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
 
 OH_DEVICE uint64_t inbox(const oh_arguments &args, uint32_t lane, uint32_t group)
 {
-    return args.states + offsetof(oh_lane_states, sums) + (lane * OH_MAX_ROW_GROUPS + group) * 4;
+    return OH_TABLE(args, sums) + (lane * OH_MAX_ROW_GROUPS + group) * 4;
 }
 
 // For a whole warp: sends its group's sum to the row's lanes, and gives each thread four groups'
@@ -147,13 +199,13 @@ OH_DEVICE Vector swap_sums(Lane &lane, uint32_t first_lane, uint32_t group, uint
 {
     const oh_arguments &args = lane.args;
     const uint32_t in_warp = threadIdx.x % OH_WARP_THREADS;
-    Vector sums;
+    Vector sums = {};
 
     // EMPTY is a NaN, and so is the word below it.
     if (!__any_sync(~0u, lane.has_failed()) && in_warp < args.rmsnorm.row_lanes)
         ptx::push_on_device(inbox(args, first_lane + in_warp, group),
                             min(__float_as_int(sum), OH_ESCAPE));
-    lane.await_own_lanes([&] {
+    lane.await_from(args.rank, [&] {
         sums = ptx::poll_on_device(inbox(args, blockIdx.x, 4 * in_warp));
         OH_UNROLL
         for (int w = 0; w < 4; w++)
@@ -163,13 +215,25 @@ OH_DEVICE Vector swap_sums(Lane &lane, uint32_t first_lane, uint32_t group, uint
     return sums;
 }
 
+// Moves the vectors down by one place, and puts `v` last.
+template <int N>
+OH_DEVICE void shift_in(Vector (&vectors)[N], const Vector &v)
+{
+    OH_UNROLL
+    for (int i = 1; i < N; i++)
+        vectors[i - 1] = vectors[i];
+    vectors[N - 1] = v;
+}
+
 // Few rows, in one shot. One SM would be slow over all the peers' copies of a row, so several lanes
 // share it, a vector to a thread, and swap their groups' sums.
-template <class Format, bool Whole>
+template <class Rows>
 OH_DEVICE void rmsnorm_small(const oh_arguments &args)
 {
+    using Format = typename Rows::Output;
+    constexpr int widening = Rows::widening;
     const oh_rmsnorm_arguments &norm = args.rmsnorm;
-    const Normaliser<Format, Whole> normaliser(args);
+    const Normaliser<Format, Rows::is_always_whole> normaliser(args);
     const uint32_t row = blockIdx.x / norm.row_lanes;
     const uint32_t begin = blockIdx.x % norm.row_lanes * args.data_threads;
     const uint32_t i = begin + threadIdx.x;
@@ -180,13 +244,23 @@ OH_DEVICE void rmsnorm_small(const oh_arguments &args)
         Vector weight = {}, z = {};
         float scale = 1;
         if (in_row) {
-            Vector own = normaliser.row_of(args.input, row).load(i);
-            lane.push_to_all(threadIdx.x, own);
+            const auto peers = lane.all_peers();
+            Vector wire[widening] = {}; // our own vectors, and then the sums
+            OH_NO_UNROLL
+            for (int n = 0; n < widening; n++) {
+                shift_in(wire, Rows{args, row}.load_in(0, widening * i + n));
+                lane.push_to_all(peers, n * args.data_threads + threadIdx.x, wire[widening - 1]);
+            }
             Vector residual = normaliser.residual(row, i);
             weight = normaliser.weight(i);
             scale = normaliser.scale();
-            z = normaliser.add_residual(row, i, reduce<Sum<Format>>(lane, threadIdx.x, own),
-                                        residual);
+            OH_NO_UNROLL
+            for (int n = 0; n < widening; n++)
+                shift_in(wire, reduce<Sum<typename Rows::Wire>>(
+                                   lane, n * args.data_threads + threadIdx.x, wire[0]));
+            if constexpr (widening > 1)
+                wire[0] = narrow<Format>(bit_cast<Values<float, Format::count>>(wire).at);
+            z = normaliser.add_residual(row, i, wire[0], residual);
         }
         if (!__any_sync(~0u, in_row))
             return;
@@ -204,13 +278,3 @@ OH_DEVICE void rmsnorm_small(const oh_arguments &args)
                         min(norm.hidden_size - column, args.data_threads * Format::count));
     }
 }
-
-#define OH_DEFINE_RMSNORM_KERNELS(type, Format)                                                    \
-    OH_KERNEL(rmsnorm_##type##_any, rmsnorm<Format, false>)                                        \
-    OH_KERNEL(rmsnorm_##type, rmsnorm<Format, true>)                                               \
-    OH_KERNEL(rmsnorm_##type##_small_any, rmsnorm_small<Format, false>)                            \
-    OH_KERNEL(rmsnorm_##type##_small, rmsnorm_small<Format, true>)
-
-OH_DEFINE_RMSNORM_KERNELS(f16, F16)
-OH_DEFINE_RMSNORM_KERNELS(f32, F32)
-OH_DEFINE_RMSNORM_KERNELS(bf16, BF16)

@@ -1,0 +1,82 @@
+/* The one list of kernels. kernels.cu defines them from it, and the host chooses from it. */
+#ifndef OH_KERNELS_GPU_LIST_H
+#define OH_KERNELS_GPU_LIST_H
+
+/* A call's features. A kernel serves the calls that have exactly its family's features and at least
+ * its others; of those kernels, the one whose features make the largest number runs. Those that
+ * serve a call speak the same protocol, so each rank chooses by its own pointers. */
+enum {
+    /* The family */
+    OH_REDUCING = 1 << 0,
+    OH_SCATTERING = 1 << 1,
+    OH_ROOTED = 1 << 2,
+    OH_PARTIALS = 1 << 3,   /* the source */
+    OH_RMSNORM = 1 << 4,    /* the sink */
+    OH_SPLIT_ROWS = 1 << 5, /* RMSNorm: several lanes share a row */
+    OH_FAMILY = (1 << 6) - 1,
+    /* What a faster kernel needs */
+    OH_ONE_SHOT = 1 << 6,
+    OH_TWO_SHOT = 1 << 7,
+    OH_WHOLE = 1 << 8, /* aligned buffers of whole vectors */
+    OH_SMALL = 1 << 9, /* one round of one vector per thread */
+    OH_SUM_F16 = 1 << 10,
+    OH_SUM_F32 = 1 << 11,
+    OH_SUM_BF16 = 1 << 12,
+    OH_EVEN = 1 << 13, /* the ranks' parts have one size */
+    OH_FEATURE_SETS = 1 << 14
+};
+
+/* X(name, features, the type of its argument, its body). The kernel's symbol is oh_<name>. */
+/* clang-format off */
+#define OH_EACH_KERNEL(X) \
+    X(all_gather_any, OH_EVEN, oh_arguments, all_gather<false, false>) \
+    X(all_gather_whole, OH_EVEN | OH_WHOLE, oh_arguments, all_gather<true, false>) \
+    X(all_gather_small, OH_EVEN | OH_WHOLE | OH_SMALL, oh_arguments, all_gather<true, true>) \
+    X(all_gather_v_any, 0, oh_uneven_arguments, all_gather_v<false, false>) \
+    X(all_gather_v_small, OH_WHOLE | OH_SMALL, oh_uneven_arguments, all_gather_v<true, true>) \
+    X(broadcast_any, OH_ROOTED, oh_arguments, broadcast<false, false>) \
+    X(broadcast_small, OH_ROOTED | OH_WHOLE | OH_SMALL, oh_arguments, broadcast<true, true>) \
+    X(all_to_all_any, OH_SCATTERING | OH_EVEN, oh_arguments, all_to_all<false, false>) \
+    X(all_to_all_whole, OH_SCATTERING | OH_EVEN | OH_WHOLE, oh_arguments, all_to_all<true, false>) \
+    X(all_to_all_small, OH_SCATTERING | OH_EVEN | OH_WHOLE | OH_SMALL, oh_arguments, \
+      all_to_all<true, true>) \
+    X(all_reduce_any, OH_REDUCING, oh_arguments, all_reduce<AnyReduction, 0, false, false>) \
+    X(reduce_scatter_any, OH_REDUCING | OH_SCATTERING, oh_uneven_arguments, \
+      reduce_scatter_v<AnyReduction, false>) \
+    X(all_reduce_partials, OH_REDUCING | OH_PARTIALS, oh_arguments, all_reduce_partials) \
+    OH_EACH_SUM_KERNEL(X, f16, F16, OH_REDUCING | OH_SUM_F16) \
+    OH_EACH_SUM_KERNEL(X, f32, F32, OH_REDUCING | OH_SUM_F32) \
+    OH_EACH_SUM_KERNEL(X, bf16, BF16, OH_REDUCING | OH_SUM_BF16)
+
+#define OH_EACH_SUM_KERNEL(X, type, Format, sum) \
+    X(one_shot_##type, (sum) | OH_ONE_SHOT | OH_WHOLE, oh_arguments, \
+      all_reduce<Sum<Format>, 1, true, false>) \
+    X(one_shot_##type##_small, (sum) | OH_ONE_SHOT | OH_WHOLE | OH_SMALL, oh_arguments, \
+      all_reduce<Sum<Format>, 1, true, true>) \
+    X(two_shot_##type, (sum) | OH_TWO_SHOT | OH_WHOLE, oh_arguments, \
+      all_reduce<Sum<Format>, 2, true, false>) \
+    X(two_shot_##type##_small, (sum) | OH_TWO_SHOT | OH_WHOLE | OH_SMALL, oh_arguments, \
+      all_reduce<Sum<Format>, 2, true, true>) \
+    X(reduce_scatter_##type, (sum) | OH_SCATTERING | OH_EVEN | OH_WHOLE, oh_arguments, \
+      reduce_scatter<Sum<Format>, false>) \
+    X(reduce_scatter_##type##_small, (sum) | OH_SCATTERING | OH_EVEN | OH_WHOLE | OH_SMALL, \
+      oh_arguments, reduce_scatter<Sum<Format>, true>) \
+    X(reduce_scatter_v_##type, (sum) | OH_SCATTERING | OH_WHOLE, oh_uneven_arguments, \
+      reduce_scatter_v<Sum<Format>, true>) \
+    X(rmsnorm_##type##_any, (sum) | OH_RMSNORM, oh_arguments, rmsnorm<PlainRows<Format, false>>) \
+    X(rmsnorm_##type, (sum) | OH_RMSNORM | OH_WHOLE, oh_arguments, \
+      rmsnorm<PlainRows<Format, true>>) \
+    X(rmsnorm_##type##_partials, (sum) | OH_RMSNORM | OH_PARTIALS, oh_arguments, \
+      rmsnorm<PartialRows<Format>>) \
+    X(rmsnorm_##type##_small_any, (sum) | OH_RMSNORM | OH_SPLIT_ROWS, oh_arguments, \
+      rmsnorm_small<PlainRows<Format, false>>) \
+    X(rmsnorm_##type##_small, (sum) | OH_RMSNORM | OH_SPLIT_ROWS | OH_WHOLE, oh_arguments, \
+      rmsnorm_small<PlainRows<Format, true>>) \
+    X(rmsnorm_##type##_small_partials, (sum) | OH_RMSNORM | OH_SPLIT_ROWS | OH_PARTIALS, \
+      oh_arguments, rmsnorm_small<PartialRows<Format>>)
+/* clang-format on */
+
+#define OH_KERNEL_ID(name, ...) OH_KERNEL_##name,
+enum { OH_EACH_KERNEL(OH_KERNEL_ID) OH_KERNELS };
+
+#endif

@@ -1,5 +1,5 @@
 /* Runs each named call once on 8 simulated ranks, checks its result, and prints the meter's counts
- * and the host's time as JSON. report.py makes the table. */
+ * and the host's share as JSON. report.py makes the table. */
 #include "base/clock.h"
 #include "bench/baselines/baselines.h"
 #include "driver/cuda.h"
@@ -9,16 +9,40 @@
 #include <err.h>
 #include <jansson.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { RANKS = 8, COUNT = 7168, BYTES = COUNT * 2, MAX_LAUNCHES = 8 * RANKS };
 enum { TIMED_BATCHES = 101, TIMED_CALLS = 1000 };
 
-typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, RMSNORM, PULL, FLAGS, CALLS } call;
+/* X(constant, name) */
+#define EACH_CALL(X)                                                                               \
+    X(ALL_REDUCE, "all-reduce")                                                                    \
+    X(ALL_GATHER, "all-gather")                                                                    \
+    X(REDUCE_SCATTER, "reduce-scatter")                                                            \
+    X(RMSNORM, "rmsnorm")                                                                          \
+    X(BROADCAST, "broadcast")                                                                      \
+    X(ALL_TO_ALL, "all-to-all")                                                                    \
+    X(ALL_GATHER_V, "all-gather-v")                                                                \
+    X(REDUCE_SCATTER_V, "reduce-scatter-v")                                                        \
+    X(ALL_GATHER_MANY, "all-gather-many")                                                          \
+    X(PARTIALS, "partials")                                                                        \
+    X(PARTIALS_RMSNORM, "partials-rmsnorm")                                                        \
+    X(PULL, "pull")                                                                                \
+    X(FLAGS, "flags")
 
-static const char *const call_names[CALLS] = {"all-reduce", "all-gather", "reduce-scatter",
-                                              "rmsnorm",    "pull",       "flags"};
+#define CONSTANT(constant, name) constant,
+#define NAME(constant, name) name,
+typedef enum { EACH_CALL(CONSTANT) CALLS } call;
+static const char *const call_names[CALLS] = {EACH_CALL(NAME)};
+
+enum { ROOT = 3, PARTS = 2, TENSORS = 3, MOST_ROWS = 4, ROW = COUNT / MOST_ROWS };
+
+/* The uneven calls' parts. The tensors are a token's values, experts and weights. */
+static const size_t rows_of[RANKS] = {4, 1, 3, 4, 2, 2, 4, 1};
+static const int row_elements[TENSORS] = {ROW - 32, 16, 16};
+static size_t counts_of[RANKS], first_rows[RANKS + 1];
 
 typedef struct {
     onehop_comm *comm;
@@ -36,7 +60,7 @@ static void require(onehop_status status)
         errx(1, "%s", onehop_last_error());
 }
 
-/* Whole numbers whose sums bf16 holds exactly. */
+/* Whole numbers, so that their sums are exact in any order. */
 static int input_value(int rank, int index)
 {
     return (index * 7 + index / COUNT + rank * rank) % 31;
@@ -48,7 +72,7 @@ static uint16_t bf16_of(int value)
         float value;
         uint32_t bits;
     } number = {(float)value};
-    return number.bits >> 16;
+    return (number.bits + 0x7fff + (number.bits >> 16 & 1)) >> 16;
 }
 
 static void *set_up_rank(void *argument)
@@ -80,12 +104,31 @@ static void set_up(void)
     pthread_t threads[RANKS];
     require(onehop_comm_create_all(NULL, RANKS, NULL, comms));
     for (int i = 0; i < RANKS; i++) {
+        counts_of[i] = rows_of[i] * ROW;
+        first_rows[i + 1] = first_rows[i] + rows_of[i];
         ranks[i].comm = comms[i];
         if (pthread_create(&threads[i], NULL, set_up_rank, &ranks[i]))
             errx(1, "cannot start a thread");
     }
     for (int i = 0; i < RANKS; i++)
         pthread_join(threads[i], NULL);
+}
+
+/* Tensor t starts at element t * ROW of the input, and follows tensor t - 1 in the output. */
+static onehop_status gather_many(const rank_state *rank)
+{
+    const void *send[TENSORS];
+    void *recv[TENSORS];
+    size_t row_bytes[TENSORS];
+    CUdeviceptr output = rank->output;
+    for (int t = 0; t < TENSORS; t++) {
+        row_bytes[t] = row_elements[t] * sizeof(uint16_t);
+        send[t] = (uint16_t *)rank->input + t * ROW;
+        recv[t] = (void *)output;
+        output += first_rows[RANKS] * row_bytes[t];
+    }
+    return onehop_all_gather_many(send, recv, row_bytes, TENSORS, rows_of, rank->comm,
+                                  rank->stream);
 }
 
 static onehop_status enqueue(call which, const rank_state *rank)
@@ -100,8 +143,25 @@ static onehop_status enqueue(call which, const rank_state *rank)
     case REDUCE_SCATTER:
         return onehop_reduce_scatter(input, output, COUNT, ONEHOP_BF16, ONEHOP_SUM, rank->comm,
                                      rank->stream);
-    case RMSNORM: {
+    case BROADCAST:
+        return onehop_broadcast(input, output, COUNT, ONEHOP_BF16, ROOT, rank->comm, rank->stream);
+    case ALL_TO_ALL:
+        return onehop_all_to_all(input, output, COUNT, ONEHOP_BF16, rank->comm, rank->stream);
+    case ALL_GATHER_V:
+        return onehop_all_gather_v(input, output, counts_of, ONEHOP_BF16, rank->comm, rank->stream);
+    case REDUCE_SCATTER_V:
+        return onehop_reduce_scatter_v(input, output, counts_of, ONEHOP_BF16, ONEHOP_SUM,
+                                       rank->comm, rank->stream);
+    case ALL_GATHER_MANY:
+        return gather_many(rank);
+    case PARTIALS:
+        return onehop_all_reduce_partials(input, output, COUNT, PARTS, ONEHOP_BF16, ONEHOP_BF16,
+                                          rank->comm, rank->stream);
+    case RMSNORM:
+    case PARTIALS_RMSNORM: {
         onehop_rmsnorm norm = ONEHOP_RMSNORM_INIT;
+        norm.parts = which == RMSNORM ? 0 : PARTS;
+        norm.parts_dtype = ONEHOP_BF16;
         norm.rows = 1;
         norm.hidden_size = COUNT;
         norm.input = norm.weight = input;
@@ -117,27 +177,66 @@ static onehop_status enqueue(call which, const rank_state *rank)
     }
 }
 
-static int expected_value(call which, int rank, int index)
+static int *append(int *values, int sender, size_t first, size_t count)
 {
-    if (which == ALL_GATHER)
-        return input_value(index / COUNT, index % COUNT);
-    int sum = 0;
-    for (int sender = 0; sender < RANKS; sender++)
-        sum += input_value(sender, which == REDUCE_SCATTER ? rank * COUNT + index : index);
-    return sum;
+    for (size_t i = 0; i < count; i++)
+        *values++ = input_value(sender, (int)(first + i));
+    return values;
+}
+
+static int *append_sums(int *values, size_t first, size_t count, int parts)
+{
+    for (size_t i = 0; i < count; i++, values++) {
+        *values = 0;
+        for (int term = 0; term < RANKS * parts; term++)
+            *values += input_value(term / parts, (int)(first + i) + term % parts * COUNT);
+    }
+    return values;
+}
+
+/* Writes the output that `rank` should have, and returns its end. */
+static int *expect(call which, int rank, int *values)
+{
+    switch (which) {
+    case ALL_GATHER:
+    case ALL_GATHER_V:
+    case ALL_TO_ALL:
+        for (int sender = 0; sender < RANKS; sender++)
+            values = append(values, sender, which == ALL_TO_ALL ? rank * COUNT : 0,
+                            which == ALL_GATHER_V ? counts_of[sender] : COUNT);
+        return values;
+    case ALL_GATHER_MANY:
+        for (int t = 0; t < TENSORS; t++)
+            for (int sender = 0; sender < RANKS; sender++)
+                values = append(values, sender, t * ROW, rows_of[sender] * row_elements[t]);
+        return values;
+    case BROADCAST:
+        return append(values, ROOT, 0, COUNT);
+    case REDUCE_SCATTER:
+        return append_sums(values, rank * COUNT, COUNT, 1);
+    case REDUCE_SCATTER_V:
+        return append_sums(values, first_rows[rank] * ROW, counts_of[rank], 1);
+    case PARTIALS:
+    case PARTIALS_RMSNORM:
+        return append_sums(values, 0, COUNT, PARTS);
+    default:
+        return append_sums(values, 0, COUNT, 1);
+    }
 }
 
 /* The counts of a kernel that skipped its work would look very good. */
 static void check_result(call which, int index)
 {
     const rank_state *rank = &ranks[index];
+    static int expected[RANKS * COUNT];
     uint16_t output[RANKS * COUNT];
+    const int *end = expect(which, index, expected);
     require(OH_CU(CtxSetCurrent, rank->context));
     require(OH_CU(MemcpyDtoHAsync, output, rank->output, sizeof output, rank->stream));
     require(OH_CU(StreamSynchronize, rank->stream));
     require(onehop_comm_status(rank->comm));
-    for (int i = 0; i < (which == ALL_GATHER ? RANKS * COUNT : COUNT); i++)
-        if (output[i] != bf16_of(expected_value(which, index, i)))
+    for (int i = 0; i < end - expected; i++)
+        if (output[i] != bf16_of(expected[i]))
             errx(1, "%s gave a wrong element %d on rank %d", call_names[which], i, index);
 }
 
@@ -186,21 +285,70 @@ static json_t *count_launches(call which)
     return launches;
 }
 
-static long launches_skipped;
+/* A driver whose every function returns at once. */
 
-static CUresult skip_launch(const CUlaunchConfig *config, CUfunction kernel, void **parameters,
-                            void **extra)
+static long driver_calls;
+
+static CUresult do_nothing(void)
 {
-    (void)config, (void)kernel, (void)parameters, (void)extra;
-    launches_skipped++;
+    driver_calls++;
     return CUDA_SUCCESS;
 }
 
 static CUresult give_context(CUcontext *context)
 {
     *context = ranks[0].context;
-    return CUDA_SUCCESS;
+    return do_nothing();
 }
+
+static CUresult give_stream_id(CUstream stream, unsigned long long *id)
+{
+    *id = (uintptr_t)stream;
+    return do_nothing();
+}
+
+static CUresult deny_capture(CUstream stream, CUstreamCaptureStatus *status)
+{
+    (void)stream;
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return do_nothing();
+}
+
+#define REPLACE(name, function) oh_cu.name = (__typeof__(oh_cu.name))(void (*)(void))(function);
+#define SKIP(name, ...) REPLACE(name, do_nothing)
+
+static void replace_driver(void)
+{
+    OH_CUDA_FUNCTIONS(SKIP)
+    REPLACE(CtxGetCurrent, give_context)
+    REPLACE(StreamGetId, give_stream_id)
+    REPLACE(StreamGetCaptureInfo, deny_capture)
+}
+
+#ifdef __x86_64__
+static volatile sig_atomic_t steps;
+
+static void count_step(int signal)
+{
+    (void)signal;
+    steps++;
+}
+
+/* With the trap flag set, the processor raises SIGTRAP after each instruction. */
+static json_t *count_instructions(call which)
+{
+    const unsigned long long trap_flag = 0x100;
+    signal(SIGTRAP, count_step);
+    steps = 0;
+    __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() | trap_flag);
+    const onehop_status status = enqueue(which, &ranks[0]);
+    __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() & ~trap_flag);
+    require(status);
+    return json_integer(steps);
+}
+#else
+#define count_instructions(which) json_string("-")
+#endif
 
 static int by_value(const void *left, const void *right)
 {
@@ -208,27 +356,25 @@ static int by_value(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* The median over batches of calls whose two driver functions return at once. */
-static double host_nanoseconds(call which)
+/* The time is the median over batches. */
+static void add_host_share(call which, json_t *result)
 {
     const oh_cuda_table driver = oh_cu;
     int64_t batches[TIMED_BATCHES];
-    oh_cu.LaunchKernelEx = skip_launch;
-    oh_cu.CtxGetCurrent = give_context;
-    launches_skipped = 0;
+    replace_driver();
     for (int batch = 0; batch < TIMED_BATCHES; batch++) {
         int64_t began = oh_now_ns();
         for (int i = 0; i < TIMED_CALLS; i++)
             require(enqueue(which, &ranks[0]));
         batches[batch] = oh_now_ns() - began;
     }
-    oh_cu.LaunchKernelEx = driver.LaunchKernelEx;
-    oh_cu.CtxGetCurrent = driver.CtxGetCurrent;
-    if (launches_skipped < TIMED_BATCHES * TIMED_CALLS)
-        errx(1, "some timed calls launched nothing");
+    driver_calls = 0;
+    require(enqueue(which, &ranks[0]));
+    json_object_set_new(result, "driver_calls", json_integer(driver_calls));
+    json_object_set_new(result, "host_instructions", count_instructions(which));
+    oh_cu = driver;
     qsort(batches, TIMED_BATCHES, sizeof *batches, by_value);
-    const int middle = TIMED_BATCHES / 2;
-    return (double)batches[middle] / TIMED_CALLS;
+    json_object_set_new(result, "host_ns", json_integer(batches[TIMED_BATCHES / 2] / TIMED_CALLS));
 }
 
 static call call_named(const char *name)
@@ -236,8 +382,8 @@ static call call_named(const char *name)
     for (call which = 0; which < CALLS; which++)
         if (strcmp(name, call_names[which]) == 0)
             return which;
-    errx(2, "unknown call '%s': use all-reduce, all-gather, reduce-scatter, rmsnorm, pull or flags",
-         name);
+#define LISTED(constant, name) " " name
+    errx(2, "unknown call '%s'; the calls are:" EACH_CALL(LISTED), name);
 }
 
 int main(int argc, char **argv)
@@ -247,10 +393,11 @@ int main(int argc, char **argv)
     set_up();
     for (int i = 1; i < argc; i++) {
         call which = call_named(argv[i]);
+        const int payload = which == PARTIALS || which == PARTIALS_RMSNORM ? 2 * BYTES : BYTES;
         json_t *result =
-            json_pack("{siso}", "payload_bytes", BYTES, "launches", count_launches(which));
-        if (which < PULL)
-            json_object_set_new(result, "host_ns", json_real(host_nanoseconds(which)));
+            json_pack("{siso}", "payload_bytes", payload, "launches", count_launches(which));
+        if (which != PULL && which != FLAGS)
+            add_host_share(which, result);
         json_object_set_new(calls, argv[i], result);
     }
     return json_dumpf(calls, stdout, JSON_INDENT(1)) != 0;

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 RANKS = 8
 MAX_REGISTERS = 96
 MAX_HOST_NS = 100
+MAX_DRIVER_CALLS = 5
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Case:
     call: str
     algorithm: str = "one-shot"
     multicast: bool = False
+    senders: int = RANKS - 1  # whose data a rank awaits
 
     @property
     def is_ours(self):
@@ -41,6 +43,16 @@ CASES = (
     Case("reduce-scatter", "reduce-scatter"),
     Case("RMSNorm", "rmsnorm"),
     Case("RMSNorm", "rmsnorm", multicast=True),
+    Case("broadcast", "broadcast", senders=1),
+    Case("broadcast", "broadcast", multicast=True, senders=1),
+    Case("all-to-all", "all-to-all"),
+    Case("gather-v", "all-gather-v"),
+    Case("gather-v", "all-gather-v", multicast=True),
+    Case("scatter-v", "reduce-scatter-v"),
+    Case("3 tensors", "all-gather-many"),
+    Case("partials", "partials"),
+    Case("partials two-shot", "partials", "two-shot"),
+    Case("partials RMSNorm", "partials-rmsnorm"),
     Case("pull baseline", "pull"),
     Case("flag baseline", "flags"),
 )
@@ -99,10 +111,12 @@ def missed_targets(case, counts):
         if counts[name] != target
     ]
     # The blocks that share a row of RMSNorm swap their sums of squares once.
-    if counts["grid_barriers"] > (1 if case.call == "rmsnorm" else 0):
+    if counts["grid_barriers"] > (1 if "rmsnorm" in case.call else 0):
         missed.append(f"blocks wait for each other {counts['grid_barriers']} times")
-    if counts["polls_in_flight"] < RANKS - 1:
+    if counts["polls_in_flight"] < case.senders:
         missed.append(f"only {counts['polls_in_flight']} polls are in flight")
+    if counts.get("driver_calls", 0) > MAX_DRIVER_CALLS:
+        missed.append(f"the host calls the driver {counts['driver_calls']} times")
     if sent > 1.01 * payload:
         missed.append(f"{sent} bytes reach a peer for a payload of {payload}")
     # Only a two-shot's scatter, which differs by peer, may go round the multicast.

@@ -5,7 +5,17 @@ import re
 from pathlib import Path
 
 import sass
-from counts import CASES, MAX_HOST_NS, MAX_REGISTERS, RANKS, measure, missed_targets
+from counts import (
+    CASES,
+    MAX_DRIVER_CALLS,
+    MAX_HOST_NS,
+    MAX_REGISTERS,
+    RANKS,
+    measure,
+    missed_targets,
+)
+
+CASES_PER_TABLE = 9
 
 
 def ratio(name):
@@ -36,7 +46,11 @@ MACHINE_CODE = (
     ("Spills, bytes", "0", plain("local_bytes")),
     ("Polls back to back", "7", plain("poll_run")),
 )
-HOST = (("Host time in a call, ns", f"< {MAX_HOST_NS}", plain("host_ns")),)
+HOST = (
+    ("Driver calls", f"<= {MAX_DRIVER_CALLS}", plain("driver_calls")),
+    ("Host instructions", "", plain("host_instructions")),
+    ("Host time, ns", f"< {MAX_HOST_NS}", plain("host_ns")),
+)
 
 
 def add_machine_code(build, results):
@@ -55,11 +69,11 @@ def add_machine_code(build, results):
     return sorted(frozenset.intersection(*architectures), key=lambda name: (len(name), name))
 
 
-def other_misses(counts):
+def other_misses(case, counts):
     limits = (
         (counts.get("registers", 0) > MAX_REGISTERS, f"over {MAX_REGISTERS} registers"),
         (counts.get("local_bytes", 0) > 0, "registers spill"),
-        (counts.get("poll_run", RANKS) < RANKS - 1, "the machine code parts the polls"),
+        (counts.get("poll_run", RANKS) < case.senders, "the machine code parts the polls"),
         (counts["host_ns"] >= MAX_HOST_NS, f"{counts['host_ns']} ns on the host"),
     )
     return [sentence for missed, sentence in limits if missed]
@@ -94,10 +108,6 @@ def main():
     parser.add_argument("build", type=Path, help="the build folder")
     build = parser.parse_args().build.resolve()
     results = measure(build)
-    for counts in results.values():
-        if "host_ns" in counts:
-            counts["host_ns"] = round(counts["host_ns"])
-
     sections = [("Simulated, on the worst rank", SIMULATED)]
     if sass.have_tools():
         architectures = ", ".join(add_machine_code(build, results))
@@ -106,13 +116,16 @@ def main():
         sections.append((f"SKIPPED the machine code: {sass.MISSING_TOOLS}", ()))
     sections.append((f"Measured on {processor()}, without the driver's share", HOST))
 
-    print(f"One call on {RANKS} ranks, with a payload of 14 KiB of bf16\n")
-    print_table(sections, results)
+    print(f"One call on {RANKS} ranks, with a payload of 14 KiB of bf16")
+    for first in range(0, len(CASES), CASES_PER_TABLE):
+        print()
+        cases = CASES[first : first + CASES_PER_TABLE]
+        print_table(sections, {case: results[case] for case in cases})
     missed = [
         f"Missed: {case.name}: {sentence}"
         for case, counts in results.items()
         if case.is_ours
-        for sentence in missed_targets(case, counts) + other_misses(counts)
+        for sentence in missed_targets(case, counts) + other_misses(case, counts)
     ]
     print("", *(missed or ["Every target shown is met."]), sep="\n")
 

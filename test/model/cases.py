@@ -28,6 +28,18 @@ WIDE = (
     "2 | TWO_SHOT",
     "3 | TWO_SHOT | MULTICAST | ESCAPES | ONE_THREAD",
 )
+# Not every rank sends to every other. An uneven count of 2 leaves a rank nothing, and 3 one vector.
+UNEVEN = (
+    "1",
+    "REFUSED",
+    "3 | BROADCAST",
+    "1 | BROADCAST | LAST_RANK | MULTICAST | ESCAPES",
+    "2 | UNEVEN | LAST_RANK",
+    "3 | UNEVEN | MULTICAST | ALL_GATHER",
+    "2 | UNEVEN | SCATTERS",
+    "3 | UNEVEN | SCATTERS | LAST_RANK | ESCAPES",
+)
+FEW_UNEVEN = ("1 | BROADCAST", "3 | UNEVEN | LAST_RANK", "1 | UNEVEN | SCATTERS")
 EVERY_SHAPE = tuple(
     " | ".join(parts)
     for parts in product(
@@ -41,6 +53,10 @@ QUICK = {
     "2-ranks-free": Case(2, 1, SMALL, free_order=True),
     "2-ranks-mismatch": Case(2, 2, MIXED, fault="MISMATCH"),
     "2-ranks-abort": Case(2, 2, FEW, fault="ABORT"),
+    "2-ranks-host-memory": Case(2, 2, ("0", "1", "3 | ESCAPES"), host_memory=True),
+    "2-ranks-uneven": Case(2, 2, UNEVEN),
+    "2-ranks-uneven-mismatch": Case(2, 1, UNEVEN, fault="MISMATCH"),
+    "3-ranks-uneven": Case(3, 1, FEW_UNEVEN),
     "3-ranks": Case(3, 2, FEW),
     "3-ranks-mismatch": Case(3, 1, FEW, fault="MISMATCH"),
 }
@@ -57,6 +73,8 @@ LONG = {
     "3-ranks-mixed": Case(3, 2, MIXED),
     "3-ranks-wide": Case(3, 2, WIDE, vectors=4),
     "3-ranks-mismatch-2-threads": Case(3, 2, FEWEST, fault="MISMATCH"),
+    "2-ranks-uneven-free": Case(2, 1, FEW_UNEVEN, free_order=True),
+    "3-ranks-uneven-mixed": Case(3, 1, UNEVEN),
     "3-ranks-abort": Case(3, 1, FEWEST, fault="ABORT"),
 }
 
@@ -64,9 +82,12 @@ SHM_QUICK = {
     "2-ranks": ShmCase(2, hubs=1, sleeps=True, leaves=True),
     "2-ranks-spinning": ShmCase(2, hubs=0),
     "3-ranks-2-hubs": ShmCase(3, hubs=2),
+    "2-ranks-uneven": ShmCase(2, hubs=1, uneven=True, refusals=True),
 }
 
 SHM_LONG = {
     "2-ranks-2-hubs": ShmCase(2, hubs=2, sleeps=True, leaves=True),
     "3-ranks-1-hub": ShmCase(3, hubs=1),
+    "3-ranks-uneven": ShmCase(3, hubs=0, uneven=True),
+    "3-ranks-refusals": ShmCase(3, hubs=1, refusals=True),
 }

@@ -5,10 +5,12 @@
  *   VECTORS              in a slot; an even number, since two-shot halves it
  *   FREE_ORDER           see memory.pml
  *   CALLS                OFFER(call) OFFER(call) ...: every call is any one of these
+ *   HOST_MEMORY          the slots are there, so the end of a kernel does not complete its clears
  *   FAULT, MUTANT        from the lists below
  */
 
-/* A call is a count of vectors plus flags. */
+/* A call is a count of vectors plus flags. With none it is a one-shot all-reduce, a reduce-scatter
+ * or an all-to-all, which use the slots alike. */
 #define COUNT_BITS 15
 #define TWO_SHOT 16
 #define MULTICAST 32
@@ -17,6 +19,11 @@
 #define ONE_THREAD 256 /* the last data thread has every vector, instead of each in turn */
 #define MISMATCHED 512 /* ODD_RANK makes another call: any shape, or the same with another type */
 #define ODD_RANK (RANKS - 1)
+#define BROADCAST 1024 /* only the chosen rank has vectors */
+#define UNEVEN 2048    /* the chosen rank's part is a third of the count, which may be nothing */
+#define SCATTERS 4096  /* a part is what a rank receives, and not what it sends */
+#define LAST_RANK 8192 /* is the chosen one, and not rank 0 */
+#define REFUSED 16384
 
 #define NONE 0
 
@@ -34,6 +41,12 @@
 #define NO_HEADER 7
 #define NO_SIDE_CLEAR 8
 #define PUSH_AFTER_FAILURE 9
+#define NO_LAST_FENCE 10
+#define ROOT_AWAITS_NO_HEADERS 11
+#define EMPTY_RANK_AWAITS_NO_HEADERS 12
+#define SHORT_PART_IS_PADDED 13
+#define ROUNDS_OF_OWN_PART 14
+#define REFUSAL_TAKES_NO_TURN 15
 
 /* Properties. They are variables so that a failed assertion prints the name. The fourth, that
  * nothing deadlocks, is SPIN's own: a stream that waits for ever is an invalid end state. */
@@ -111,7 +124,16 @@ proctype run_stream(byte rank) {
             block.rounds_done = (block.rounds_done + ROUNDS) % TAGS;
             reset_threads(LAUNCHED)
         }
-        choose_call()
+        choose_call();
+#if MUTANT == REFUSAL_TAKES_NO_TURN
+        if
+        :: HAS(REFUSED) ->
+            block.call = 0;
+            block.rounds_done = (block.rounds_done + TAGS - 1) % TAGS;
+            reset_threads(EXITED)
+        :: else
+        fi
+#endif
     }
     :: KERNEL_ENDED && block.thread[EPOCH_WRITER].failed -> break
     od;

@@ -5,8 +5,8 @@
  *
  * With FREE_ORDER, each push and each clear lands at any time and in any order. Without it, the
  * order is the worst: a push lands at once, and a clear only when it must. In both, a fence
- * completes its thread's clears and the end of a kernel completes them all. Neither is trusted to
- * complete a push.
+ * completes its thread's clears and the end of a kernel completes them all, unless they are in
+ * HOST_MEMORY. Neither is trusted to complete a push.
  */
 
 /* A slot's cells: VECTORS vectors, their side words, and the header. */
@@ -62,7 +62,8 @@ inline complete_kernel_stores(rank) {
 #if FREE_ORDER
         in_flight[scan] = (FORGETS(scan) -> EMPTY : in_flight[scan]);
 #endif
-        word[scan] = (word[scan] >= CLEARING || FORGETS(scan) -> EMPTY : word[scan])
+        word[scan] =
+            ((word[scan] >= CLEARING && !HOST_MEMORY) || FORGETS(scan) -> EMPTY : word[scan])
     }
 }
 

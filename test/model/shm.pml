@@ -1,16 +1,32 @@
 /* The CPU protocol (docs/cpu.md), on every rank, for an endless run of calls.
  *
  * The file that includes this one defines the case:
- *   RANKS, HUBS  with no hubs, every call is a trade
+ *   RANKS, HUBS  with no hubs, every call is an exchange
  *   SLEEPS       whether a wait may sleep; if not, it spins
  *   LEAVES       whether a rank may leave between two calls; needs SLEEPS
+ *   UNEVEN       whether there are rounds in which only some slots are filled
+ *   REFUSALS     whether a call may follow one that was refused; not with SLEEPS
  *   MUTANT       from the list below
  */
 
-/* Calls. Two-shot, and a message of many rounds, are runs of TRADE. */
-#define TRADE 0
-#define EMPTY_TRADE 1 /* the slots change hands unwritten, as when the data fits the header */
+/* Calls. Two-shot, and a message of many rounds, are runs of EXCHANGE. */
+#define EXCHANGE 0
+#define EMPTY_EXCHANGE 1 /* the slots change hands unwritten, as when the data fits the header */
 #define AT_HUBS 2
+#define FROM_ONE 3     /* a round of a broadcast from the chosen rank */
+#define NOT_FROM_ONE 4 /* of an uneven gather, once the chosen rank's part has run out */
+#define NOT_TO_ONE 5   /* of an uneven scatter, likewise */
+#define KIND_BITS 7
+#define LAST_RANK 8        /* is the chosen one, and not rank 0 */
+#define ALL_REFUSED 16     /* the call before this one */
+#define ONE_REFUSED 32     /* so the chosen rank is a call ahead, and no rank may finish */
+
+#define KIND (call & KIND_BITS)
+#define CHOSEN (call & LAST_RANK -> RANKS - 1 : 0)
+#define IS_FILLED(sender, receiver) \
+    (KIND == FROM_ONE -> sender == CHOSEN \
+                       : (KIND != NOT_FROM_ONE || sender != CHOSEN) && \
+                         (KIND != NOT_TO_ONE || receiver != CHOSEN))
 
 /* Mutants: each breaks one rule. */
 #define NONE 0
@@ -18,15 +34,19 @@
 #define RELEASE_OF_STORES_ONLY 2
 #define NO_ACQUIRE 3
 #define NO_SLEEPER_FENCE 4
-#define BELL_BEFORE_EPOCH 5
+#define WAITER_BEFORE_EPOCH 5
 #define NAP_NEVER_ENDS 6
 #define ARRIVAL_BEFORE_DEPARTURE 7
 #define NO_FENCE_ON_LEAVING 8
 #define SLOTS_KEEP_THEIR_OWNER 9
 #define HUB_STEPS_FORWARD 10
+#define ROOT_DOES_NOT_WAIT 11
+#define EMPTY_RANK_DOES_NOT_WAIT 12
+#define REFUSALS_ARE_NOT_COMPARED 13
 
 /* Properties, as in lane.pml. A sleeper that is never woken is a deadlock. */
 hidden byte no_stale_word_is_consumed, no_live_word_is_overwritten, no_rank_is_lost_that_has_sent;
+hidden byte no_wrong_result_is_accepted;
 #define CHECK(property, condition) property = (condition); assert(property)
 
 #include "shm_memory.pml"
@@ -56,6 +76,7 @@ byte asleep_on[RANKS]; /* a slot, plus 1 */
 bool nap_matters[RANKS];
 bool has_left[RANKS];
 bool failed;
+bool states_refusal[SLOTS]; /* the one way in which headers differ here */
 
 inline each_peer_below(limit) {
     peer = (peer == rank -> peer + 1 : peer);
@@ -71,17 +92,18 @@ inline wake(slot) {
     asleep_on[peer] = (asleep_on[peer] == slot + 1 -> 0 : asleep_on[peer])
 }
 
-/* Gives `tag` in each slot, unless it is EMPTY. No fence parts the epochs from the bells. */
+/* Gives `tag` in each slot, unless it is EMPTY. No fence parts the epochs from the waiters. */
 inline send(new_epoch, receivers, tag) {
     do
     :: atomic {
         each_peer_below(receivers);
         if
-        :: tag != EMPTY -> store_slot(SENT(peer), tag)
+        :: tag != EMPTY && IS_FILLED(rank, peer) -> store_slot(SENT(peer), tag)
         :: else
         fi;
-#if MUTANT == BELL_BEFORE_EPOCH
-        rung = bell[peer] == rank + 1
+        states_refusal[SENT(peer)] = is_comparing;
+#if MUTANT == WAITER_BEFORE_EPOCH
+        is_awaited = waiter[peer] == rank + 1
     };
     atomic {
 #endif
@@ -98,14 +120,14 @@ inline send(new_epoch, receivers, tag) {
     do
     :: atomic {
         each_peer_below(receivers);
-        rung = (MUTANT == BELL_BEFORE_EPOCH -> rung : bell[peer] == rank + 1)
+        is_awaited = (MUTANT == WAITER_BEFORE_EPOCH -> is_awaited : waiter[peer] == rank + 1)
     };
     d_step {
         if
-        :: rung -> wake(SENT(peer))
+        :: is_awaited -> wake(SENT(peer))
         :: else
         fi;
-        rung = false;
+        is_awaited = false;
         peer++
     }
     od;
@@ -133,14 +155,14 @@ inline look_for_departure() {
     }
 }
 
-/* FUTEX_WAIT, with a full fence between the bell and the kernel's load of the epoch. A nap ends by
+/* FUTEX_WAIT, with a full fence between the waiter and the kernel's load of the epoch. A nap ends by
  * itself, but here only if the epoch was in flight at that load, or to see a failure. So a wake-up
  * that is lost in any other way is a deadlock. */
 inline nap(stale) {
     d_step {
         land_own_epochs();
         if
-        :: MUTANT != NO_SLEEPER_FENCE -> bell[rank] = late_bell[rank]
+        :: MUTANT != NO_SLEEPER_FENCE -> waiter[rank] = late_waiter[rank]
         :: else
         fi;
         CHECK(no_stale_word_is_consumed, ARRIVED || epoch_at[HELD(peer)] == stale);
@@ -157,9 +179,9 @@ inline nap(stale) {
 inline await(stale) {
     if
     :: ARRIVED
-    :: d_step { !ARRIVED -> late_bell[rank] = peer + 1 };
+    :: d_step { !ARRIVED -> late_waiter[rank] = peer + 1 };
         do
-        :: d_step { ARRIVED -> bell[rank] = NOBODY; late_bell[rank] = NOBODY }; break
+        :: d_step { ARRIVED -> waiter[rank] = NOBODY; late_waiter[rank] = NOBODY }; break
         :: else ->
 #if LEAVES
             look_for_departure();
@@ -185,10 +207,14 @@ inline receive(senders, stale, tag) {
     atomic {
 #else
         CHECK(no_stale_word_is_consumed, ARRIVED || epoch_at[HELD(peer)] == stale);
-        ARRIVED;
+        ARRIVED || failed;
+        if
+        :: !ARRIVED || states_refusal[HELD(peer)] != is_comparing -> failed = true; goto done
+        :: else -> states_refusal[HELD(peer)] = false
+        fi;
 #endif
         if
-        :: tag != EMPTY -> load_slot(HELD(peer), tag, early)
+        :: tag != EMPTY && IS_FILLED(peer, rank) -> load_slot(HELD(peer), tag, early)
         :: else
         fi;
         early = EMPTY;
@@ -201,12 +227,27 @@ inline receive(senders, stale, tag) {
 inline start_call() {
     if
     :: !behind[rank] ->
+#if MUTANT == ROOT_DOES_NOT_WAIT || MUTANT == EMPTY_RANK_DOES_NOT_WAIT
+        !behind[0] && !behind[RANKS - 1];
+#endif
         for (peer : 0 .. RANKS - 1) { assert(!behind[peer]); behind[peer] = true }
         peer = 0;
         if
-        :: newest = TRADE
-        :: newest = EMPTY_TRADE
+        :: newest = EXCHANGE
+        :: newest = EMPTY_EXCHANGE
         :: HUBS -> newest = AT_HUBS
+        :: UNEVEN -> newest = FROM_ONE
+        :: UNEVEN -> newest = NOT_FROM_ONE
+        :: UNEVEN -> newest = NOT_TO_ONE
+        fi;
+        if
+        :: skip
+        :: REFUSALS -> newest = newest | ALL_REFUSED
+        :: REFUSALS -> newest = newest | ONE_REFUSED
+        fi;
+        if
+        :: skip
+        :: (newest & KIND_BITS) >= FROM_ONE || (newest & ONE_REFUSED) -> newest = newest | LAST_RANK
         fi
     :: else
     fi;
@@ -225,20 +266,38 @@ inline start_call() {
 
 proctype run_rank(byte rank) {
     byte epoch, peer, call, early;
-    bool rung, missing;
+    bool is_awaited, missing, is_comparing;
 
     do
     :: atomic { start_call() };
+#if REFUSALS && MUTANT != REFUSALS_ARE_NOT_COMPARED
         if
-        :: call == AT_HUBS ->
+        :: (call & ALL_REFUSED) || ((call & ONE_REFUSED) && rank == CHOSEN) ->
+            is_comparing = true;
+            send(NEXT(epoch), RANKS, EMPTY);
+            receive(RANKS, PREVIOUS(epoch), EMPTY);
+            is_comparing = false
+        :: else
+        fi;
+#endif
+        if
+#if MUTANT == ROOT_DOES_NOT_WAIT
+        :: KIND == FROM_ONE && rank == CHOSEN -> send(NEXT(epoch), RANKS, TERM_TAG)
+#elif MUTANT == EMPTY_RANK_DOES_NOT_WAIT
+        :: KIND == NOT_TO_ONE && rank == CHOSEN -> send(NEXT(epoch), RANKS, TERM_TAG)
+#endif
+        :: KIND == AT_HUBS ->
             send(NEXT(epoch), HUBS, TERM_TAG);
             receive(IS_HUB * RANKS, PREVIOUS(epoch), TERM_TAG);
             send(BACK(epoch), IS_HUB * RANKS, RESULT_TAG);
             receive(HUBS, AHEAD(epoch), RESULT_TAG)
         :: else ->
-            send(NEXT(epoch), RANKS, (call == TRADE) * TERM_TAG);
-            receive(RANKS, PREVIOUS(epoch), (call == TRADE) * TERM_TAG)
-        fi
+            send(NEXT(epoch), RANKS, (KIND != EMPTY_EXCHANGE) * TERM_TAG);
+            receive(RANKS, PREVIOUS(epoch), (KIND != EMPTY_EXCHANGE) * TERM_TAG)
+        fi;
+#if REFUSALS
+        d_step { CHECK(no_wrong_result_is_accepted, !(call & ONE_REFUSED)) }
+#endif
     /* The peers hear of it through a socket, so after a fence. */
     :: d_step {
         LEAVES ->

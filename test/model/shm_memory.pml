@@ -3,7 +3,7 @@
  *
  * A slot's bytes and its header's shape are one word. It holds a tag, and is emptied when it is
  * read, so that a stale or an overwritten word shows. Each access takes its worst time: a store to
- * a slot or a bell as late as it may, and a load from a slot as late or as early. An epoch lands at
+ * a slot or a waiter as late as it may, and a load from a slot as late or as early. An epoch lands at
  * any time.
  */
 
@@ -20,8 +20,8 @@ byte flying_epoch[SLOTS];
 byte epoch_writer[SLOTS]; /* whose store of flying_epoch has not landed */
 #define SEEN_EPOCH(slot) (epoch_writer[slot] == rank + 1 -> flying_epoch[slot] : epoch_at[slot])
 
-byte bell[RANKS];
-byte late_bell[RANKS];
+byte waiter[RANKS];
+byte late_waiter[RANKS];
 
 hidden byte scan;
 

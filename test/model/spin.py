@@ -29,6 +29,7 @@ class Case:
     vectors: int = 2
     free_order: bool = False
     fault: str = "NONE"
+    host_memory: bool = False
     model = "lane.pml"
 
     def settings(self) -> dict[str, object]:
@@ -39,6 +40,7 @@ class Case:
             "FREE_ORDER": int(self.free_order),
             "CALLS": " ".join(f"OFFER({call})" for call in self.calls),
             "FAULT": self.fault,
+            "HOST_MEMORY": int(self.host_memory),
         }
 
 
@@ -50,6 +52,8 @@ class ShmCase:
     hubs: int
     sleeps: bool = False
     leaves: bool = False
+    uneven: bool = False
+    refusals: bool = False
     model = "shm.pml"
 
     def settings(self) -> dict[str, object]:

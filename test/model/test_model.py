@@ -25,6 +25,12 @@ MUTANTS = [
     ("NO_HEADER", "2-ranks-mismatch", Violation.WRONG_RESULT),
     ("NO_SIDE_CLEAR", "2-ranks-free", Violation.OVERWRITE),
     ("PUSH_AFTER_FAILURE", "2-ranks-abort", Violation.WRONG_RESULT),
+    ("NO_LAST_FENCE", "2-ranks-host-memory", Violation.OVERWRITE),
+    ("ROOT_AWAITS_NO_HEADERS", "2-ranks-uneven", Violation.OVERWRITE),
+    ("EMPTY_RANK_AWAITS_NO_HEADERS", "2-ranks-uneven", Violation.OVERWRITE),
+    ("SHORT_PART_IS_PADDED", "2-ranks-uneven", Violation.OVERWRITE),
+    ("ROUNDS_OF_OWN_PART", "2-ranks-uneven", Violation.STALE),
+    ("REFUSAL_TAKES_NO_TURN", "2-ranks-uneven-mismatch", Violation.WRONG_RESULT),
 ]
 
 

@@ -13,12 +13,15 @@ MUTANTS = [
     ("RELEASE_OF_STORES_ONLY", "2-ranks", Violation.OVERWRITE),
     ("NO_ACQUIRE", "2-ranks", Violation.STALE),
     ("NO_SLEEPER_FENCE", "2-ranks", Violation.DEADLOCK),
-    ("BELL_BEFORE_EPOCH", "2-ranks", Violation.DEADLOCK),
+    ("WAITER_BEFORE_EPOCH", "2-ranks", Violation.DEADLOCK),
     ("NAP_NEVER_ENDS", "2-ranks", Violation.DEADLOCK),
     ("ARRIVAL_BEFORE_DEPARTURE", "2-ranks", Violation.FALSE_LOSS),
     ("NO_FENCE_ON_LEAVING", "2-ranks", Violation.FALSE_LOSS),
     ("SLOTS_KEEP_THEIR_OWNER", "2-ranks-spinning", Violation.OVERWRITE),
     ("HUB_STEPS_FORWARD", "2-ranks", Violation.STALE),
+    ("ROOT_DOES_NOT_WAIT", "2-ranks-uneven", Violation.STALE),
+    ("EMPTY_RANK_DOES_NOT_WAIT", "2-ranks-uneven", Violation.STALE),
+    ("REFUSALS_ARE_NOT_COMPARED", "2-ranks-uneven", Violation.WRONG_RESULT),
 ]
 
 

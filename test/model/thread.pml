@@ -17,6 +17,7 @@ typedef Thread {
     byte round;
     byte step;   /* the cell in hand */
     byte polled; /* that cell's address */
+    byte senders; /* of that cell, a bit each */
     bool failed
 }
 
@@ -43,7 +44,18 @@ hidden byte peer, other, cell, target, sent;
 #define COUNT (block.call & COUNT_BITS)
 #define HALF (VECTORS / 2)
 #define PER_ROUND (HAS(TWO_SHOT) -> HALF : VECTORS)
-#define ROUNDS (COUNT == 0 -> 1 : (COUNT + PER_ROUND - 1) / PER_ROUND)
+#define IS_CHOSEN(who) ((who) == (HAS(LAST_RANK) -> RANKS - 1 : 0))
+#define PART(who) \
+    (IS_CHOSEN(who) -> (HAS(UNEVEN) -> COUNT / 3 : COUNT) : (HAS(BROADCAST) -> 0 : COUNT))
+#define IS_SENT(sender, receiver, step) \
+    ((step) == HEADER || \
+     me.round * PER_ROUND + (step) % PER_ROUND < PART((HAS(SCATTERS) -> receiver : sender)))
+#if MUTANT == ROUNDS_OF_OWN_PART
+#define LENGTH PART(rank)
+#else
+#define LENGTH COUNT
+#endif
+#define ROUNDS (LENGTH == 0 -> 1 : (LENGTH + PER_ROUND - 1) / PER_ROUND)
 #define IS_LAST_ROUND (me.round + 1 == ROUNDS)
 #define TAG ((block.rounds_done + me.round) % TAGS + 1)
 #define IS_SCATTER(step) (HAS(TWO_SHOT) && (step) < HALF)
@@ -64,13 +76,24 @@ hidden byte peer, other, cell, target, sent;
 #define ADDRESS(receiver, step) CELL_AT(receiver, (me.epoch + me.round) % 2, step)
 #endif
 
-/* What a poll sees. A thread sees its own clears; another's may not have reached it. */
 #if MUTANT == READ_OWN_SLOT
-#define POLLS(sender) \
+#define AWAITS(sender) \
     (sender != rank || (HAS(MULTICAST) && !HAS(ALL_GATHER | TWO_SHOT) && me.step != HEADER))
 #else
-#define POLLS(sender) (sender != rank)
+#define AWAITS(sender) (sender != rank && IS_SENT(sender, rank, me.step))
 #endif
+
+/* These two still clear a header that has come. */
+#if MUTANT == ROOT_AWAITS_NO_HEADERS
+#define IS_HASTY (me.step == HEADER && HAS(BROADCAST) && IS_CHOSEN(rank))
+#elif MUTANT == EMPTY_RANK_AWAITS_NO_HEADERS
+#define IS_HASTY (me.step == HEADER && HAS(SCATTERS) && PART(rank) == 0)
+#else
+#define IS_HASTY false
+#endif
+
+/* What a poll sees. A thread sees its own clears; another's may not have reached it. */
+#define POLLS(sender) ((me.senders >> sender & 1) != 0)
 #define SEEN(at) (word[at] != EMPTY && word[at] != CLEARING + id)
 #define OLD(at) (SEEN(at) && (word[at] >= CLEARING || (word[at] & TAG_BITS) != TAG))
 #define ESCAPED(sender) ((word[me.polled + sender] & ESCAPE) != 0)
@@ -94,7 +117,8 @@ inline push() {
     for (peer : 0 .. RANKS - 1) {
         target = ADDRESS(peer, cell) + rank;
         if
-        :: peer != rank || (HAS(MULTICAST) && !IS_SCATTER(cell)) ->
+        :: (peer != rank || (HAS(MULTICAST) && !IS_SCATTER(cell))) &&
+           (IS_SENT(rank, peer, cell) || MUTANT == SHORT_PART_IS_PADDED) ->
             store(target, sent);
             if
             :: (sent & ESCAPE) -> store(target + SIDE, sent & TAG_BITS)
@@ -120,7 +144,7 @@ inline push_round() {
 inline clear() {
     for (peer : 0 .. RANKS - 1) {
         if
-        :: POLLS(peer) ->
+        :: POLLS(peer) && SEEN(me.polled + peer) ->
             if
             :: ESCAPED(peer) && MUTANT != NO_SIDE_CLEAR ->
                 word[me.polled + SIDE + peer] = CLEARING + id
@@ -154,7 +178,8 @@ inline barrier() {
 
 inline end_round() {
     if
-    :: !IS_LAST_ROUND && MUTANT != NO_FENCE -> fence(rank, id)
+    :: (IS_LAST_ROUND -> HOST_MEMORY && MUTANT != NO_LAST_FENCE : MUTANT != NO_FENCE) ->
+        fence(rank, id)
     :: else
     fi;
     if
@@ -169,8 +194,12 @@ inline advance() {
     :: me.step <= HEADER && (me.failed || !IS_MINE(me.step)) -> me.step++
     :: else -> break
     od;
+    me.senders = 0;
     if
-    :: me.step <= HEADER -> me.polled = ADDRESS(rank, me.step); me.phase = POLLING
+    :: me.step <= HEADER ->
+        for (peer : 0 .. RANKS - 1) { me.senders = me.senders | (AWAITS(peer) -> 1 << peer : 0) }
+        me.polled = ADDRESS(rank, me.step);
+        me.phase = POLLING
     :: else -> me.polled = 0; end_round()
     fi
 }
@@ -211,9 +240,8 @@ inline push_reduced() {
     fi
 }
 
-/* A stale word counts as soon as a poll can see it, and so does a header that disagrees. */
-#define POLL_ENDS \
-    (!ANY_SENDER(MISSING) || ANY_SENDER(STALE) || (me.step == HEADER && ANY_SENDER(DISAGREES)))
+/* A stale word counts as soon as a poll can see it. */
+#define POLL_ENDS (!ANY_SENDER(MISSING) || ANY_SENDER(STALE) || IS_HASTY)
 
 proctype run_thread(byte rank; byte id) {
 end:

@@ -51,25 +51,23 @@ class Patience
     static constexpr uint32_t fast_tries = 32;
     static constexpr uint32_t millisecond = 1000000;
 
-    uint64_t start = 0;
-    uint32_t last_look = 0; // until there is a start, it counts the tries, which saves a register
+    uint32_t count = 0; // the fast tries, and then the looks
+    uint32_t last_look = 0;
     uint32_t suspects = 0;
 
   public:
     // Counts a try that failed, and says whether a look is due.
     OH_DEVICE bool is_due()
     {
-        if (!start && last_look++ < fast_tries)
+        if (count < fast_tries) {
+            count++;
             return false;
-        const uint64_t now = ptx::nanoseconds();
-        if (!start) {
-            start = now | 1;
-            last_look = now;
         }
-        const bool due = static_cast<uint32_t>(now) - last_look >= millisecond;
-        if (due)
-            last_look = now;
-        return due;
+        const uint32_t now = ptx::nanoseconds();
+        if (count > fast_tries && now - last_look < millisecond)
+            return false;
+        last_look = now;
+        return count++ > fast_tries;
     }
 
     // Whether to go on waiting for the ranks `first` + each bit of `missing`. The host is told of
@@ -83,12 +81,11 @@ class Patience
         const bool stopped = ptx::poll_word(OH_MAILBOX(args, stop));
         const uint32_t left =
             ptx::acquire_word(OH_MAILBOX(args, left) + first / 32 * 4) >> first % 32;
-        const uint64_t timeout_ms = ptx::poll_word(OH_MAILBOX(args, timeout_ms));
+        const uint32_t timeout_ms = ptx::poll_word(OH_MAILBOX(args, timeout_ms));
         const uint32_t lost = suspects & missing;
         const uint32_t rank = first + __ffs(lost ? lost : missing) - 1;
 
-        if (stopped || lost ||
-            (timeout_ms && ptx::nanoseconds() > start + timeout_ms * millisecond)) {
+        if (stopped || lost || (timeout_ms && count - fast_tries > timeout_ms)) {
             record_failure(args,
                            stopped ? OH_CAUSE_STOPPED
                            : lost  ? OH_CAUSE_PEER_LOST

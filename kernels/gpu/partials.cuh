@@ -4,47 +4,56 @@
 
 #include "reduce.cuh"
 
-// The sums of `count` elements from `element` on, which may be 0 to 4. Zeros follow them.
+// The sums of `count` elements from `element` on, which may be 0 to 4. Zeros follow them. Parts are
+// loaded four at a time, since more would not leave the kernels enough registers.
 OH_DEVICE Vector sum_parts(const oh_arguments &args, uint64_t element, uint32_t count)
 {
+    using Totals = Values<float, 4>;
+    constexpr int batch = 4, levels = 4;
+    static_assert(batch << levels >= ONEHOP_MAX_PARTS);
     const uint32_t size = args.parts_dtype == ONEHOP_F32 ? 4 : 2;
     uint64_t address = args.input + element * size;
     const bool is_whole = count == 4 && ((address | args.part_bytes) & (4 * size - 1)) == 0;
-    Sum<F32> sum(args);
-    uint32_t first = 0;
+    Totals stack[levels] = {};
 
     OH_NO_UNROLL
-    do {
-        Vector vectors[OH_BATCH] = {};
-        const uint32_t present = min(args.parts - first, OH_BATCH);
+    for (uint32_t first = 0;; first += batch) {
+        Vector vectors[batch] = {};
         auto each_part = [&](auto use) {
             OH_UNROLL
-            for (int i = 0; i < OH_BATCH && i < present; i++)
+            for (int i = 0; i < batch && i < args.parts; i++)
                 use(vectors[i], address + i * args.part_bytes);
         };
 
-        if (!is_whole) {
-            OH_NO_UNROLL
-            for (uint32_t part = present; part-- > 0;) {
-                OH_UNROLL
-                for (int i = OH_BATCH - 1; i > 0; i--)
-                    vectors[i] = vectors[i - 1];
-                vectors[0] = load_bytes(address + part * args.part_bytes, count * size);
-            }
-        } else if (size == 4) {
+        if (!is_whole)
+            each_part([&](Vector &v, uint64_t at) { v = load_bytes(at, count * size); });
+        else if (size == 4)
             each_part([](Vector &v, uint64_t at) { v = ptx::load(at); });
-        } else {
+        else
             each_part([](Vector &v, uint64_t at) { v = ptx::load_pair(at); });
-        }
         if (args.parts_dtype == ONEHOP_BF16)
             each_part([](Vector &v, uint64_t) { v = bit_cast<Vector>(widen<BF16, 4>(v)); });
         else if (args.parts_dtype == ONEHOP_F16)
             each_part([](Vector &v, uint64_t) { v = bit_cast<Vector>(widen<F16, 4>(v)); });
-        sum.fold(vectors, first, args.parts);
-        address += OH_BATCH * args.part_bytes;
-        first += OH_BATCH;
-    } while (first < args.parts);
-    return sum.result();
+        Totals total = pairwise<0, batch>(
+            args.parts, [&](int i) { return widen<F32>(vectors[i]); }, add<4>);
+
+        // The batch completes a subtree for each of the lowest bits that are set in its number.
+        OH_NO_UNROLL
+        for (uint32_t number = first / batch; number & 1; number >>= 1) {
+            total = add(stack[0], total);
+            OH_UNROLL
+            for (int level = 1; level < levels; level++)
+                stack[level - 1] = stack[level];
+        }
+        if (first + batch >= args.parts)
+            return bit_cast<Vector>(total);
+        OH_UNROLL
+        for (int level = levels - 1; level > 0; level--)
+            stack[level] = stack[level - 1];
+        stack[0] = total;
+        address += batch * args.part_bytes;
+    }
 }
 
 // Both are the message from its vector `first` on.

@@ -63,6 +63,15 @@ OH_DEVICE uint32_t stack_place(const oh_arguments &args, uint32_t index)
     return args.stack_start + index * args.data_threads + threadIdx.x;
 }
 
+template <int N>
+OH_DEVICE Values<float, N> add(Values<float, N> left, const Values<float, N> &right)
+{
+    OH_UNROLL
+    for (int i = 0; i < N; i++)
+        left.at[i] += right.at[i];
+    return left;
+}
+
 // The fast reducer. A 16-bit type's totals take two vectors, so registers hold only their first
 // level, which serves 16 ranks. plan.c makes room for the others in shared memory.
 template <class Format>
@@ -81,12 +90,6 @@ class Sum
     // Takes terms `first` onwards, of `count` in all.
     OH_DEVICE void fold(const Vector (&vectors)[OH_BATCH], uint32_t first, uint32_t count)
     {
-        auto add = [](Totals left, const Totals &right) {
-            OH_UNROLL
-            for (int i = 0; i < Format::count; i++)
-                left.at[i] += right.at[i];
-            return left;
-        };
         auto each_half = [&](int level, Halves &halves, auto use) {
             OH_UNROLL
             for (int i = 0; i < Format::count / 4; i++)
@@ -112,8 +115,8 @@ class Sum
         };
 
         total = pairwise<0, OH_BATCH>(
-            count - first, [&](int i) { return widen<Format>(vectors[i]); }, add);
-        carry<OH_STACK_LEVELS>(total, first, count, load, store, add);
+            count - first, [&](int i) { return widen<Format>(vectors[i]); }, add<Format::count>);
+        carry<OH_STACK_LEVELS>(total, first, count, load, store, add<Format::count>);
     }
 
     OH_DEVICE Vector result() const

@@ -215,14 +215,30 @@ OH_DEVICE Vector swap_sums(Lane &lane, uint32_t first_lane, uint32_t group, uint
     return sums;
 }
 
-// Moves the vectors down by one place, and puts `v` last.
-template <int N>
-OH_DEVICE void shift_in(Vector (&vectors)[N], const Vector &v)
+// The rounded sum of vector `i` of a row of partial sums. To save registers, ours are added
+// again while the peers' travel, and the row's other operands wait in the cache.
+template <class Rows>
+OH_DEVICE Vector all_reduce_computed(Lane &lane, const Rows &rows, uint32_t i)
 {
-    OH_UNROLL
-    for (int i = 1; i < N; i++)
-        vectors[i - 1] = vectors[i];
-    vectors[N - 1] = v;
+    using Format = typename Rows::Output;
+    auto index = [&](int n) { return n * lane.args.data_threads + threadIdx.x; };
+    auto load = [&](int n) { return rows.load_in(0, Rows::widening * i + n); };
+    const auto peers = lane.all_peers();
+    Vector z = {};
+
+    OH_NO_UNROLL
+    for (int n = 0; n < Rows::widening; n++)
+        lane.push_to_all(peers, index(n), load(n));
+    OH_NO_UNROLL
+    for (int n = 0; n < Rows::widening; n++) {
+        const Vector sums = reduce<Sum<F32>>(lane, index(n), load(n));
+        if constexpr (Rows::widening == 1)
+            z = sums;
+        else
+            z = {{z.words[2], z.words[3], Format::narrow(widen<F32>(sums).at, 0),
+                  Format::narrow(widen<F32>(sums).at, 1)}};
+    }
+    return z;
 }
 
 // Few rows, in one shot. One SM would be slow over all the peers' copies of a row, so several lanes
@@ -231,7 +247,6 @@ template <class Rows>
 OH_DEVICE void rmsnorm_small(const oh_arguments &args)
 {
     using Format = typename Rows::Output;
-    constexpr int widening = Rows::widening;
     const oh_rmsnorm_arguments &norm = args.rmsnorm;
     const Normaliser<Format, Rows::is_always_whole> normaliser(args);
     const uint32_t row = blockIdx.x / norm.row_lanes;
@@ -244,23 +259,23 @@ OH_DEVICE void rmsnorm_small(const oh_arguments &args)
         Vector weight = {}, z = {};
         float scale = 1;
         if (in_row) {
-            const auto peers = lane.all_peers();
-            Vector wire[widening] = {}; // our own vectors, and then the sums
-            OH_NO_UNROLL
-            for (int n = 0; n < widening; n++) {
-                shift_in(wire, Rows{args, row}.load_in(0, widening * i + n));
-                lane.push_to_all(peers, n * args.data_threads + threadIdx.x, wire[widening - 1]);
+            const Rows rows{args, row};
+            if constexpr (!Rows::is_computed) {
+                const auto peers = lane.all_peers();
+                z = rows.load_in(0, i);
+                lane.push_to_all(peers, threadIdx.x, z);
+            } else {
+                ptx::prefetch(normaliser.row_of(norm.weight, 0).from(i).address);
+                if (norm.residual_in)
+                    ptx::prefetch(normaliser.row_of(norm.residual_in, row).from(i).address);
+                z = all_reduce_computed(lane, rows, i);
             }
-            Vector residual = normaliser.residual(row, i);
+            const Vector residual = normaliser.residual(row, i);
             weight = normaliser.weight(i);
             scale = normaliser.scale();
-            OH_NO_UNROLL
-            for (int n = 0; n < widening; n++)
-                shift_in(wire, reduce<Sum<typename Rows::Wire>>(
-                                   lane, n * args.data_threads + threadIdx.x, wire[0]));
-            if constexpr (widening > 1)
-                wire[0] = narrow<Format>(bit_cast<Values<float, Format::count>>(wire).at);
-            z = normaliser.add_residual(row, i, wire[0], residual);
+            if constexpr (!Rows::is_computed)
+                z = reduce<Sum<Format>>(lane, threadIdx.x, z);
+            z = normaliser.add_residual(row, i, z, residual);
         }
         if (!__any_sync(~0u, in_row))
             return;

@@ -1,26 +1,28 @@
 /* Chooses the device and the ranks, and starts them. */
 #include <limits.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "bench/count_gpus.h"
-#include "bench/failure.h"
-#include "bench/measure.h"
-#include "bench/tune.h"
+#include "bench/run/measure.h"
+#include "bench/run/tune.h"
 #include "team/launcher.h"
+#include "tools/children.h"
 #include "tools/run/spawn.h"
 
 #ifdef OH_WITH_CUDA
-#include "bench/nccl.h"
+#include "bench/cuda/nccl.h"
 #endif
 
 #define MOST_DEFAULT_CPU_RANKS 8
+#define NO_RANK (-1) /* for a process that is not one rank of several */
 
-/* The most hardware queues that a process can have to one GPU. Ranks that share a queue deadlock.
- */
+/* The most hardware queues from a process to one GPU. Ranks that share a queue deadlock. */
 #define QUEUES_PER_GPU 32
 
 typedef struct {
@@ -40,18 +42,72 @@ typedef struct {
     char error[OH_MESSAGE_BYTES];
 } rank_thread;
 
+__attribute__((format(printf, 2, 3))) static void say(int rank, const char *format, ...)
+{
+    char text[2 * OH_MESSAGE_BYTES];
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (rank == NO_RANK)
+        dprintf(STDERR_FILENO, "onehop-bench: %s\n", text);
+    else
+        dprintf(STDERR_FILENO, "onehop-bench: rank %d: %s\n", rank, text);
+}
+
+/* An error that the ranks have shared starts with whose it is: "rank 5: ". Only that rank prints
+ * it; on the others the result is false. */
+static bool say_error(int rank, const char *error)
+{
+    char *end = NULL;
+    long owner = strncmp(error, "rank ", 5) ? 0 : strtol(error + 5, &end, 10);
+    bool shared = end && *end == ':';
+
+    if (shared && rank != NO_RANK && owner != rank)
+        return false;
+    say(shared ? NO_RANK : rank, "%s", error);
+    return true;
+}
+
 static int own_rank(const job *self)
 {
-    return self->launcher.world_size > 1 ? self->launcher.rank : BENCH_NO_RANK;
+    return self->launcher.world_size > 1 ? self->launcher.rank : NO_RANK;
 }
 
 /* A launcher may end the job at the first exit, so a rank with nothing to say is not the first. */
 static int fail(int rank)
 {
-    if (!bench_tell(rank, onehop_last_error()))
+    if (!say_error(rank, onehop_last_error()))
         sleep(1);
     return EXIT_FAILURE;
 }
+
+#ifdef OH_WITH_CUDA
+static onehop_status ask_driver(void *count, int child)
+{
+    (void)child;
+    OH_TRY(oh_cuda_open());
+    OH_TRY(OH_CU(DeviceGetCount, count));
+    return *(int *)count ? ONEHOP_OK : oh_fail(ONEHOP_ERR_CUDA, "the CUDA driver shows no GPU");
+}
+
+/* The driver starts threads, and a process that starts ranks must have none. So that one asks in a
+ * child. */
+static onehop_status count_gpus(job *self)
+{
+    int *count =
+        mmap(NULL, sizeof *count, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+    if (count == MAP_FAILED)
+        return oh_fail(ONEHOP_ERR_SYSTEM, "no memory is left");
+    onehop_status status = self->launcher.world_size > 1 ? ask_driver(count, 0)
+                                                         : oh_run_children(ask_driver, count, 1);
+    self->gpus = status ? 0 : *count;
+    munmap(count, sizeof *count);
+    return status;
+}
+#endif
 
 static onehop_status choose_device(job *self)
 {
@@ -60,8 +116,7 @@ static onehop_status choose_device(job *self)
         return ONEHOP_OK;
 #ifdef OH_WITH_CUDA
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
-    onehop_status status = self->launcher.world_size > 1 ? bench_count_gpus(&self->gpus)
-                                                         : bench_count_gpus_apart(&self->gpus);
+    onehop_status status = count_gpus(self);
     if (!status)
         self->device = &bench_device_cuda;
 #else
@@ -104,14 +159,14 @@ static onehop_status check_host_memory(const bench_options *options)
     for (int i = 0; i < options->collective_count; i++) {
         int count = bench_make_rows(options, options->collectives[i], options->ranks, rows);
         for (const bench_row *row = rows; row < rows + count; row++) {
-            size_t call_bytes = bench_call_bytes(row, options->ranks, options->in_place);
+            size_t call_bytes = bench_call_bytes(row, options->in_place);
             size_t needed =
                 options->ranks * call_bytes * bench_device_cpu.batch_calls(options, call_bytes);
             if (needed > present / 4 * 3)
                 return oh_fail(ONEHOP_ERR_ARGUMENT,
                                "%s of %zu bytes on %d ranks needs %zu MiB of memory, more than "
                                "three quarters of this machine's %zu MiB",
-                               oh_shape_name(&row->shape), row->bytes, options->ranks, needed >> 20,
+                               row->what->name, row->bytes, options->ranks, needed >> 20,
                                present >> 20);
         }
     }
@@ -157,11 +212,11 @@ static int run_as_one_rank(const job *self)
                     : launcher->local_rank < 0 ? ONEHOP_DEVICE_LOCAL_RANK
                                                : launcher->local_rank % self->gpus;
     if (self->why_cpu[0] && launcher->rank == 0)
-        bench_say(BENCH_NO_RANK, "using the CPU: %s", self->why_cpu);
+        say(NO_RANK, "using the CPU: %s", self->why_cpu);
     if (onehop_comm_create(&config, &rank.comm)) {
         /* Perhaps this rank alone found no GPU. */
         if (self->why_cpu[0] && launcher->rank != 0)
-            bench_say(launcher->rank, "using the CPU: %s", self->why_cpu);
+            say(launcher->rank, "using the CPU: %s", self->why_cpu);
         return fail(own_rank(self));
     }
     run_rank(&rank);
@@ -178,7 +233,7 @@ static int join_threads(rank_thread *ranks, int count)
     for (int rank = 0; rank < count; rank++) {
         pthread_join(ranks[rank].thread, NULL);
         if (ranks[rank].status)
-            bench_tell(rank, ranks[rank].error);
+            say_error(rank, ranks[rank].error);
         good &= !ranks[rank].status && ranks[rank].right;
     }
     return good ? EXIT_SUCCESS : EXIT_FAILURE;
@@ -195,16 +250,16 @@ static int run_as_threads(const job *self)
     if (count > self->gpus * QUEUES_PER_GPU) {
         oh_set_error("%d ranks are too many: at most %d can share a GPU, and there are %d GPUs",
                      count, QUEUES_PER_GPU, self->gpus);
-        return fail(BENCH_NO_RANK);
+        return fail(NO_RANK);
     }
     for (int rank = 0; rank < count; rank++)
         devices[rank] = rank % self->gpus;
     if (onehop_comm_create_all(&config, count, devices, comms))
-        return fail(BENCH_NO_RANK);
+        return fail(NO_RANK);
     for (int rank = 0; rank < count; rank++) {
         ranks[rank] = (rank_thread){.job = self, .comm = comms[rank]};
         if (pthread_create(&ranks[rank].thread, NULL, run_rank, &ranks[rank])) {
-            bench_say(rank, "its thread could not be started");
+            say(rank, "its thread could not be started");
             _exit(EXIT_FAILURE);
         }
     }
@@ -246,11 +301,8 @@ int main(int argc, char **argv)
     job self = {0};
 
     if (oh_launcher_detect(&self.launcher))
-        return fail(BENCH_NO_RANK);
-    if (self.launcher.rank)
-        bench_parse_options_as(self.launcher.rank, argc, argv, &self.options);
-    else
-        bench_parse_options(argc, argv, &self.options);
+        return fail(NO_RANK);
+    bench_parse_options(self.launcher.rank, argc, argv, &self.options);
     if (settle(&self))
         return fail(own_rank(&self));
 

@@ -2,7 +2,7 @@
 #ifndef BENCH_BASELINES_ARGUMENTS_H
 #define BENCH_BASELINES_ARGUMENTS_H
 
-#include "bench/patience.h"
+#include "bench/cuda/wait.h"
 #include "onehop.h"
 
 #define BASELINE_THREADS 256
@@ -23,7 +23,7 @@ typedef struct {
     uint64_t send, recv;
     uint32_t bytes, capacity;
     uint32_t rank, world_size;
-    bench_patience patience;
+    bench_timeout timeout;
     uint64_t buffers[ONEHOP_MAX_RANKS];
 } baseline_arguments;
 

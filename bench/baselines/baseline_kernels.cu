@@ -57,7 +57,7 @@ OH_DEVICE void barrier(const baseline_arguments &call, uint32_t epoch)
             ptx::push_release(theirs, epoch);
         else
             ptx::push(theirs, epoch);
-        bench_wait(call.patience, [&] {
+        bench_wait(call.timeout, [&] {
             return (First ? ptx::poll_acquire(ours) : ptx::poll_word(ours)) == epoch;
         });
     }
@@ -100,7 +100,7 @@ OH_DEVICE Sum<2> await_and_sum(const baseline_arguments &call, uint64_t lines, c
 #pragma unroll
         for (int i = 0; i < peers_at_once; i++)
             got[i] = own;
-        bench_wait(call.patience, [&] {
+        bench_wait(call.timeout, [&] {
 #pragma unroll
             for (int i = 0; i < peers_at_once; i++)
                 if (first + i < call.world_size && first + i != call.rank)

@@ -6,7 +6,7 @@
 #include <sys/param.h>
 
 #include "bench/baselines/arguments.h"
-#include "bench/gpu.h"
+#include "bench/cuda/gpu.h"
 #include "transport/cuda/sharing.h"
 #include "transport/transport.h"
 
@@ -33,7 +33,7 @@ static onehop_status load(bench_baselines *self)
     OH_TRY(bench_load_kernels(oh_fatbin_baseline_kernels, KERNELS, names, &self->module,
                               self->kernels));
     OH_TRY(bench_allocate_mapped(sizeof *self->expired, (void **)&self->expired, &expired));
-    self->arguments.patience = bench_make_patience(self->world->settings.timeout_ms, expired);
+    self->arguments.timeout = bench_make_timeout(self->world->settings.timeout_ms, expired);
     return ONEHOP_OK;
 }
 

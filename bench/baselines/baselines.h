@@ -1,5 +1,5 @@
-/* Two plain one-shot all-reduces (bf16, sum) to hold onehop against. Both give onehop's bits, keep
- * their epochs on the device, and can be captured into a graph.
+/* Two plain one-shot all-reduces (bf16, sum) to hold onehop against. Both add in rank order in
+ * fp32, keep their epochs on the device, and can be captured into a graph.
  *
  * The device's primary context must be current. Where ranks are in one process, each makes the
  * collective calls from a thread of its own. */

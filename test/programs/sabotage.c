@@ -20,8 +20,8 @@
 
 #ifdef OH_WITH_CUDA
 #include "bench/baselines/baselines.h"
-#include "bench/nccl.h"
-#include "bench/report.h"
+#include "bench/cuda/nccl.h"
+#include "bench/report/report.h"
 #endif
 
 #define WRAPPED(name) __typeof__(name) __real_##name, __wrap_##name

@@ -10,8 +10,8 @@
 
 #include <cmocka.h>
 
-#include "bench/report.h"
-#include "bench/switch_points.h"
+#include "bench/report/report.h"
+#include "bench/run/tune.h"
 
 #define KIB ((size_t)1 << 10)
 #define FIT (48 * KIB)
@@ -115,7 +115,8 @@ static void add_row(bench_report *report, oh_collective collective, double ours,
 {
     bench_outcome *outcome = &report->outcomes[report->count++];
 
-    outcome->row = bench_make_row(report->options, collective, report->world_size, 3);
+    outcome->row =
+        bench_make_row(report->options, &bench_collectives[collective], report->world_size, 3);
     outcome->results[BENCH_ONEHOP] = (bench_result){true, steady(ours), 0};
     for (int i = 0; i < 3; i++)
         outcome->results[BENCH_NCCL + i] = (bench_result){nccl[i] > 0, steady(nccl[i]), 0};
@@ -124,8 +125,7 @@ static void add_row(bench_report *report, oh_collective collective, double ours,
 static void speedups_are_over_the_fastest_setting_that_ran(void **state)
 {
     static bench_options options = {.sizes = {3}, .size_count = 1, .hidden_size = 8};
-    static bench_report report = {
-        .options = &options, .device = &bench_device_cpu, .world_size = 2, .timed = true};
+    static bench_report report = {.options = &options, .world_size = 2, .timed = true};
     const char *gather, *scatter;
     double gather_speedup, scatter_speedup, nccl_us;
 

@@ -8,7 +8,7 @@
 
 static void set_up(oh_team *self, const oh_bootstrap *boot, const oh_join *join)
 {
-    const oh_contact *ours = &boot->info.contact;
+    const oh_contact *ours = &boot->contacts.of[boot->info.rank];
 
     self->rank = boot->info.rank;
     self->world_size = boot->info.world_size;

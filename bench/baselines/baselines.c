@@ -60,19 +60,19 @@ static onehop_status count_room(const bench_baselines *self, int *room)
 static onehop_status agree_on_grid(bench_baselines *self)
 {
     const oh_world *world = self->world;
-    bench_census census;
+    bench_placement placement;
     int rooms[ONEHOP_MAX_RANKS];
     int room = 0;
 
-    OH_TRY(bench_take_census(world, &census));
+    OH_TRY(bench_find_placement(world, &placement));
     OH_TRY(oh_agree(world, count_room(self, &room)));
     OH_TRY(oh_team_all_gather(world->team, &room, rooms, sizeof room));
     for (int rank = 0; rank < world->world_size; rank++)
         room = rooms[rank] < room ? rooms[rank] : room;
-    if (room < census.most_sharing)
+    if (room < placement.most_sharing)
         return oh_fail(ONEHOP_ERR_UNSUPPORTED, "a GPU has no room for the baselines of %d ranks",
-                       census.most_sharing);
-    int blocks = room / 2 / census.most_sharing;
+                       placement.most_sharing);
+    int blocks = room / 2 / placement.most_sharing;
     self->most_blocks = blocks < 1                     ? 1
                         : blocks < BASELINE_MAX_BLOCKS ? blocks
                                                        : BASELINE_MAX_BLOCKS;

@@ -574,12 +574,10 @@ void bench_parse_options(int rank, int argc, char **argv, bench_options *options
         .doc = "Time and check all-reduce, all-gather and reduce-scatter (the default), broadcast, "
                "all-to-all, all-gather-v, reduce-scatter-v, all-gather-many, all-reduce-rmsnorm or "
                "all-reduce-partials.\v"
-               "Any of DeepSpeed's options times each call alone: --elementlist (1, 2, 4, ... "
-               "up to --elements), --nwarmup=N, --count=N, --cache (reuse the buffers), --compute "
-               "(multiply a matrix between calls), --outfile=CSV.\n\n"
+               "DeepSpeed's options time each call alone: --elementlist (1, 2, 4, ... up to "
+               "--elements), --nwarmup=N, --count=N, --cache, --compute, --outfile=CSV.\n\n"
                "Examples:\n"
                "  onehop-bench -n 8 --tokens 8 32 128 --hidden-size 7168\n"
-               "  mpirun -n 2 onehop-bench --elementlist --outfile out.csv\n"
                "Exit status: 0 if all is right, 1 if not, 2 for a bad command line.",
     };
     parser self = {options, rank, .name = "onehop-bench"};

@@ -1,6 +1,8 @@
 # The benchmark, linked so that its calls into the library pass through sabotage.c.
-SABOTAGED_CALLS := onehop_all_reduce onehop_all_gather onehop_reduce_scatter \
-                   onehop_all_reduce_rmsnorm $(if $(NVCC),bench_baselines_launch bench_nccl_call)
+SABOTAGED_CALLS := onehop_all_reduce onehop_all_gather onehop_reduce_scatter onehop_broadcast \
+                   onehop_all_to_all onehop_all_gather_v onehop_reduce_scatter_v onehop_all_gather_many \
+                   onehop_all_reduce_rmsnorm onehop_all_reduce_partials \
+                   $(if $(NVCC),bench_baselines_launch bench_nccl_call)
 SABOTAGED_BENCH := $(BUILD)/test/onehop-bench-sabotaged
 
 $(SABOTAGED_BENCH): $(call objects,test/programs/sabotage.c) $(BENCH_OBJECTS) $(STATIC_LIB)

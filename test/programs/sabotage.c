@@ -9,6 +9,7 @@
  *     frozen    on the CPU, every all-reduce gives the first result that its buffer held
  *     slow      on the CPU, every call takes 5 ms longer
  *     hiccup    on the CPU, the third call takes 200 ms longer
+ *     misrouted data goes to the wrong place: another root, tensor or part
  *     astray    on the CPU, the third all-reduce writes its result elsewhere
  */
 #include <stdio.h>
@@ -30,6 +31,12 @@ WRAPPED(onehop_all_reduce);
 WRAPPED(onehop_all_gather);
 WRAPPED(onehop_reduce_scatter);
 WRAPPED(onehop_all_reduce_rmsnorm);
+WRAPPED(onehop_all_reduce_partials);
+WRAPPED(onehop_broadcast);
+WRAPPED(onehop_all_to_all);
+WRAPPED(onehop_all_gather_v);
+WRAPPED(onehop_reduce_scatter_v);
+WRAPPED(onehop_all_gather_many);
 
 static _Thread_local int calls;
 static _Thread_local bool is_victim;
@@ -137,6 +144,71 @@ onehop_status __wrap_onehop_all_reduce_rmsnorm(const onehop_rmsnorm *rmsnorm, on
     if (calls == 3 && asked("residual"))
         spoil(norm.residual_out, bytes, stream);
     return after(status, norm.output, bytes, stream);
+}
+
+/* Every rank does it, so that they still make the same call. */
+static bool misroutes(void)
+{
+    const char *wish = getenv("SABOTAGE");
+
+    return calls == 3 && wish && strcmp(wish, "misrouted") == 0;
+}
+
+onehop_status __wrap_onehop_all_reduce_partials(const void *send, void *recv, size_t count,
+                                                int parts, onehop_dtype parts_dtype,
+                                                onehop_dtype dtype, onehop_comm *comm, void *stream)
+{
+    send = before(comm, send);
+    return after(__real_onehop_all_reduce_partials(send, recv, count, misroutes() ? 1 : parts,
+                                                   parts_dtype, dtype, comm, stream),
+                 recv, count * oh_dtype_bytes(dtype), stream);
+}
+
+onehop_status __wrap_onehop_broadcast(const void *send, void *recv, size_t count,
+                                      onehop_dtype dtype, int root, onehop_comm *comm, void *stream)
+{
+    send = before(comm, send);
+    return after(
+        __real_onehop_broadcast(send, recv, count, dtype, misroutes() ? !root : root, comm, stream),
+        recv, count * oh_dtype_bytes(dtype), stream);
+}
+
+onehop_status __wrap_onehop_all_to_all(const void *send, void *recv, size_t count,
+                                       onehop_dtype dtype, onehop_comm *comm, void *stream)
+{
+    send = before(comm, send);
+    return after((misroutes() ? __real_onehop_all_gather
+                              : __real_onehop_all_to_all)(send, recv, count, dtype, comm, stream),
+                 recv, comm->world.world_size * count * oh_dtype_bytes(dtype), stream);
+}
+
+/* These three are for two ranks. */
+
+onehop_status __wrap_onehop_all_gather_v(const void *send, void *recv, const size_t *counts,
+                                         onehop_dtype dtype, onehop_comm *comm, void *stream)
+{
+    return after(__real_onehop_all_gather_v(before(comm, send), recv, counts, dtype, comm, stream),
+                 recv, (counts[0] + counts[1]) * oh_dtype_bytes(dtype), stream);
+}
+
+onehop_status __wrap_onehop_reduce_scatter_v(const void *send, void *recv, const size_t *counts,
+                                             onehop_dtype dtype, onehop_op op, onehop_comm *comm,
+                                             void *stream)
+{
+    return after(
+        __real_onehop_reduce_scatter_v(before(comm, send), recv, counts, dtype, op, comm, stream),
+        recv, counts[1] * oh_dtype_bytes(dtype), stream);
+}
+
+onehop_status __wrap_onehop_all_gather_many(const void *const *send, void *const *recv,
+                                            const size_t *row_bytes, int tensors,
+                                            const size_t *rows, onehop_comm *comm, void *stream)
+{
+    const void *last = before(comm, send[2]);
+    const void *given[] = {send[0], send[1], misroutes() ? send[1] : last};
+
+    return after(__real_onehop_all_gather_many(given, recv, row_bytes, tensors, rows, comm, stream),
+                 recv[2], (rows[0] + rows[1]) * row_bytes[2], stream);
 }
 
 #ifdef OH_WITH_CUDA

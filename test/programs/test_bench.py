@@ -8,7 +8,9 @@ from bench_output import assert_caught, column, report
 
 QUICK = "--graph-repeats 3 --warmup-replays 1 --samples 2"
 PLAIN = ["all-reduce", "all-gather", "reduce-scatter"]
-EVERY = [*PLAIN, "all-reduce-rmsnorm"]
+UNEVEN = ["all-gather-v", "reduce-scatter-v", "all-gather-many"]
+IN_PLACE = [*PLAIN, *UNEVEN, "broadcast", "all-reduce-rmsnorm"]
+EVERY = [*IN_PLACE, "all-to-all", "all-reduce-partials"]
 CPU = f"@bin/onehop-bench --device cpu {QUICK}"
 GPU = f"@bin/onehop-bench --device cuda {QUICK}"
 SABOTAGED = f"@test/onehop-bench-sabotaged -n 2 {QUICK} --tokens 2 --hidden-size 64"
@@ -44,9 +46,11 @@ def test_a_byte_range_steps_by_its_factor(run):
 
 
 def test_bandwidths_are_those_of_nccl_tests(run):
-    document = report(run(f"{CPU} -n 4 --json --elements 1001"))
-    assert column(document, "elements") == [1001, 1004, 1004]
-    for row, share in zip(document["rows"], [1.5, 0.75, 0.75], strict=True):
+    document = report(
+        run(f"{CPU} -n 4 --json --elements 1001 {' '.join(PLAIN)} broadcast all-to-all")
+    )
+    assert column(document, "elements") == [1001, 1004, 1004, 1001, 1004]
+    for row, share in zip(document["rows"], [1.5, 0.75, 0.75, 1, 0.75], strict=True):
         assert 0 < row["min_us"] <= row["time_us"] <= row["p99_us"] <= row["max_us"]
         assert row["algbw_gbps"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3, rel=1e-4)
         assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * share, rel=1e-4)
@@ -61,7 +65,7 @@ def test_a_slow_rank_is_in_the_time(run):
 def test_the_reference_and_the_library_agree_on_every_type(run, op):
     types = "int8 uint8 int32 uint32 int64 uint64 fp16 fp32 fp64 bf16 fp8e4m3 fp8e5m2"
     for dtype in types.split():
-        words = f"-n 3 --json reduce-scatter --elements 70001 --dtype {dtype} --op {op}"
+        words = f"-n 5 --json reduce-scatter --elements 70001 --dtype {dtype} --op {op}"
         document = report(run(f"{CPU} {words}"))
         assert (document["dtype"], document["op"]) == (dtype, op)
 
@@ -69,7 +73,23 @@ def test_the_reference_and_the_library_agree_on_every_type(run, op):
 @pytest.mark.parametrize("words", ["--in-place", "--dtype fp32", "--dtype fp16 --in-place"])
 def test_every_collective_is_right_on_the_cpu(run, words):
     sizes = "--tokens 3 200 --hidden-size 1001"
-    assert len(report(run(f"{CPU} -n 3 --json {' '.join(EVERY)} {sizes} {words}"))["rows"]) == 8
+    names = IN_PLACE if "--in-place" in words else EVERY
+    document = report(run(f"{CPU} -n 4 --json {' '.join(names)} {sizes} {words}"))
+    assert column(document, "collective")[::2] == names
+
+
+@pytest.mark.parametrize("words", ["-n 1", "-n 7 --parts 8 --dtype fp32", "-n 2 --parts 64"])
+def test_tiny_and_odd_sizes_are_right(run, words):
+    document = report(
+        run(f"{CPU} --json {' '.join(EVERY)} --elements 1 33 --hidden-size 5 {words}")
+    )
+    assert column(document, "collective")[::2] == EVERY
+
+
+def test_uneven_calls_are_not_padded_and_count_every_tensor(run):
+    document = report(run(f"{CPU} -n 3 --json {' '.join(UNEVEN)} --tokens 7 --hidden-size 10"))
+    assert column(document, "tokens") == [7] * 3
+    assert column(document, "bytes") == [140, 140, 140 + 7 * 64]
 
 
 def test_cpu_ranks_are_pinned_only_where_each_has_a_core(run):
@@ -92,7 +112,11 @@ def test_a_launchers_ranks_are_used(run, launcher):
     ("words", "cause"),
     [
         ("--frobnicate", "unrecognized option"),
-        ("broadcast", "unknown collective 'broadcast'"),
+        ("scan", "unknown collective 'scan'"),
+        ("all-to-all --in-place", "all-to-all has no --in-place form"),
+        ("all-reduce-partials --parts 3", "a power of two"),
+        ("all-reduce-partials --dtype int8", "takes bf16, fp16 or fp32"),
+        ("all-reduce --parts 4", "--parts is for all-reduce-partials"),
         ("-n 0", "--ranks takes a whole number from 1 to 72"),
         ("-n 73", "--ranks takes a whole number from 1 to 72"),
         ("--device tpu", "choose from cpu, cuda"),
@@ -188,7 +212,7 @@ def test_one_wrong_byte_in_one_call_fails_the_run(run, request, device):
     variables = request.getfixturevalue("simulator") if device == "cuda" else {}
     cases = [(collective, "byte") for collective in EVERY] + [("all-reduce-rmsnorm", "residual")]
     for collective, sabotage in cases:
-        last = 63 if collective == "reduce-scatter" else 127
+        last = {"reduce-scatter": 63, "all-gather-many": 31}.get(collective, 127)
         done = run(f"{SABOTAGED} --device {device} {collective}", SABOTAGE=sabotage, **variables)
         assert_caught(done, f"on rank 1, at element {last} of call 2 in replay 0")
 
@@ -196,8 +220,16 @@ def test_one_wrong_byte_in_one_call_fails_the_run(run, request, device):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_inputs_differ_from_call_to_call(run, request, device):
     variables = request.getfixturevalue("simulator") if device == "cuda" else {}
-    for collective in EVERY:
+    for collective in sorted(set(EVERY) - {"broadcast"}):  # whose third call is from rank 0
         done = run(f"{SABOTAGED} --device {device} {collective}", SABOTAGE="stale", **variables)
+        assert_caught(done, "of call 2 in replay 0")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_data_from_the_wrong_root_part_or_tensor_fails_the_run(run, request, device):
+    variables = request.getfixturevalue("simulator") if device == "cuda" else {}
+    for collective in ["broadcast", "all-to-all", "all-gather-many", "all-reduce-partials"]:
+        done = run(f"{SABOTAGED} --device {device} {collective}", SABOTAGE="misrouted", **variables)
         assert_caught(done, "of call 2 in replay 0")
 
 
@@ -232,11 +264,11 @@ def test_the_toolkits_stub_is_not_taken_for_an_old_driver(run, tmp_path):
 
 
 def test_ranks_share_one_gpu_in_one_process_and_leak_nothing(run, simulator):
-    words = f"-n 3 {' '.join(EVERY)} --in-place --tokens 3 --hidden-size 333"
+    words = f"-n 3 {' '.join(IN_PLACE)} --in-place --tokens 3 --hidden-size 333"
     done = run(f"{GPU} {words}", CUDASIM_MACHINE="h100x1", CUDASIM_LEAKS="fail", **simulator)
     assert done.returncode == 0, done.stderr
     assert "sharing 1 GPU in one process" in done.stdout and "is no time" in done.stdout
-    assert done.stdout.count(" ok ") == 4
+    assert done.stdout.count(" ok ") == len(IN_PLACE)
 
 
 @pytest.mark.parametrize(

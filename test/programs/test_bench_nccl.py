@@ -10,6 +10,7 @@ FEW = "--device cuda --graph-repeats 3 --warmup-replays 0 --samples 1"
 BENCH = f"@bin/onehop-bench {FEW}"
 SABOTAGED = f"@test/onehop-bench-sabotaged {FEW} -n 2 --elements 128"
 TUNE = f"{BENCH} --elements 600 60"
+NEWER = "broadcast all-gather-v reduce-scatter-v all-gather-many --hidden-size 50"
 NOWIN = "NCCL_SYM_NOWIN_ENABLE"
 
 
@@ -23,6 +24,8 @@ def simulate(run, simulator):
     [
         "-n 3 all-reduce all-gather reduce-scatter",
         "-n 2 all-reduce all-gather reduce-scatter --one-process --in-place --dtype fp16",
+        f"-n 3 {NEWER} all-to-all",
+        f"-n 4 {NEWER} --in-place --dtype fp32 --elements 2",
         "-n 3 all-reduce --op prod",
         "-n 3 all-reduce --op avg --dtype int8",
         "-n 4 all-reduce --op avg --dtype fp8e4m3",
@@ -42,7 +45,15 @@ def test_what_nccl_cannot_match_is_not_called_right(simulate):
     words = "--json -n 3 --elements 64 --hidden-size 64"
     (nccl,) = column(report(simulate(f"{BENCH} {words} all-reduce --op avg")), "nccl")
     assert nccl["correct"] is None and nccl["same_bits"] is None
-    assert column(report(simulate(f"{BENCH} {words} all-reduce-rmsnorm")), "nccl") == [None]
+    fused = report(simulate(f"{BENCH} {words} all-reduce-rmsnorm all-reduce-partials"))
+    assert column(fused, "nccl") == column(fused, "planner") == [None, None]
+
+
+@pytest.mark.parametrize(("version", "unused"), [("22703", "ncclAlltoAll"), ("22803", "ncclSend")])
+def test_all_to_all_uses_nccls_own_call_where_there_is_one(simulate, version, unused):
+    command = f"{BENCH} -n 2 --json all-to-all --elements 64"
+    done = simulate(command, CUDASIM_NCCL_VERSION=version, CUDASIM_FAIL=unused)
+    assert report(done)["rows"][0]["nccl"]["same_bits"]
 
 
 def test_a_difference_fails_the_run_and_names_the_side(simulate):
@@ -124,12 +135,20 @@ def test_our_kernel_runs_whatever_the_planner_would_pick(simulate, tmp_path):
     (tmp_path / "tuning").write_text(
         "onehop-tuning 1\ngpu = NVIDIA H100 80GB HBM3 (simulated)\nlinks = nvswitch\n"
         "multicast = on\nranks = 3\ntwo-shot-above = 100\nall-reduce-below = 1000\n"
-        "all-gather-below = 0\nreduce-scatter-below = 0\n"
+        "all-gather-below = 200\nreduce-scatter-below = 0\n"
     )
     command = f"{BENCH} -n 3 --json --no-nccl all-reduce --elements 50 51 500"
     document = report(simulate(command, ONEHOP_TUNING=str(tmp_path / "tuning")))
     assert column(document, "planner") == ["one-shot", "two-shot", "NCCL"]
     assert document["rows"][2]["path"].startswith("two-shot")
+
+    # The largest of three uneven shards is half of the whole.
+    command = (
+        f"{BENCH} -n 3 --json --no-nccl broadcast all-gather-v all-to-all --elements 99 198 201"
+    )
+    document = report(simulate(command, ONEHOP_TUNING=str(tmp_path / "tuning")))
+    ours = [path == "one-shot" for path in column(document, "planner")]
+    assert ours == [True, False, False] + [True, True, False] + [False] * 3
 
 
 def test_the_planner_keeps_fp8_where_nccl_has_none(simulate):

@@ -40,7 +40,7 @@ static void connect_on_an_old_driver(rank *self, const scenario *given)
 const scenario refusal_scenarios[] = {
     {"a driver too old for the kernels is named", connect_on_an_old_driver, 2,
      REFUSED("cuModuleLoadData:CUDA_ERROR_INVALID_IMAGE"),
-     FAILS_WITH(CUDA, "the driver is for CUDA 12.8", "CUDA_ERROR_INVALID_IMAGE")},
+     FAILS_WITH(UNSUPPORTED, "the driver is for CUDA 12.8", "Install driver 580")},
     {"a refused multicast bind leaves unicast", connect_and_call, 8,
      .own = {[5] = REFUSED("cuMulticastBindMem")},
      SHARES_BY(VMM, "not using multicast: rank 5: cuMulticastBindMem failed")},

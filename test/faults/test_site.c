@@ -64,6 +64,31 @@ static void call_on_a_green_stream(rank *self, const scenario *given)
     graph_destroy(self, &made);
 }
 
+static PFN_cuMemSetAccess_v10020 real_set_access;
+
+/* The first mapping is the rank's own buffer. */
+static CUresult withhold_access(CUdeviceptr address, size_t bytes, const CUmemAccessDesc *access,
+                                size_t count)
+{
+    static int mappings;
+
+    return mappings++ ? CUDA_SUCCESS : real_set_access(address, bytes, access, count);
+}
+
+/* The fault is the simulator's own, and leaves a dead context that cannot be cleaned up. */
+static void connect_over_a_link_that_faults(rank *self, const scenario *given)
+{
+    const onehop_config config = rank_config(self);
+
+    real_set_access = oh_cu.MemSetAccess;
+    if (self->number == 1)
+        oh_cu.MemSetAccess = withhold_access;
+    connect_as_expected(self, given, &config);
+    CHECK(self, !log_says("not using vmm"));
+    rank_meet(self);
+    rank_kill(self, self->number);
+}
+
 const scenario site_scenarios[] = {
     {"site: NCCL_P2P_DISABLE=2 means nothing, as in NCCL", connect_and_call, 2,
      "NCCL_P2P_DISABLE=2", SHARES_BY(VMM)},
@@ -97,5 +122,8 @@ const scenario site_scenarios[] = {
     {"site: with an old driver every call falls back, and the cure is named",
      decline_with_an_old_driver, 2, SHARES_BY(NONE)},
     {"site: kernels stay off a green context's stream", call_on_a_green_stream, 2, SHARES_BY(VMM)},
+    {"site: a link that faults is named, with the cure, and no other is tried",
+     connect_over_a_link_that_faults, 2,
+     FAILS_WITH(CUDA, "a link faulted when rank 1 stored", "NCCL_P2P_DISABLE=1")},
     {0},
 };

@@ -7,14 +7,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/deadline.h"
-
 /* Ranks usually destroy together, so the last one of a process waits a little for the goodbyes.
  * That only frees memory sooner. More ranks are further apart. */
 #define GOODBYE_MS(world_size) (100 + 25 * (world_size))
-/* A socket within the host ends only when its rank has died, or has failed its communicator. This
- * gives that rank's running kernels time to end. */
-#define CUT_OFF_MS 300
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static oh_cuda *waiting;
@@ -39,22 +34,26 @@ void oh_cuda_free(oh_cuda *cuda)
     free(cuda);
 }
 
-static bool has_peer(const oh_cuda *cuda, int departure, bool only_remote)
+/* Within a host a socket ends only with its process, or after its rank has reported that the system
+ * failed it. Such a rank, or one that is cut off on another host, may live on, and can never say
+ * when its kernels have ended. */
+static bool may_be_running(oh_team *team, int peer)
 {
-    oh_team *team = cuda->deferred.team;
+    const int departure = atomic_load(&oh_team_health(team)->left[peer]);
+    int culprit;
 
-    for (int peer = 0; peer < cuda->shared.world_size; peer++)
-        if (peer != cuda->shared.rank && !(only_remote && oh_team_same_host(team, peer)) &&
-            atomic_load(&oh_team_health(team)->left[peer]) == departure)
-            return true;
-    return false;
+    if (departure != OH_CUT_OFF)
+        return departure == OH_PRESENT;
+    return !oh_team_same_host(team, peer) ||
+           (oh_team_status(team, &culprit) == ONEHOP_ERR_SYSTEM && culprit == peer);
 }
 
-/* A rank that is cut off on another host may live on, and can never say when it has stopped. */
 static bool is_needed(const oh_cuda *cuda)
 {
-    return has_peer(cuda, OH_PRESENT, false) || has_peer(cuda, OH_CUT_OFF, true) ||
-           (has_peer(cuda, OH_CUT_OFF, false) && !oh_has_passed(cuda->deferred.cut_off_deadline));
+    for (int peer = 0; peer < cuda->shared.world_size; peer++)
+        if (peer != cuda->shared.rank && may_be_running(cuda->deferred.team, peer))
+            return true;
+    return false;
 }
 
 /* Under the lock. */
@@ -82,17 +81,14 @@ void oh_cuda_count_rank(void)
 void oh_cuda_defer_free(oh_cuda *cuda)
 {
     const bool is_kept = oh_shared_must_outlive_peers(&cuda->shared);
-    int wait_ms = 0;
+    int wait_ms = is_kept ? GOODBYE_MS(cuda->shared.world_size) : 0;
 
     cuda->deferred.team = cuda->world->team;
-    cuda->deferred.cut_off_deadline = oh_deadline(CUT_OFF_MS);
     if (!is_kept)
         oh_cuda_free(cuda);
 
     pthread_mutex_lock(&lock);
     if (is_kept) {
-        wait_ms =
-            GOODBYE_MS(cuda->shared.world_size) + has_peer(cuda, OH_CUT_OFF, false) * CUT_OFF_MS;
         cuda->deferred.next = waiting;
         waiting = cuda;
     }

@@ -48,7 +48,6 @@ typedef struct oh_cuda {
     struct {
         struct oh_cuda *next;
         oh_team *team;
-        int64_t cut_off_deadline;
     } deferred;
 } oh_cuda;
 

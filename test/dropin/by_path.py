@@ -31,6 +31,11 @@ check(groups.ncclGroupStart())
 for buffer, comm in zip(buffers, comms, strict=True):
     check(nccl.ncclAllReduce(buffer, buffer, c_size_t(1), 7, 0, c_void_p(comm), None))
 check(groups.ncclGroupEnd())
+if "alone" in sys.argv:  # NCCL makes this one by calling its own ncclBroadcast
+    check(nccl.ncclGroupStart())
+    for buffer, comm in zip(buffers, comms, strict=True):
+        check(nccl.ncclBcast(buffer, c_size_t(1), 7, 1, c_void_p(comm), None))
+    check(nccl.ncclGroupEnd())
 for context, buffer in zip(contexts, buffers, strict=True):
     result = c_float()
     check(cuda.cuCtxSetCurrent(context))

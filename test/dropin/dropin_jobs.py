@@ -52,6 +52,12 @@ def messages(done):
     return [line for one in done for line in one.messages]
 
 
+def compile_library(source, library):
+    command = ["cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-xc", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
+
+
 class Jobs:
     def __init__(self, build, env, folder):
         self.build, self.folder = build, folder

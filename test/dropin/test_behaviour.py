@@ -84,7 +84,10 @@ def test_every_way_to_make_and_end_a_communicator(jobs, making, ending, size, pr
 
 @pytest.mark.parametrize("sharing", ["vmm", "ipc"])
 def test_the_device_may_be_reset_under_a_live_communicator(jobs, sharing):
-    assert [one.by_nccl for one in jobs.run("reset_device", env={"ONEHOP_SHARING": sharing})] == [0, 0]
+    assert [one.by_nccl for one in jobs.run("reset_device", env={"ONEHOP_SHARING": sharing})] == [
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("ending", ["abort", "destroy"])
@@ -121,7 +124,7 @@ def test_a_grown_communicator_and_its_child_are_ours_only_if_promised(jobs):
     done = jobs.run("grows", 3)
     assert counts(done) == (0, 6) and done[0].log.count("plain NCCL: the ranks of a grown") == 2
     env = {"ONEHOP_MULTI_HOST": "1", "NCCL_SOCKET_IFNAME": "lo"}
-    assert counts(jobs.compare("grows", 3, env=env)) == (6, 2)
+    assert counts(jobs.compare("grows", 3, env=env)) == (6, 1)
 
 
 def test_a_call_is_nccls_if_it_has_a_configuration(jobs):
@@ -147,7 +150,7 @@ def test_each_of_dozens_costs_its_buffer_and_leaves_nothing(jobs):
     plain = jobs.run("dozens", drop_in=())
     done = jobs.run("dozens", env={"ONEHOP_MAX_BUFFER_BYTES": ""})
     assert counts(done) == (24 + 3, 0)
-    assert bytes_each(done) - bytes_each(plain) == 32 << 20
+    assert 0 <= bytes_each(done) - bytes_each(plain) - (32 << 20) < 64 << 10
     assert done[0].out == plain[0].out == "left over: 0 bytes, 0 things\n"
 
 

@@ -31,7 +31,9 @@ def test_a_failed_call_is_logged_and_holds_its_stream_until_the_end(jobs, ending
 
 @pytest.mark.parametrize("ending", ["destroy", "grouped-destroy", "finalize"])
 def test_the_end_reports_a_failure_that_nobody_has_read(jobs, ending):
-    assert re.match(f"{REMOTE}.*: onehop: .*rank 1", jobs.run("unread_failure", ending=ending)[0].out)
+    assert re.match(
+        f"{REMOTE}.*: onehop: .*rank 1", jobs.run("unread_failure", ending=ending)[0].out
+    )
 
 
 def test_ranks_that_disagree_see_both_sides_and_can_still_destroy(jobs):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from dropin_jobs import Process
+from dropin_jobs import Process, compile_library
 
 BY_PATH = Path(__file__).parent / "by_path.py"
 UNUSED = "the drop-in met no NCCL"
@@ -66,10 +66,21 @@ def test_a_program_that_opens_nccl_itself_is_reached(jobs, build, launcher, tmp_
 
 def test_a_second_nccl_is_left_alone_with_a_warning(jobs, build, launcher, tmp_path):
     second = shutil.copy(build / "sim/libnccl.so.2", tmp_path)
-    env = jobs.env | {"LD_PRELOAD": "libnccl.so.2"}
-    done = run(env, launcher, "--nccl", sys.executable, BY_PATH, second, "libnccl.so.2", "alone")
+    done = run(
+        jobs.env, launcher, "--nccl", sys.executable, BY_PATH, second, "libnccl.so.2", "alone"
+    )
     assert (done.out, done.ours, done.by_nccl) == ("2 42.0\n" * 2, 0, 2)
+    assert "NCCL count: ncclBcast 2" in done.log
     assert done.log.count("a second NCCL") == 1
+
+
+def test_an_extension_that_is_linked_to_a_second_nccl_is_refused(jobs, build, tmp_path):
+    extension = renamed(build / "test/dropin/app.so", tmp_path / "app.so")
+    renamed(build / "sim/libnccl.so.2", tmp_path / "libn-0f.so.2")
+    program = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libnccl.so.2'); " + EXTENSION]
+    env = {"LD_LIBRARY_PATH": f"{build}/sim:{tmp_path}"}
+    [one] = jobs.run("nothing", 1, program=[*program, extension], env=env, statuses={0: 1})
+    assert re.search("last error: onehop: .*app.so is linked to a second NCCL", one.log)
 
 
 def test_other_lookups_answer_as_if_from_their_caller(launcher, clean_env, tmp_path):
@@ -78,16 +89,21 @@ def test_other_lookups_answer_as_if_from_their_caller(launcher, clean_env, tmp_p
         int getppid(void) { return 0; }
         __attribute__((constructor)) static void show(void)
         { printf("%d\\n", dlsym((void *)-1 /* RTLD_NEXT */, "getppid") == (void *)getppid); }"""
-    library = tmp_path / "next.so"
-    command = ["cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-xc", "-", "-o", library]
-    subprocess.run(command, input=source, text=True, check=True)
-    done = run(clean_env, launcher, "--nccl", "sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" env true')
+    library = compile_library(source, tmp_path / "next.so")
+    done = run(
+        clean_env, launcher, "--nccl", "sh", "-c", f'LD_PRELOAD="$LD_PRELOAD:{library}" env true'
+    )
     assert set(done.out.split()) == {"0"}
 
 
 @pytest.mark.parametrize(
     "command",
-    [["true"], ["sh", "-c", "env true; env true"], ["-n", "2", "true"], [sys.executable, "-c", "0"]],
+    [
+        ["true"],
+        ["sh", "-c", "env true; env true"],
+        ["-n", "2", "true"],
+        [sys.executable, "-c", "0"],
+    ],
 )
 def test_a_job_that_met_no_nccl_says_so_once(launcher, clean_env, command):
     done = run(clean_env, launcher, "--nccl", *command)
@@ -115,9 +131,13 @@ def test_it_never_takes_itself_for_nccl(build, clean_env, tmp_path, name):
     assert re.match("2 onehop: ncclGroupStart needs .* no libnccl.so.2 was found", done.out)
 
 
-def test_a_function_that_the_applications_nccl_lacks_is_an_error(jobs, launcher):
+def test_a_function_that_the_applications_nccl_lacks_is_an_error(clean_env, launcher, tmp_path):
+    compile_library(
+        "int ncclGetVersion(int *it) { *it = 22304; return 0; }", tmp_path / "libnccl.so.2"
+    )
+    env = clean_env | {"LD_LIBRARY_PATH": str(tmp_path)}
     call = "nccl.ncclSignal(0, 0, 0, 0, None, None)"
-    done = run(jobs.env, launcher, "--nccl", sys.executable, "-c", FIRST_CALL, "", call)
+    done = run(env, launcher, "--nccl", sys.executable, "-c", FIRST_CALL, "", call)
     assert re.match(r"5 onehop: .* has no ncclSignal", done.out)
 
 

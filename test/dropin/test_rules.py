@@ -1,7 +1,7 @@
 """What a program has asked of NCCL is kept, by onehop or by leaving the job to NCCL."""
 
 import pytest
-from dropin_jobs import NEVER, QUIET, SMALL_LIMITS, counts, messages
+from dropin_jobs import NEVER, QUIET, SMALL_LIMITS, compile_library, counts, messages
 
 # Offsets in ncclConfig_t, of fields that the toolkit's header may lack.
 GRAPH_USAGE_MODE, LAUNCH_ORDER_IMPLICIT, NVLS_HOST_MODE = "newer80", "newer96", "newer112"
@@ -23,7 +23,6 @@ GRAPH_USAGE_MODE, LAUNCH_ORDER_IMPLICIT, NVLS_HOST_MODE = "newer80", "newer96", 
         (f"{NVLS_HOST_MODE}=1", {}, "nvlsHostMode"),
         ("config-few-blocks", {}, "maxCTAs"),
         ("rank", {"NCCL_MAX_NCHANNELS": "2"}, "NCCL_MAX_NCHANNELS"),
-        ("own-context", {}, "green context"),
         ("rank", {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}, "NCCL_SHM_DISABLE"),
     ],
 )
@@ -31,6 +30,12 @@ def test_a_rule_that_onehop_cannot_keep_leaves_the_job_to_nccl(jobs, making, env
     done = jobs.run("exercise", making=making, env=QUIET | env)
     [warning] = messages(done)
     assert counts(done) == (0, 3) and "runs on plain NCCL" in warning and cause in warning
+
+
+def test_so_does_a_context_that_is_not_the_primary_one(jobs):
+    """It makes no call, since the stand-in NCCL works only in the primary context."""
+    [warning] = messages(jobs.run("nothing", making="own-context", env=QUIET))
+    assert "runs on plain NCCL" in warning and "green context" in warning
 
 
 @pytest.mark.parametrize(
@@ -49,6 +54,16 @@ def test_a_rule_holds_from_nccls_file_and_the_counts_show_what_was_left(jobs, tm
     (tmp_path / ".nccl.conf").write_text("NCCL_LAUNCH_ORDER_IMPLICIT=1\n")
     done = jobs.run("exercise", env={"HOME": str(tmp_path)})
     assert counts(done) == (0, 3) and done[1].passed == 3
+
+
+def test_a_rule_holds_from_nccls_environment_plugin(jobs, tmp_path):
+    source = """#include <string.h>
+        static int succeed(void) { return 0; }
+        static const char *get(const char *name) { return strcmp(name, "NCCL_ALGO") ? 0 : "Ring"; }
+        const void *ncclEnvPlugin_v1[] = {"site", succeed, succeed, get};"""
+    plugin = compile_library(source, tmp_path / "libsite.so")
+    [warning] = messages(jobs.run("exercise", env=QUIET | {"NCCL_ENV_PLUGIN": str(plugin)}))
+    assert "plain NCCL: NCCL_ALGO" in warning
 
 
 def test_it_says_so_once_however_many_communicators_there_are(jobs):

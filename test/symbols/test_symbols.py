@@ -126,7 +126,9 @@ def test_the_drop_in_reads_a_config_as_the_newest_header_lays_it_out():
     members = re.findall(r"(\w+)[,;]", body)
     claims = [f"SAME_MEMBER(oh_nccl_config, ncclConfig_t, {member})" for member in members]
     claims.append("sizeof(oh_nccl_config) == sizeof(ncclConfig_t)")
-    hold(claims, ["nccl.h", "adapter/nccl/rules.h"], [PACKAGED_NCCL / "include", TOOLKIT / "include"])
+    hold(
+        claims, ["nccl.h", "adapter/nccl/rules.h"], [PACKAGED_NCCL / "include", TOOLKIT / "include"]
+    )
 
 
 @pytest.mark.parametrize(

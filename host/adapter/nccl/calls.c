@@ -89,7 +89,7 @@ static void refuse_on_onehop(onehop_comm *comm, void *stream)
 
 /* Groups */
 
-INLINE int note(thread_group *group, int result)
+INLINE int keep_error(thread_group *group, int result)
 {
     if (group->depth && oh_is_error(result) && !group->error)
         group->error = result;
@@ -142,9 +142,7 @@ INLINE int end_passed_calls(oh_comm *comm, int result)
     return status && !result ? oh_comm_report(comm, status) : result;
 }
 
-/* Each task gets NCCL's own result, so that one rank's failure does not keep another from its
- * peers.
- */
+/* Each task gets NCCL's own result, so one rank's failure does not keep another from its peers. */
 static int do_life_tasks(thread_group *group, oh_task first, oh_task last, int result)
 {
     static int (*const tasks[OH_TASKS])(oh_comm *, int) = {[OH_STOP_HOLDING] = oh_comm_stop_holding,
@@ -170,7 +168,8 @@ int oh_group_conclude(int result)
 {
     thread_group *group = this_group();
 
-    return group->depth ? note(group, result) : do_life_tasks(group, OH_START, OH_FORGET, result);
+    return group->depth ? keep_error(group, result)
+                        : do_life_tasks(group, OH_START, OH_FORGET, result);
 }
 
 /* `result` is that of NCCL's end. */
@@ -234,8 +233,7 @@ int ncclGroupEnd(void)
     return finish_group(group, group->is_open_in_nccl ? oh_real.GroupEnd() : OH_NCCL_SUCCESS);
 }
 
-/* Nothing is launched. NCCL's estimate is that of one collective, so it is shown one of onehop's.
- */
+/* Nothing is launched. NCCL estimates one collective, so it is shown one of onehop's. */
 int ncclGroupSimulateEnd(void *estimate)
 {
     OH_NEED(GroupSimulateEnd);
@@ -266,7 +264,7 @@ INLINE int begin_call(thread_group *group, oh_nccl_comm handle, oh_comm **comm)
         found->calls.plain += !result;
         oh_comm_release(found, OH_CALLER);
     }
-    return note(group, result);
+    return keep_error(group, result);
 }
 
 /* In a group, the first call's OH_CALLER stays until its end. */
@@ -278,7 +276,7 @@ INLINE int end_call(thread_group *group, oh_comm *comm, int result)
     } else if (comm) {
         oh_comm_release(comm, OH_CALLER);
     }
-    return note(group, result);
+    return keep_error(group, result);
 }
 
 /* What is wrong with a stream is for NCCL to say. */
@@ -387,10 +385,20 @@ int ncclReduceScatter(const void *send, void *recv, size_t count, int dtype, int
     return DISPATCH(ONEHOP_REDUCE_SCATTER, op, 0);
 }
 
+static bool is_unknown(oh_nccl_comm handle)
+{
+    OH_RELEASED_ON_RETURN oh_comm *comm = oh_comm_find(handle, OH_USER);
+
+    return !comm;
+}
+
+/* A second NCCL's ncclBcast comes here, perhaps by a jump, which leaves no trace of the caller. */
 int ncclBroadcast(const void *send, void *recv, size_t count, int dtype, int root,
                   oh_nccl_comm handle, void *stream)
 {
     OH_NEED(Broadcast);
+    if (oh_second.found && is_unknown(handle))
+        return oh_second.Broadcast(send, recv, count, dtype, root, handle, stream);
     return DISPATCH(ONEHOP_BROADCAST, ONEHOP_SUM, root);
 }
 
@@ -525,6 +533,8 @@ int ncclCommWindowRegister(oh_nccl_comm handle, void *buffer, size_t bytes, void
 /* A program that finds the one by dlsym expects the other. */
 int ncclCommWindowDeregister(oh_nccl_comm handle, void *window)
 {
+    if (OH_CALLED_BY_SECOND())
+        return oh_second.CommWindowDeregister(handle, window);
     OH_NEED(CommWindowDeregister);
     return oh_real.CommWindowDeregister(handle, window);
 }

@@ -6,6 +6,14 @@
 #define SPLIT_NO_COLOR (-1)
 #define SHRINK_ABORT 1
 
+#define BEGIN_CREATION(name)                                                                       \
+    do {                                                                                           \
+        OH_NEED(name);                                                                             \
+        const int refusal = oh_real_check_caller(__builtin_return_address(0));                     \
+        if (refusal)                                                                               \
+            return oh_group_conclude(refusal);                                                     \
+    } while (0)
+
 /* Before NCCL's call. A child with no config of its own has its parent's. */
 static oh_comm *announce(const oh_digest *key, int rank, const void *config, const oh_comm *parent)
 {
@@ -55,7 +63,7 @@ static int conclude(oh_comm *comm, const oh_nccl_comm *handle, int result)
 
 int ncclCommInitRank(oh_nccl_comm *handle, int size, oh_nccl_id id, int rank)
 {
-    OH_NEED(CommInitRank);
+    BEGIN_CREATION(CommInitRank);
     oh_comm *comm = announce_with_id(&id, rank, NULL);
 
     return comm ? conclude(comm, handle, oh_real.CommInitRank(handle, size, id, rank))
@@ -64,7 +72,7 @@ int ncclCommInitRank(oh_nccl_comm *handle, int size, oh_nccl_id id, int rank)
 
 int ncclCommInitRankConfig(oh_nccl_comm *handle, int size, oh_nccl_id id, int rank, void *config)
 {
-    OH_NEED(CommInitRankConfig);
+    BEGIN_CREATION(CommInitRankConfig);
     oh_comm *comm = announce_with_id(&id, rank, config);
 
     if (!comm)
@@ -75,7 +83,7 @@ int ncclCommInitRankConfig(oh_nccl_comm *handle, int size, oh_nccl_id id, int ra
 int ncclCommInitRankScalable(oh_nccl_comm *handle, int size, int rank, int id_count,
                              oh_nccl_id *ids, void *config)
 {
-    OH_NEED(CommInitRankScalable);
+    BEGIN_CREATION(CommInitRankScalable);
     oh_comm *comm = announce_with_id(id_count > 0 ? ids : NULL, rank, config);
 
     if (!comm)
@@ -86,7 +94,7 @@ int ncclCommInitRankScalable(oh_nccl_comm *handle, int size, int rank, int id_co
 
 int ncclCommInitAll(oh_nccl_comm *handles, int count, const int *devices)
 {
-    OH_NEED(CommInitAll);
+    BEGIN_CREATION(CommInitAll);
     oh_comm *comms[ONEHOP_MAX_RANKS];
     oh_digest key;
     int announced = 0;

@@ -38,17 +38,16 @@ static __attribute__((noinline)) void *find_wrapper(void *library, const char *n
         OH_WRAPPED(ENTRY)
 #undef ENTRY
     };
-    static atomic_bool warned;
 
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         if (strcmp(name, functions[i].name) != 0 || !oh_next_dlsym()(library, name) ||
             !oh_real_found())
             continue;
         /* Again, since the search for NCCL may have left an error for dlerror. */
-        const void *found = oh_next_dlsym()(library, name);
+        void *found = oh_next_dlsym()(library, name);
         if (found == *functions[i].real)
             return functions[i].wrapper;
-        if (found != functions[i].wrapper && !atomic_exchange(&warned, true)) {
+        if (found != functions[i].wrapper && oh_second_keep(found)) {
             oh_settings_read_log_level();
             oh_log(OH_LOG_WARN, -1,
                    "this process has opened a second NCCL, whose calls the drop-in leaves alone");

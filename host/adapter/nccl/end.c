@@ -44,6 +44,8 @@ static int state_on_onehop(oh_comm *comm)
 int ncclCommGetAsyncError(oh_nccl_comm handle, int *state)
 {
     OH_NEED(CommGetAsyncError);
+    if (OH_CALLED_BY_SECOND())
+        return oh_second.CommGetAsyncError(handle, state);
     OH_RELEASED_ON_RETURN oh_comm *comm =
         OH_CALLED_BY_NCCL() ? NULL : oh_comm_find(handle, OH_USER);
 

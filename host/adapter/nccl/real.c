@@ -13,7 +13,7 @@
 
 #define SONAME "libnccl.so.2"
 
-oh_real_table oh_real;
+oh_real_table oh_real, oh_second;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -64,8 +64,10 @@ static void *find_version(void)
     return function ? function : version_in(SONAME, 0);
 }
 
-static int note_extent(struct dl_phdr_info *object, size_t size, void *function)
+static int find_extent(struct dl_phdr_info *object, size_t size, void *argument)
 {
+    oh_real_table *table = argument;
+    const uintptr_t function = (uintptr_t)table->GetVersion;
     uintptr_t start = UINTPTR_MAX;
     uintptr_t end = 0;
 
@@ -77,10 +79,9 @@ static int note_extent(struct dl_phdr_info *object, size_t size, void *function)
         start = MIN(start, object->dlpi_addr + part->p_vaddr);
         end = MAX(end, object->dlpi_addr + part->p_vaddr + part->p_memsz);
     }
-    if ((uintptr_t)function < start || (uintptr_t)function >= end)
+    if (function < start || function >= end)
         return 0;
-    oh_real.start = start;
-    oh_real.bytes = end - start;
+    table->extent = (oh_extent){start, end - start};
     return 1;
 }
 
@@ -97,9 +98,9 @@ static void *symbol(void *library, const char *name)
     return function;
 }
 
-bool oh_real_search(void)
+/* Gives whether this call filled `kept`. */
+static bool keep(oh_real_table *kept, void *function)
 {
-    void *function = find_version();
     oh_real_table table = {0};
     Dl_info place;
 
@@ -111,20 +112,56 @@ bool oh_real_search(void)
 #define FIND(result, name, ...) *(void **)&table.name = symbol(library, "nccl" #name);
     OH_WRAPPED(FIND)
     OH_UNWRAPPED(FIND)
+    if (!table.GetVersion)
+        return false;
     table.GetVersion(&table.version);
+    dl_iterate_phdr(find_extent, &table);
 
     /* Not held around the loader's calls: a library's constructor may call NCCL. */
     pthread_mutex_lock(&lock);
-    if (!oh_real.found) {
-#define KEEP(result, name, ...) oh_real.name = table.name;
+    const bool is_first = !kept->found;
+    if (is_first) {
+#define KEEP(result, name, ...) kept->name = table.name;
         OH_WRAPPED(KEEP)
         OH_UNWRAPPED(KEEP)
-        oh_real.version = table.version;
-        dl_iterate_phdr(note_extent, function);
-        oh_real.found = true;
+        kept->version = table.version;
+        kept->extent = table.extent;
+        kept->found = true;
     }
     pthread_mutex_unlock(&lock);
-    return true;
+    return is_first;
+}
+
+bool oh_real_search(void)
+{
+    keep(&oh_real, find_version());
+    return oh_real.found;
+}
+
+bool oh_second_keep(void *function)
+{
+    return !oh_second.found && keep(&oh_second, function);
+}
+
+/* A global NCCL serves every caller, whatever that is linked to. */
+int oh_real_check_caller(const void *caller)
+{
+    Dl_info place;
+    void *library = dlsym(RTLD_DEFAULT, "ncclGetVersion") || !dladdr(caller, &place)
+                        ? NULL
+                        : dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+
+    if (!library)
+        return OH_NCCL_SUCCESS;
+    const void *its = dlsym(library, "ncclGetVersion");
+    dlclose(library);
+    if (!its || its == (void *)oh_real.GetVersion)
+        return OH_NCCL_SUCCESS;
+    oh_set_error("%s is linked to a second NCCL, and the drop-in can stand in front of only one. "
+                 "Run without it, or put one NCCL in LD_PRELOAD",
+                 place.dli_fname);
+    oh_log(OH_LOG_ERROR, -1, "%s", onehop_last_error());
+    return oh_report(ONEHOP_ERR_SYSTEM);
 }
 
 int oh_real_lacks(const char *name)

@@ -22,18 +22,24 @@ static inline bool oh_is_error(int result)
     return result != OH_NCCL_SUCCESS && result != OH_NCCL_IN_PROGRESS;
 }
 
+/* Where a library is loaded. */
+typedef struct {
+    uintptr_t start, bytes;
+} oh_extent;
+
 /* A function that this NCCL lacks is NULL. */
 typedef struct {
     atomic_bool found;
     int version;
-    uintptr_t start, bytes; /* where it is loaded */
+    oh_extent extent;
 #define OH_REAL_MEMBER(result, name, ...) result (*name)(__VA_ARGS__);
     OH_WRAPPED(OH_REAL_MEMBER)
     OH_UNWRAPPED(OH_REAL_MEMBER)
 #undef OH_REAL_MEMBER
 } oh_real_table;
 
-extern oh_real_table oh_real;
+/* The first NCCL of the process; and another that the program has opened itself, if it has. */
+extern oh_real_table oh_real, oh_second;
 
 /* dlsym.c. The dlsym that the drop-in's stands in front of. */
 typedef void *oh_dlsym(void *handle, const char *name);
@@ -47,6 +53,14 @@ static inline bool oh_real_found(void)
     return atomic_load_explicit(&oh_real.found, memory_order_acquire) || oh_real_search();
 }
 
+/* Fills oh_second, unless it is full, from the library that has `function`. Gives whether it did.
+ */
+bool oh_second_keep(void *function);
+
+/* Refuses a caller that is linked to a second NCCL: only its wrapped calls would go to the first.
+ */
+int oh_real_check_caller(const void *caller);
+
 /* Logs and reports that ncclNAME cannot be reached. */
 int oh_real_lacks(const char *name) __attribute__((cold));
 
@@ -59,7 +73,10 @@ int oh_real_lacks(const char *name) __attribute__((cold));
 
 /* NCCL calls some of its own functions by name, and so reaches ours, also from functions that we do
  * not wrap and from its own threads. It must get its own answers. */
-#define OH_CALLED_BY_NCCL() ((uintptr_t)__builtin_return_address(0) - oh_real.start < oh_real.bytes)
+#define OH_CALLED_BY(nccl)                                                                         \
+    ((uintptr_t)__builtin_return_address(0) - (nccl).extent.start < (nccl).extent.bytes)
+#define OH_CALLED_BY_NCCL() OH_CALLED_BY(oh_real)
+#define OH_CALLED_BY_SECOND() (oh_second.found && OH_CALLED_BY(oh_second))
 
 /* Makes this thread's last error what ncclGetLastError tells, and gives the result for `status`. */
 int oh_report(onehop_status status) __attribute__((cold));

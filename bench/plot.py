@@ -67,11 +67,13 @@ def label_axes(axes: Axes, panel: list[Series]) -> None:
 
 
 def draw_chart(chart: Chart) -> Figure:
-    figure = Figure(figsize=(2.5 + 4.5 * len(chart.panels), 4.4), layout="constrained")
+    columns = min(len(chart.panels), 4)
+    rows = -(-len(chart.panels) // columns)
+    figure = Figure(figsize=(2.5 + 4.5 * columns, 4.4 * rows), layout="constrained")
     panels = chart.panels.values()
     labels = list(dict.fromkeys(s.label for panel in panels for s in panel if not s.is_floor))
     for index, (collective, panel) in enumerate(chart.panels.items()):
-        axes = figure.add_subplot(1, len(panels), index + 1, title=collective)
+        axes = figure.add_subplot(rows, columns, index + 1, title=collective)
         for series in panel:
             draw_series(axes, series, 0 if series.is_floor else labels.index(series.label))
         label_axes(axes, panel)

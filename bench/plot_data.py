@@ -6,7 +6,7 @@ from pathlib import Path
 
 MOST_FILE_BYTES = 16 << 20
 MOST_LABEL_LETTERS = 100
-MOST_PANELS = 4
+MOST_PANELS = 12
 MOST_RANKS = 72
 MOST_NUMBER = 1e15
 PEER_NAMES = {"openmpi": "Open MPI", "mpich": "MPICH"}

@@ -21,7 +21,7 @@ typedef struct {
     int count, running;
     pid_t pids[ONEHOP_MAX_RANKS];
     answer *first_failure;
-} brood;
+} children;
 
 static void fail_first(answer *failure, onehop_status status)
 {
@@ -31,7 +31,7 @@ static void fail_first(answer *failure, onehop_status status)
         snprintf(failure->error, sizeof failure->error, "%s", onehop_last_error());
 }
 
-static void run_child(const brood *self, int number, pid_t parent)
+static void run_child(const children *self, int number, pid_t parent)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     onehop_status status = getppid() == parent ? self->work(self->argument, number) : ONEHOP_OK;
@@ -39,14 +39,14 @@ static void run_child(const brood *self, int number, pid_t parent)
     _exit(status != ONEHOP_OK);
 }
 
-static void end_children(const brood *self)
+static void end_children(const children *self)
 {
     for (int number = 0; number < self->count; number++)
         if (self->pids[number] > 0)
             kill(self->pids[number], SIGKILL);
 }
 
-static bool strike_off(brood *self, pid_t pid)
+static bool mark_ended(children *self, pid_t pid)
 {
     for (int number = 0; number < self->count; number++) {
         if (self->pids[number] == pid) {
@@ -59,12 +59,12 @@ static bool strike_off(brood *self, pid_t pid)
 }
 
 /* A shell may have left this process other children, such as the reader in `> >(tee log)`. */
-static void wait_for_children(brood *self)
+static void wait_for_children(children *self)
 {
     int status = 0;
 
     for (pid_t pid; self->running && (pid = wait(&status)) > 0;) {
-        if (!strike_off(self, pid))
+        if (!mark_ended(self, pid))
             continue;
         if (WIFSIGNALED(status))
             fail_first(self->first_failure,
@@ -79,11 +79,11 @@ static void wait_for_children(brood *self)
 
 onehop_status oh_run_children(onehop_status (*work)(void *, int), void *argument, int count)
 {
-    brood self = {.work = work,
-                  .argument = argument,
-                  .count = count,
-                  .first_failure = mmap(NULL, sizeof(answer), PROT_READ | PROT_WRITE,
-                                        MAP_SHARED | MAP_ANONYMOUS, -1, 0)};
+    children self = {.work = work,
+                     .argument = argument,
+                     .count = count,
+                     .first_failure = mmap(NULL, sizeof(answer), PROT_READ | PROT_WRITE,
+                                           MAP_SHARED | MAP_ANONYMOUS, -1, 0)};
     pid_t parent = getpid();
 
     if (self.first_failure == MAP_FAILED)

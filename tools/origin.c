@@ -1,5 +1,7 @@
 #include "tools/origin.h"
 
+#include <alloca.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/utsname.h>
@@ -49,13 +51,13 @@ json_t *oh_versions_json(int cuda_driver, int nccl)
 
 json_t *oh_text_json(const char *text)
 {
-    json_t *string = json_string(text);
+    size_t left = strlen(text);
+    size_t room = left;
+    char *valid = alloca(room + 1);
+    char *end = valid;
+    iconv_t filter = iconv_open("UTF-8//IGNORE", "UTF-8");
 
-    if (string)
-        return string;
-    char *copy = strdupa(text);
-    for (char *at = copy; *at; at++)
-        if (*at & 0x80)
-            *at = '?';
-    return json_string(copy);
+    iconv(filter, (char **)&text, &left, &end, &room);
+    iconv_close(filter);
+    return json_stringn(valid, end - valid) ?: json_null();
 }

@@ -22,7 +22,7 @@ oh_words oh_nccl_version_words(int version);
  * becomes null. */
 json_t *oh_versions_json(int cuda_driver, int nccl);
 
-/* A string from outside. If it is not UTF-8, which JSON requires, its high bytes become '?'. */
+/* A string from outside. Bytes that are not UTF-8, which JSON requires, are left out. */
 json_t *oh_text_json(const char *text);
 
 #endif

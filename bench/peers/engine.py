@@ -174,7 +174,9 @@ def main() -> None:
                 times[name].append(time_per_token(servers[name], options.tokens, options.batch))
 
     cores = len(os.sched_getaffinity(0))
-    print(f"{options.model}, {options.ranks} {current_platform.device_type} ranks on {cores} cores,")
+    print(
+        f"{options.model}, {options.ranks} {current_platform.device_type} ranks on {cores} cores,"
+    )
     print(f"batch {options.batch}: ms per token, from {options.rounds} rounds of {options.tokens}")
     print(f"{'':22}{'median':>8}{'least':>8}{'most':>8}{'/ onehop':>10}")
     for name, values in times.items():

@@ -4,7 +4,8 @@ import ctypes
 import json
 import sys
 
-COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter"]
+COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast", "all-to-all"]
+COLLECTIVES += ["all-gather-v", "reduce-scatter-v"]
 PATHS = ["one-shot", "two-shot", "nccl", "declined"]
 TYPES = {"i8": 0, "f16": 6}
 

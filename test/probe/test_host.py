@@ -125,6 +125,37 @@ def test_gpus_that_cuda_cannot_use_are_still_shown(simulated, variables, cure):
     assert cure in report.obstacles["no-cuda"]
 
 
+def test_an_old_driver_gets_the_release_that_this_build_needs(simulated):
+    needed = {"12": 550, "13": 580}[simulated("--gpus", "0")["versions"]["cuda_driver"][:2]]
+    distractions = {"CUDA_VISIBLE_DEVICES": "0,1", "KUBERNETES_SERVICE_HOST": "x"}
+    report = simulated("--require", "gpu", CUDASIM_CUDA_VERSION=11080, **distractions)
+    assert (report.status, list(report.obstacles)) == (2, ["no-cuda"])
+    assert "is for CUDA 11.8" in report.obstacles["no-cuda"]
+    assert f"release {needed} or later" in report.obstacles["no-cuda"]
+
+
+@pytest.mark.parametrize(
+    ("name", "trial"),
+    [
+        ("NCCL_NVLS_ENABLE", "multicast"),
+        ("NCCL_CUMEM_ENABLE", "vmm"),
+        ("NCCL_MNNVL_ENABLE", "fabric"),
+    ],
+)
+def test_what_a_site_has_turned_off_is_named_and_is_no_fault(simulated, name, trial):
+    report = simulated("--gpus", "0,1", **{name: 0})
+    assert (report.status, report.obstacles) == (0, {})
+    assert f"{name} is 0" in report["sharing"][trial]["reason"]
+
+
+def test_pairs_beyond_nccls_p2p_level_are_checked_in_host_memory(simulated):
+    report = simulated(
+        "--gpus", "0-2", "--check", NCCL_P2P_LEVEL="NVL", CUDASIM_MACHINE="nvlink-pairs"
+    )
+    assert (report.status, list(report.obstacles)) == (0, ["p2p-disabled"])
+    assert [pair["sharing"] for pair in report["check"]["pairs"]] == ["vmm", "host", "host"]
+
+
 def test_gpus_too_full_to_try_do_not_pass(simulated):
     full = {"CUDASIM_FAIL": "cuDevicePrimaryCtxRetain:CUDA_ERROR_OUT_OF_MEMORY"}
     report = simulated("--gpus", "0,1", **full)

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "tools/probe/verdict.h"
+#include "tools/probe/verdict/verdict.h"
 
 #ifdef OH_WITH_CUDA
 #include <pthread.h>

@@ -23,7 +23,7 @@ def ends_of(ranges):
     """The calls at both ends of each range, with the range's path."""
     split = {each["collective"] for each in ranges if each["general"]}
     for each in ranges:
-        if each["collective"] == "all-reduce-rmsnorm":
+        if each["collective"] in ("all-reduce-rmsnorm", "all-reduce-partials"):
             continue
         types = {"i8": 1} if each["general"] else {"f16": 2}
         types |= {} if each["collective"] in split else {"i8": 1}
@@ -41,6 +41,8 @@ def ends_of(ranges):
         ({"ONEHOP_FALLBACK": "never", "ONEHOP_ALGORITHM": "two-shot"}, "fitted", None),
         ({"ONEHOP_NCCL_LIBRARY": "/nonexistent"}, "fitted", "no-nccl"),
         ({"NCCL_P2P_DISABLE": "1"}, "fitted", "p2p-disabled"),
+        ({"NCCL_P2P_LEVEL": "NVL", "CUDASIM_MACHINE": "nvlink-pairs"}, "fitted", "p2p-disabled"),
+        ({"NCCL_CUMEM_ENABLE": "0"}, "fitted", None),
         ({"CUDASIM_NVML": "0"}, "fitted", "no-nvml"),
         ({"ONEHOP_TUNING": "tuning"}, "measured", None),
         ({"ONEHOP_TUNING": "tuning", "ONEHOP_MULTICAST": "off"}, "fitted", "tuning"),
@@ -64,7 +66,7 @@ def test_the_table_is_what_the_library_does(
         text=True,
     )
     assert tuple(explained.split()) == paths
-    assert len(paths) >= 12
+    assert len({collective for collective, _, _ in calls}) == 7
 
 
 @pytest.mark.parametrize(("name", "keeps"), [("h100x8", False), ("pcie-p2p", True)])
@@ -85,7 +87,11 @@ def test_the_printed_table_has_the_tuning_files_sizes(probe, simulator, tmp_path
     assert (
         "one-shot two-shot NCCL all-reduce up to 10 KiB below 3 MiB from 3 MiB "
         "other types and ops up to 10 KiB below 768 KiB from 768 KiB "
-        "all-gather - - any size reduce-scatter any size - -"
+        "all-gather - - any size reduce-scatter any size - - "
+        "broadcast - - any size all-to-all any size - - "
+        "all-gather-v - - any size reduce-scatter-v any size - - "
+        "all-reduce-rmsnorm up to 10 KiB above 10 KiB - "
+        "all-reduce-partials up to 10 KiB above 10 KiB -"
     ) in report.words
     assert "measurements" in report.words
 

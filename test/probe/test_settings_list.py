@@ -49,3 +49,8 @@ def test_secrets_stay_out_and_mistakes_are_named(listed):
     assert (bad.returncode, bad.stdout) == (64, "")
     assert 'ONEHOP_FALLBACK is "maybe"' in bad.stderr
     assert listed("--require", "gpu").returncode == 64
+
+
+def test_bytes_that_are_not_utf8_do_not_spoil_the_json(probe):
+    report = probe("--settings", "--json", ONEHOP_HOST_ID='é"\udcff1\udcc3')
+    assert report["ONEHOP_HOST_ID"]["value"] == 'é"1'

@@ -41,10 +41,11 @@ def lines_of(*files):
 
 
 def test_the_script_plots_a_real_run(run, save, tmp_path):
-    file = save(run("@bin/onehop-bench -n 2 --device cpu --json --samples 2 -e 64").stdout)
+    names = "all-reduce reduce-scatter broadcast all-to-all all-gather-v"
+    file = save(run(f"@bin/onehop-bench -n 2 --device cpu --json --samples 2 -e 64 {names}").stdout)
     done = run(f"{sys.executable} -B {BENCH}/plot.py {file} -o {tmp_path}/run.svg")
     assert done.returncode == 0, done.stderr
-    assert {"all-reduce", "reduce-scatter", "onehop"} <= set(words_in(tmp_path / "run.svg"))
+    assert {*names.split(), "onehop"} <= set(words_in(tmp_path / "run.svg"))
 
 
 def test_lines_hold_the_files_times_in_order_of_size(save):

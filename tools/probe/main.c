@@ -6,9 +6,8 @@
 
 #include "plan/tuning.h"
 #include "tools/children.h"
-#include "tools/probe/settings.h"
-#include "tools/probe/team.h"
-#include "tools/probe/verdict.h"
+#include "tools/probe/report/report.h"
+#include "tools/probe/trials/team.h"
 
 /* The library's ten minutes are for jobs that load models, not for gating a node. */
 #define DEFAULT_TIMEOUT_MS 60000
@@ -80,6 +79,34 @@ static void give_up(onehop_status status)
     errx(is_usage ? PROBE_EXIT_USAGE : PROBE_EXIT_FAILED, "%s", cause);
 }
 
+static int list_settings(bool as_json)
+{
+    oh_settings settings;
+    char value[sizeof settings.tuning];
+    const char *name;
+
+    if (oh_settings_read(&settings)) {
+        warnx("%s", onehop_last_error());
+        return PROBE_EXIT_USAGE;
+    }
+    json_t *document = json_object();
+    for (size_t i = 0; (name = oh_setting_show(&settings, i, value, sizeof value)); i++) {
+        bool is_set = oh_environment(name);
+        if (as_json)
+            json_object_set_new(
+                document, name,
+                json_pack("{s:o, s:b}", "value", oh_text_json(value), "set", is_set));
+        else
+            printf("%-24s %s%s\n", name, value, is_set ? "" : *value ? " (default)" : "(unset)");
+    }
+    if (as_json) {
+        json_dumpf(document, stdout, JSON_INDENT(2));
+        putchar('\n');
+    }
+    json_decref(document);
+    return 0;
+}
+
 static int flushed(int exit_status)
 {
     if (fflush(stdout) || ferror(stdout))
@@ -95,7 +122,7 @@ int main(int argc, char **argv)
 
     probe_parse_options(argc, argv, &self.options);
     if (self.options.settings)
-        return flushed(probe_list_settings(self.options.json));
+        return flushed(list_settings(self.options.json));
     onehop_status status = prepare(&self) ?: examine(&self);
     if (!status && self.launcher.rank != 0)
         return 0;

@@ -1,5 +1,5 @@
 PROBE         := $(BUILD)/bin/onehop-probe
-PROBE_SOURCES := $(filter-out $(if $(NVCC),,%_cuda.c),$(wildcard tools/probe/*.c)) $(TOOL_SOURCES)
+PROBE_SOURCES := $(filter-out $(if $(NVCC),,%/cuda.c),$(wildcard tools/probe/*.c tools/probe/*/*.c)) $(TOOL_SOURCES)
 PROGRAMS      += $(PROBE)
 
 $(PROBE): $(call objects,$(PROBE_SOURCES)) $(STATIC_LIB)

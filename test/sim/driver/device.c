@@ -100,7 +100,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
 CUresult cuDriverGetVersion(int *driverVersion)
 {
     REQUIRE(driverVersion, INVALID_VALUE, "a null pointer");
-    *driverVersion = CUDA_VERSION;
+    *driverVersion = machine.cuda_version ?: CUDA_VERSION;
     return CUDA_SUCCESS;
 }
 

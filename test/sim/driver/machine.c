@@ -242,9 +242,11 @@ bool machine_load(void)
     uint64_t sms = machine.sms;
     uint64_t log = 0;
     uint64_t nvml = 1;
+    uint64_t cuda_version = 0;
     if (!read_number("CUDASIM_HOST", 0, machine.hosts - 1, &host) ||
         !read_number("CUDASIM_SMS", 1, sms, &sms) || !read_number("CUDASIM_LOG", 0, 1, &log) ||
         !read_number("CUDASIM_SEED", 0, UINT64_MAX, &machine.seed) ||
+        !read_number("CUDASIM_CUDA_VERSION", 1000, 99990, &cuda_version) ||
         !read_number("CUDASIM_NVML", 0, 1, &nvml) ||
         !for_each_item("CUDASIM_NVLINKS_DOWN", take_nvlink_down) ||
         !for_each_item("CUDASIM_BROKEN_LINK", take_broken_link))
@@ -253,6 +255,7 @@ bool machine_load(void)
     machine.sms = (int)sms;
     machine.log = log;
     machine.nvml = nvml;
+    machine.cuda_version = (int)cuda_version;
 
     const char *word = setting("CUDASIM_LEAKS");
     int leaks =

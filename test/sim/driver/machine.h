@@ -31,6 +31,7 @@ struct machine {
     int nvlinks_down[MAX_GPUS];
     enum leaks leaks;
     bool log, nvml;
+    int cuda_version;
 };
 
 extern struct machine machine;

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tools/probe/survey.h"
+#include "tools/probe/survey/survey.h"
 
 /* From the PCI Express specification. */
 enum {

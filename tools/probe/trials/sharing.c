@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "core/comm.h"
-#include "tools/probe/team.h"
+#include "tools/probe/trials/team.h"
 
 #ifdef OH_WITH_CUDA
 #include "transport/cuda/sharing.h"
@@ -110,8 +110,8 @@ static void try_multicast(const probe_team *team, onehop_comm *comm, const oneho
         PUT(trial->reason, "it takes a GPU for each rank");
     } else if (info->sharing > ONEHOP_SHARING_VMM) {
         PUT(trial->reason, "it takes fabric or vmm handles");
-    } else if (!(probe_allowed_modes(findings) & PROBE_MULTICAST_BIT)) {
-        PUT(trial->reason, "ONEHOP_MULTICAST is off");
+    } else if (probe_opt_out(findings, PROBE_MULTICAST)) {
+        PUT(trial->reason, "%s", probe_opt_out(findings, PROBE_MULTICAST));
     } else if (map_multicast(comm, info->sharing)) {
         probe_take_reason(findings, ONEHOP_SHARING_NONE, NULL, trial->reason);
         trial->refused = true;
@@ -180,11 +180,10 @@ onehop_status probe_try_modes(const probe_team *team)
         OH_TRY(try_mode(team, ONEHOP_SHARING_CPU));
     for (onehop_sharing mode = ONEHOP_SHARING_FABRIC; findings->on_gpus && mode < PROBE_MODES;
          mode++) {
-        if (probe_allowed_modes(findings) >> mode & 1)
-            OH_TRY(try_mode(team, mode));
+        if (probe_opt_out(findings, mode))
+            PUT(findings->modes[mode].reason, "not tried: %s", probe_opt_out(findings, mode));
         else
-            PUT(findings->modes[mode].reason,
-                "not tried: NCCL_P2P_DISABLE or ONEHOP_SHARING rules it out");
+            OH_TRY(try_mode(team, mode));
     }
     if (findings->sharing == ONEHOP_SHARING_NONE)
         findings->multicast = (probe_trial){OH_NO, .reason = "it takes fabric or vmm handles"};

@@ -1,7 +1,5 @@
-#include "tools/probe/verdict.h"
+#include "tools/probe/verdict/verdict.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -59,21 +57,6 @@ const probe_trial *probe_peer_failure(const probe_findings *findings)
     return findings->tried || (failure && failure->lost_stores) ? failure : NULL;
 }
 
-probe_obstacle *probe_add_obstacle(probe_verdict *verdict, const char *id, const char *cure,
-                                   const char *format, ...)
-{
-    va_list arguments;
-
-    verdict->obstacle_count = MIN(verdict->obstacle_count + 1, PROBE_MAX_OBSTACLES);
-    probe_obstacle *obstacle = &verdict->obstacles[verdict->obstacle_count - 1];
-    obstacle->id = id;
-    va_start(arguments, format);
-    vsnprintf(obstacle->text, sizeof obstacle->text, format, arguments);
-    va_end(arguments);
-    PUT(obstacle->cure, "%s", cure);
-    return obstacle;
-}
-
 static const char *link_words(oh_link_kind link)
 {
     static const char *const words[] = {
@@ -94,7 +77,7 @@ static const char *division_words(const probe_paths *paths)
     bool takes_any = false;
 
     for (int row = 0; row < paths->row_count; row++)
-        takes_any |= !paths->rows[row].is_rmsnorm && paths->rows[row].fallback_bytes;
+        takes_any |= !oh_is_fused(&paths->rows[row].shape) && paths->rows[row].fallback_bytes;
     if (oh_is_too_old(paths->machine.architecture))
         return "onehop's kernels do not run on this model";
     if (!paths->row_count)
@@ -166,8 +149,7 @@ onehop_status probe_judge(const probe_options *options, const oh_settings *setti
 {
     OH_TRY(probe_find_paths(settings, findings, &verdict->paths));
     summarise(findings, verdict);
-    probe_find_host_obstacles(options, settings, findings, verdict);
-    probe_find_link_obstacles(findings, verdict);
+    probe_find_obstacles(options, settings, findings, verdict);
     for (probe_need need = 0; need < NEEDS; need++)
         verdict->needs[need] = probe_weigh_need(findings, need);
     verdict->exit_status = exit_status(options, findings, verdict);

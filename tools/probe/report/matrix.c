@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "tools/probe/verdict.h"
+#include "tools/probe/report/report.h"
 
 static const struct {
     const char *name, *meaning;

@@ -1,7 +1,7 @@
 /* What can be learnt of one host without running anything on its GPUs. Plain records, in which zero
  * and "" mean unknown. */
-#ifndef PROBE_SURVEY_H
-#define PROBE_SURVEY_H
+#ifndef PROBE_SURVEY_SURVEY_H
+#define PROBE_SURVEY_SURVEY_H
 
 #include "base/error.h"
 #include "base/settings.h"
@@ -56,10 +56,10 @@ typedef struct {
     char no_cuda[OH_MESSAGE_BYTES], no_nvml[OH_MESSAGE_BYTES], no_nccl[OH_MESSAGE_BYTES];
 } probe_survey;
 
-/* survey.c. What is missing is recorded, and is no failure. Starts the CUDA driver. */
+/* host.c. What is missing is recorded, and is no failure. Starts the CUDA driver. */
 onehop_status probe_survey_host(const oh_settings *settings, probe_survey *survey);
 
-/* description.c. From hwloc's XML; "-" is the standard input. */
+/* file.c. From hwloc's XML; "-" is the standard input. */
 onehop_status probe_survey_file(const char *path, probe_survey *survey);
 
 /* By NVLinks alone, given peer access. */
@@ -70,16 +70,16 @@ static inline oh_link_kind probe_nvlink_between(const probe_gpu *a, const probe_
 
 /* For the parts of a survey */
 
-/* survey.c. A new GPU, hidden and at no address; or NULL, past the limit. */
+/* host.c. A new GPU, hidden and at no address; or NULL, past the limit. */
 probe_gpu *probe_add_gpu(probe_survey *survey);
 /* Numbers them as nvidia-smi does, by address. Call it before filling in any pair. */
 void probe_sort_gpus(probe_survey *survey);
 
-/* survey_cuda.c. The first adds the GPUs that NVML has not shown. */
+/* cuda.c. The first adds the GPUs that NVML has not shown. */
 onehop_status probe_ask_cuda(probe_survey *survey);
 void probe_ask_peer_access(probe_survey *survey);
 
-/* system.c. Linux's part: the IOMMU, ACS, IMEX channels and a container's limits. */
+/* linux.c. Linux's part: the IOMMU, ACS, IMEX channels and a container's limits. */
 void probe_ask_linux(probe_survey *survey);
 
 #endif

@@ -1,6 +1,6 @@
 /* Checked and timed all-gathers between the two ranks of a communicator. */
-#ifndef PROBE_TRANSFER_H
-#define PROBE_TRANSFER_H
+#ifndef PROBE_TRIALS_TRANSFER_H
+#define PROBE_TRIALS_TRANSFER_H
 
 #include "base/error.h"
 

@@ -5,7 +5,7 @@
 #include "core/comm.h"
 #include "driver/cuda.h"
 #include "tools/capture.h"
-#include "tools/probe/transfer.h"
+#include "tools/probe/trials/transfer.h"
 
 struct probe_gpu_batch {
     onehop_comm *comm;

@@ -3,12 +3,11 @@
 #include <sys/param.h>
 
 #include "driver/nccl.h"
-#include "tools/probe/verdict.h"
+#include "tools/probe/verdict/verdict.h"
 
 static void foresee_machine(const probe_findings *findings, probe_paths *paths)
 {
     const probe_gpu *first = &findings->members[0].gpu;
-    unsigned modes = findings->members[0].modes;
     oh_machine *machine = &paths->machine;
     int a = 0;
     int b = 0;
@@ -26,12 +25,14 @@ static void foresee_machine(const probe_findings *findings, probe_paths *paths)
         machine->link = OH_LINK_SAME_GPU;
         return;
     }
-    if (!(modes & PROBE_PEER_MODES))
-        machine->link =
-            modes >> ONEHOP_SHARING_HOST & 1 ? MAX(machine->link, OH_LINK_HOST) : OH_LINK_NONE;
+    if (probe_peer_opt_out(findings))
+        machine->link = probe_opt_out(findings, ONEHOP_SHARING_HOST)
+                            ? OH_LINK_NONE
+                            : MAX(machine->link, OH_LINK_HOST);
     machine->multicast = machine->link <= OH_LINK_FABRIC && machine->architecture >= 90 &&
-                         machine->world_size > 2 && modes & PROBE_MULTICAST_BIT &&
-                         modes & (1U << ONEHOP_SHARING_FABRIC | 1U << ONEHOP_SHARING_VMM);
+                         machine->world_size > 2 && !probe_opt_out(findings, PROBE_MULTICAST) &&
+                         !(probe_opt_out(findings, ONEHOP_SHARING_FABRIC) &&
+                           probe_opt_out(findings, ONEHOP_SHARING_VMM));
     PUT(paths->assumption, "%s",
         machine->link >= OH_LINK_HOST ? "host memory can be shared"
         : machine->multicast          ? "peer access and multicast work"
@@ -40,24 +41,31 @@ static void foresee_machine(const probe_findings *findings, probe_paths *paths)
         APPEND(paths->assumption, ", and NCCL is installed");
 }
 
-static void fill_rows(bool has_rmsnorm, probe_paths *paths)
+static void add_row(probe_paths *paths, oh_shape shape)
 {
     const oh_limits *limits = &paths->routes.limits;
 
-    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++) {
-        const oh_shape other = {.collective = collective, .dtype = ONEHOP_I8};
-        probe_row row = {collective, false,
-                         oh_is_sharded(collective) ? SIZE_MAX : limits->one_shot_bytes,
-                         limits->fallback_bytes[collective], false};
+    paths->rows[paths->row_count++] = (probe_row){
+        shape, oh_traits_of(shape.collective)->has_two_shots ? limits->one_shot_bytes : SIZE_MAX,
+        oh_is_fused(&shape) ? SIZE_MAX : oh_fallback_bytes(limits, &shape)};
+}
 
-        paths->rows[paths->row_count++] = row;
-        if (oh_fallback_bytes(limits, &other) != row.fallback_bytes)
-            paths->rows[paths->row_count++] = (probe_row){collective, true, row.one_shot_bytes,
-                                                          oh_fallback_bytes(limits, &other), false};
+static void fill_rows(bool has_fusions, probe_paths *paths)
+{
+    const oh_limits *limits = &paths->routes.limits;
+
+    for (oh_collective collective = 0; collective < OH_COLLECTIVES; collective++) {
+        const oh_shape sum = {.collective = collective, .dtype = ONEHOP_BF16};
+        const oh_shape general = {.collective = collective, .dtype = ONEHOP_I8};
+
+        add_row(paths, sum);
+        if (oh_fallback_bytes(limits, &general) != oh_fallback_bytes(limits, &sum))
+            add_row(paths, general);
     }
-    if (has_rmsnorm)
-        paths->rows[paths->row_count++] =
-            (probe_row){OH_ALL_REDUCE, false, limits->one_shot_bytes, SIZE_MAX, true};
+    if (has_fusions) {
+        add_row(paths, (oh_shape){.dtype = ONEHOP_BF16, .hidden_size = 1});
+        add_row(paths, (oh_shape){.dtype = ONEHOP_BF16, .parts = 1});
+    }
 }
 
 static void find_cpu_paths(const oh_settings *settings, const probe_findings *findings,

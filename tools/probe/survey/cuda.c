@@ -1,7 +1,8 @@
 /* The CUDA driver's part of a survey. It makes no context. */
 #include <string.h>
 
-#include "tools/probe/survey.h"
+#include "driver/cuda.h"
+#include "tools/probe/survey/survey.h"
 #include "topo/gpu.h"
 
 /* A MIG instance has a UUID of its own, at its GPU's address. */
@@ -43,6 +44,7 @@ onehop_status probe_ask_cuda(probe_survey *survey)
 
     OH_TRY(oh_cuda_open());
     OH_TRY(OH_CU(DriverGetVersion, &survey->cuda_driver));
+    OH_TRY(oh_cuda_check_driver());
     OH_TRY(OH_CU(DeviceGetCount, &count));
     for (int ordinal = 0; ordinal < count; ordinal++)
         OH_TRY(add(survey, ordinal));

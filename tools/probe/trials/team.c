@@ -1,22 +1,22 @@
-#include "tools/probe/team.h"
+#include "tools/probe/trials/team.h"
 
 #include <sched.h>
 #include <stdlib.h>
 
 #include "tools/children.h"
-#include "tools/probe/transfer.h"
+#include "tools/probe/trials/transfer.h"
 
 /* While a pair is at work, the others wait through several of its waits. */
 #define WAITS_PER_STEP 4
 
 static onehop_status join(probe_team *team, int count, const char *address, bool check)
 {
-    static oh_settings patient;
+    static oh_settings lengthened;
 
-    patient = *team->settings;
-    if (patient.timeout_ms != ONEHOP_FOREVER)
-        patient.timeout_ms *= WAITS_PER_STEP;
-    const oh_join request = {team->rank, count, address, &patient,
+    lengthened = *team->settings;
+    if (lengthened.timeout_ms != ONEHOP_FOREVER)
+        lengthened.timeout_ms *= WAITS_PER_STEP;
+    const oh_join request = {team->rank, count, address, &lengthened,
                              .terms = check ? "onehop-probe --check" : "onehop-probe"};
     return oh_team_join(&request, &team->team);
 }

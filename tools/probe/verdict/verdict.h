@@ -1,28 +1,19 @@
 /* What the findings come to. */
-#ifndef PROBE_VERDICT_H
-#define PROBE_VERDICT_H
+#ifndef PROBE_VERDICT_VERDICT_H
+#define PROBE_VERDICT_VERDICT_H
 
 #include "plan/routes.h"
-#include "tools/probe/findings.h"
 #include "tools/probe/options.h"
+#include "tools/probe/trials/findings.h"
 
 #define PROBE_MAX_OBSTACLES 24
-#define PROBE_MAX_ROWS 6
 
 /* The paths of one kind of call, by its bytes. SIZE_MAX is no limit. */
 typedef struct {
-    oh_collective collective;
-    bool general;          /* any type and operation but a sum of bf16, fp16 or fp32 */
+    oh_shape shape;        /* a call of this class, whatever its count */
     size_t one_shot_bytes; /* up to this, one shot; above, two */
     size_t fallback_bytes; /* from this on, neither */
-    bool is_rmsnorm;
 } probe_row;
-
-static inline const char *probe_row_name(const probe_row *row)
-{
-    return oh_shape_name(
-        &(oh_shape){.collective = row->collective, .hidden_size = row->is_rmsnorm});
-}
 
 typedef struct {
     oh_machine machine;
@@ -30,7 +21,7 @@ typedef struct {
     oh_routes routes;     /* without the reasons */
     char tuning_refusal[OH_MESSAGE_BYTES];
     int row_count; /* 0 where no communicator can be made */
-    probe_row rows[PROBE_MAX_ROWS];
+    probe_row rows[OH_CALL_CLASSES];
 } probe_paths;
 
 typedef struct {
@@ -66,28 +57,11 @@ const probe_trial *probe_peer_failure(const probe_findings *findings);
 onehop_status probe_find_paths(const oh_settings *settings, const probe_findings *findings,
                                probe_paths *paths);
 
-/* obstacles_host.c and obstacles_links.c */
-void probe_find_host_obstacles(const probe_options *options, const oh_settings *settings,
-                               const probe_findings *findings, probe_verdict *verdict);
-void probe_find_link_obstacles(const probe_findings *findings, probe_verdict *verdict);
-/* verdict.c. For them; the format gives the obstacle's text. */
-probe_obstacle *probe_add_obstacle(probe_verdict *verdict, const char *id, const char *cure,
-                                   const char *format, ...) __attribute__((format(printf, 4, 5)));
+/* obstacles.c */
+void probe_find_obstacles(const probe_options *options, const oh_settings *settings,
+                          const probe_findings *findings, probe_verdict *verdict);
 
 /* needs.c */
 probe_trial probe_weigh_need(const probe_findings *findings, probe_need need);
-
-/* print.c and json.c */
-void probe_print(const probe_options *options, const probe_findings *findings,
-                 const probe_verdict *verdict);
-void probe_print_json(const probe_options *options, const probe_findings *findings,
-                      const probe_verdict *verdict);
-
-/* matrix.c. As nvidia-smi has it: "X", "NV18", "PIX". With '?' for what is unknown. */
-probe_word probe_matrix_cell(const probe_survey *survey, int a, int b);
-const char *probe_pcie_name(probe_pcie path);
-/* How many NVLinks join the two, or -1 if that is unknown. */
-int probe_count_nvlinks(const probe_gpu *a, const probe_gpu *b);
-void probe_print_matrix(const probe_findings *findings);
 
 #endif

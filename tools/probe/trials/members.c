@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "tools/probe/findings.h"
+#include "tools/probe/trials/findings.h"
 
 void probe_describe_member(const probe_survey *survey, const oh_settings *settings,
                            const probe_gpu *gpu, probe_member *member)
@@ -10,9 +10,9 @@ void probe_describe_member(const probe_survey *survey, const oh_settings *settin
     if (gpu)
         member->gpu = *gpu;
     for (onehop_sharing mode = 0; mode < PROBE_MODES; mode++)
-        member->modes |= (unsigned)!oh_sharing_opt_out(settings, mode) << mode;
-    if (!oh_multicast_opt_out(settings))
-        member->modes |= PROBE_MULTICAST_BIT;
+        PUT(member->opt_outs[mode], "%s", oh_sharing_opt_out(settings, mode) ?: "");
+    PUT(member->opt_outs[PROBE_MULTICAST], "%s", oh_multicast_opt_out(settings) ?: "");
+    member->p2p_level = settings->p2p_level;
 }
 
 static bool is_same_gpu(const probe_gpu *a, const probe_gpu *b)
@@ -29,6 +29,21 @@ static int position_of(const probe_survey *survey, const probe_gpu *gpu)
     return -1;
 }
 
+static oh_distance distance_between(const probe_findings *findings, int a, int b)
+{
+    static const oh_distance by_pcie[] = {
+        [PCIE_UNKNOWN] = OH_SYS, [PCIE_PIX] = OH_PIX,  [PCIE_PXB] = OH_PXB,
+        [PCIE_PHB] = OH_PHB,     [PCIE_NODE] = OH_PHB, [PCIE_SYS] = OH_SYS};
+    const probe_gpu *one = &findings->members[a].gpu;
+    const probe_gpu *other = &findings->members[b].gpu;
+
+    if (is_same_gpu(one, other))
+        return OH_LOC;
+    return probe_nvlink_between(one, other) <= OH_LINK_NVLINK
+               ? OH_NVL
+               : by_pcie[probe_pcie_between(findings, a, b)];
+}
+
 void probe_find_access(probe_findings *findings, int rank)
 {
     probe_member *member = &findings->members[rank];
@@ -36,8 +51,11 @@ void probe_find_access(probe_findings *findings, int rank)
 
     for (int peer = 0; ours >= 0 && peer < findings->count; peer++) {
         int theirs = position_of(&findings->survey, &findings->members[peer].gpu);
-        if (theirs >= 0 && probe_same_host(member, &findings->members[peer]))
+        if (!probe_same_host(member, &findings->members[peer]))
+            continue;
+        if (theirs >= 0)
             member->access[peer] = findings->survey.access[ours][theirs];
+        member->too_far[peer] = distance_between(findings, rank, peer) > member->p2p_level;
     }
 }
 
@@ -49,7 +67,7 @@ probe_pcie probe_pcie_between(const probe_findings *findings, int a, int b)
     return ours < 0 || theirs < 0 ? PCIE_UNKNOWN : findings->survey.pcie[ours][theirs];
 }
 
-/* Where each rank is shut in with one GPU, all of them call it GPU 0. */
+/* Where each rank sees only one GPU, all of them call it GPU 0. */
 static bool numbers_clash(const probe_findings *findings)
 {
     const probe_member *members = findings->members;
@@ -128,13 +146,28 @@ oh_link_kind probe_link(const probe_findings *findings, int a, int b)
     return probe_nvlink_between(&one->gpu, &other->gpu);
 }
 
-unsigned probe_allowed_modes(const probe_findings *findings)
+const char *probe_opt_out(const probe_findings *findings, int mode)
 {
-    unsigned modes = ~0U;
+    const probe_member *end = findings->members + findings->count;
 
-    for (int rank = 0; rank < findings->count; rank++)
-        modes &= findings->members[rank].modes;
-    return modes;
+    for (const probe_member *member = findings->members; member < end; member++) {
+        if (*member->opt_outs[mode])
+            return member->opt_outs[mode];
+        if (PROBE_PEER_MODES >> mode & 1 && memchr(member->too_far, true, findings->count))
+            return "some GPUs are further apart than NCCL_P2P_LEVEL allows";
+    }
+    return NULL;
+}
+
+unsigned probe_allowed_modes(const probe_findings *findings, int a, int b)
+{
+    const probe_member *one = &findings->members[a];
+    const probe_member *other = &findings->members[b];
+    unsigned modes = 0;
+
+    for (onehop_sharing mode = 0; mode < PROBE_MODES; mode++)
+        modes |= (unsigned)(!*one->opt_outs[mode] && !*other->opt_outs[mode]) << mode;
+    return one->too_far[b] || other->too_far[a] ? modes & ~PROBE_PEER_MODES : modes;
 }
 
 int probe_count_gpus(const probe_findings *findings)

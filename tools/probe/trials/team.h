@@ -1,12 +1,12 @@
 /* The members as running ranks. They keep a bootstrap of their own, which outlives whatever fails
  * on the GPUs. */
-#ifndef PROBE_TEAM_H
-#define PROBE_TEAM_H
+#ifndef PROBE_TRIALS_TEAM_H
+#define PROBE_TRIALS_TEAM_H
 
 #include "team/launcher.h"
 #include "team/team.h"
-#include "tools/probe/findings.h"
 #include "tools/probe/options.h"
+#include "tools/probe/trials/findings.h"
 
 typedef struct {
     int rank;
@@ -26,7 +26,7 @@ void probe_run_here(const probe_options *options, const oh_settings *settings,
 onehop_status probe_run_launched(const probe_options *options, const oh_settings *settings,
                                  const oh_launcher *launcher, probe_findings *findings);
 
-/* trials.c. Collective: tries each way of sharing memory on all the members together. */
+/* sharing.c. Collective: tries each way of sharing memory on all the members together. */
 onehop_status probe_try_modes(const probe_team *team);
 
 /* A fresh address for a communicator that this rank will lead. */

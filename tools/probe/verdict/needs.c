@@ -2,7 +2,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "tools/probe/verdict.h"
+#include "tools/probe/verdict/verdict.h"
 
 static const probe_trial met = {.works = OH_YES};
 
@@ -52,8 +52,7 @@ static probe_trial weigh_peer_access(const probe_findings *findings)
         return untried(findings);
     if (findings->sharing <= ONEHOP_SHARING_IPC)
         return met;
-    return because(OH_NO, "%s",
-                   failure ? failure->reason : "NCCL_P2P_DISABLE or ONEHOP_SHARING rules it out");
+    return because(OH_NO, "%s", failure ? failure->reason : probe_peer_opt_out(findings));
 }
 
 static probe_trial weigh_nvlink(const probe_findings *findings)

@@ -1,7 +1,7 @@
 /* A pair is judged against the pairs that are linked in the same way. */
 #include <stdlib.h>
 
-#include "tools/probe/findings.h"
+#include "tools/probe/trials/findings.h"
 
 /* Of fewer figures than this, the median is one of the suspects. */
 #define FEWEST_ALIKE 3

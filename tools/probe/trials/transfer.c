@@ -1,10 +1,10 @@
-#include "tools/probe/transfer.h"
+#include "tools/probe/trials/transfer.h"
 
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "core/comm.h"
-#include "tools/probe/findings.h"
+#include "tools/probe/trials/findings.h"
 
 static uint32_t expected(size_t position, int sample)
 {

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "tools/probe/verdict.h"
+#include "tools/probe/report/report.h"
 
 static json_t *text(const char *string)
 {
@@ -125,10 +125,11 @@ static void add_range(json_t *ranges, const probe_row *row, onehop_path path, si
     static const char *const names[OH_PATHS] = {"one-shot", "two-shot", "nccl", "declined"};
 
     if (least < limit)
-        json_array_append_new(
-            ranges, json_pack("{ss sb ss sI so}", "collective", probe_row_name(row), "general",
-                              row->general, "path", names[path], "min_bytes", (json_int_t)least,
-                              "max_bytes", whole(limit != SIZE_MAX, (json_int_t)(limit - 1))));
+        json_array_append_new(ranges, json_pack("{ss sb ss sI so}", "collective",
+                                                oh_shape_name(&row->shape), "general",
+                                                oh_is_general(&row->shape), "path", names[path],
+                                                "min_bytes", (json_int_t)least, "max_bytes",
+                                                whole(limit != SIZE_MAX, (json_int_t)(limit - 1))));
 }
 
 static json_t *paths_json(const probe_findings *findings, const probe_paths *paths)

@@ -1,10 +1,10 @@
 /* Where the GPUs sit among bridges, CPUs and memory, by hwloc. */
-#ifndef PROBE_PLACES_H
-#define PROBE_PLACES_H
+#ifndef PROBE_SURVEY_TOPOLOGY_H
+#define PROBE_SURVEY_TOPOLOGY_H
 
 #include <hwloc.h>
 
-#include "tools/probe/survey.h"
+#include "tools/probe/survey/survey.h"
 
 #define PROBE_NVIDIA 0x10de
 

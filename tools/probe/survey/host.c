@@ -1,11 +1,10 @@
-/* This host, as NVML, CUDA, hwloc and Linux show it. Any of them may be missing or half blind. */
-#include "tools/probe/survey.h"
-
+/* This host, as NVML, CUDA, hwloc and Linux show it. Any of them may be missing, or show only a
+ * part. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "driver/nccl.h"
-#include "tools/probe/places.h"
+#include "tools/probe/survey/topology.h"
 
 probe_gpu *probe_add_gpu(probe_survey *survey)
 {

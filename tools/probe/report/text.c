@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 #include "base/text.h"
-#include "tools/probe/verdict.h"
+#include "tools/probe/report/report.h"
 #include "tools/version.h"
 
 #define LINE_WIDTH 100
@@ -157,8 +157,8 @@ static void print_row(const probe_row *row, bool falls_back)
                                                               : top;
     cell fallback = ours == SIZE_MAX ? none : ours ? bound("from", ours) : any;
 
-    print_columns(row->general ? "  other types and ops" : probe_row_name(row), one_shot.text,
-                  two_shot.text, falls_back ? fallback.text : NULL);
+    print_columns(oh_is_general(&row->shape) ? "  other types and ops" : oh_shape_name(&row->shape),
+                  one_shot.text, two_shot.text, falls_back ? fallback.text : NULL);
 }
 
 static void print_paths(const probe_paths *paths)
@@ -176,13 +176,14 @@ static void print_paths(const probe_paths *paths)
     print_columns("", "one-shot", "two-shot", falls_back ? oh_path_name(routes->fallback) : NULL);
     for (int row = 0; row < paths->row_count; row++) {
         print_row(&paths->rows[row], falls_back);
-        has_general |= paths->rows[row].general;
+        has_general |= oh_is_general(&paths->rows[row].shape);
     }
     if (*routes->obstacle)
         printf("  Nothing falls back: %s.\n", routes->obstacle);
     if (falls_back && routes->has_kernels)
-        printf("  Sizes of all-gather and reduce-scatter are per rank.%s\n",
-               has_general ? " Other: all but bf16, fp16 and fp32 sums." : "");
+        puts("  Sizes of gathers, scatters and all-to-all are per rank; if uneven, the largest.");
+    if (has_general)
+        puts("  Other: all but bf16, fp16 and fp32 sums.");
     if (routes->keeps_fp8)
         printf("  NCCL cannot reduce fp8 here, so %s.\n",
                routes->has_kernels ? "onehop does at every size" : "such calls are refused");

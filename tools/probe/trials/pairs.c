@@ -2,8 +2,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "tools/probe/team.h"
-#include "tools/probe/transfer.h"
+#include "tools/probe/trials/team.h"
+#include "tools/probe/trials/transfer.h"
 
 #define NOBODY (-1)
 
@@ -11,7 +11,8 @@ static const probe_load latency_load = {4, 200, PROBE_MOST_SAMPLES};
 static const probe_load bandwidth_load = {2 << 20, 4, 5};
 static const probe_load untimed_load = {1024, 1, 1};
 
-/* A round-robin tournament: one seat is fixed, and the others meet when they sum to the round. */
+/* A round-robin tournament: the last rank meets rank `round`, and two others meet if their sum is
+ * twice the round, modulo the number of others. */
 static int partner_of(int rank, int round, int count)
 {
     int circle = (count - 1) | 1;
@@ -33,7 +34,7 @@ static oh_link_kind link_to_check(const probe_findings *findings, int a, int b)
 
     if (probe_same_host(&findings->members[a], &findings->members[b]))
         return link;
-    bool ruled_out = !(probe_allowed_modes(findings) >> ONEHOP_SHARING_FABRIC & 1);
+    bool ruled_out = !(probe_allowed_modes(findings, a, b) >> ONEHOP_SHARING_FABRIC & 1);
     bool refused = fabric->works == OH_NO && !fabric->lost_stores;
     return ruled_out || (refused && link == OH_LINK_UNKNOWN) ? OH_LINK_NONE : link;
 }
@@ -71,7 +72,7 @@ static onehop_status measure(onehop_comm *comm, probe_pair *pair)
 static onehop_sharing choose_modes(const probe_findings *findings, probe_pair *pair,
                                    unsigned *modes)
 {
-    unsigned allowed = probe_allowed_modes(findings);
+    unsigned allowed = probe_allowed_modes(findings, pair->a, pair->b);
 
     if (!probe_same_host(&findings->members[pair->a], &findings->members[pair->b])) {
         *modes = allowed;
@@ -97,7 +98,7 @@ static const char *why_skipped(const probe_team *team, const probe_pair *pair, u
     if (!team->findings->on_gpus)
         return pair->link == OH_LINK_NONE ? "CPU ranks reach only their own host" : NULL;
     if (pair->link != OH_LINK_NONE)
-        return modes ? NULL : "ONEHOP_SHARING leaves no way to share memory";
+        return modes ? NULL : "the settings leave no way to share memory";
     return team->settings->fallback == ONEHOP_FALLBACK_NCCL
                ? NULL
                : "no NVLink joins their hosts, and ONEHOP_FALLBACK keeps NCCL out";

@@ -1,4 +1,4 @@
-#include "tools/probe/places.h"
+#include "tools/probe/survey/topology.h"
 
 #include <string.h>
 #include <sys/param.h>

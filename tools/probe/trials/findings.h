@@ -1,16 +1,16 @@
 /* The ranks that the report is about, and what running them showed. A plain record, which the
  * probe's processes share. */
-#ifndef PROBE_FINDINGS_H
-#define PROBE_FINDINGS_H
+#ifndef PROBE_TRIALS_FINDINGS_H
+#define PROBE_TRIALS_FINDINGS_H
 
 #include "plan/limits.h"
-#include "tools/probe/survey.h"
+#include "tools/probe/survey/survey.h"
 
 #define PROBE_MAX_PAIRS (ONEHOP_MAX_RANKS * (ONEHOP_MAX_RANKS - 1) / 2)
 #define PROBE_MODES (ONEHOP_SHARING_HOST + 1)
 #define PROBE_PEER_MODES                                                                           \
     (1U << ONEHOP_SHARING_FABRIC | 1U << ONEHOP_SHARING_VMM | 1U << ONEHOP_SHARING_IPC)
-#define PROBE_MULTICAST_BIT (1U << PROBE_MODES)
+#define PROBE_MULTICAST PROBE_MODES /* in a list of the modes */
 #define PROBE_REASON_BYTES 384
 
 typedef struct {
@@ -19,7 +19,10 @@ typedef struct {
     char label[96];    /* "GPU3", "CPU12"; among several hosts, "node7:GPU3" */
     probe_gpu gpu;     /* for a CPU rank, only `index`, which is its CPU, or -1 */
     bool imex_channel;
-    unsigned modes; /* a bit for each onehop_sharing that its settings allow, and multicast's */
+    /* By onehop_sharing, and then multicast: which of its settings rules that out, or "". */
+    char opt_outs[PROBE_MODES + 1][32];
+    oh_distance p2p_level;
+    bool too_far[ONEHOP_MAX_RANKS];   /* for that level */
     oh_fact access[ONEHOP_MAX_RANKS]; /* to each rank on its host; unknown if that GPU is hidden */
 } probe_member;
 
@@ -81,7 +84,7 @@ onehop_status probe_choose_gpus(const probe_survey *survey, const char *list, in
 void probe_describe_member(const probe_survey *survey, const oh_settings *settings,
                            const probe_gpu *gpu, probe_member *member);
 
-/* Fills in `access` of a member on the survey's host. */
+/* Fills in `access` and `too_far` of a member on the survey's host. */
 void probe_find_access(probe_findings *findings, int rank);
 void probe_label_members(probe_findings *findings);
 
@@ -97,8 +100,19 @@ static inline bool probe_same_host(const probe_member *a, const probe_member *b)
 /* What lies between two members, by what is advertised. */
 oh_link_kind probe_link(const probe_findings *findings, int a, int b);
 
-/* The modes that every member's settings allow. */
-unsigned probe_allowed_modes(const probe_findings *findings);
+/* Which setting keeps the members together from a mode or PROBE_MULTICAST, in words; or NULL. */
+const char *probe_opt_out(const probe_findings *findings, int mode);
+/* The same for peer access in any mode. */
+static inline const char *probe_peer_opt_out(const probe_findings *findings)
+{
+    return probe_opt_out(findings, ONEHOP_SHARING_FABRIC) &&
+                   probe_opt_out(findings, ONEHOP_SHARING_VMM)
+               ? probe_opt_out(findings, ONEHOP_SHARING_IPC)
+               : NULL;
+}
+
+/* A bit for each mode that the settings allow two members. */
+unsigned probe_allowed_modes(const probe_findings *findings, int a, int b);
 
 /* How many GPUs the members have, and how many hosts. */
 int probe_count_gpus(const probe_findings *findings);

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "tools/probe/findings.h"
+#include "tools/probe/trials/findings.h"
 
 static bool is_usable(const probe_survey *survey, const probe_gpu *gpu)
 {

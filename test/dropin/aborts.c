@@ -180,6 +180,15 @@ static CUgraphExec capture_sum(const rank *self, call *sum)
     return end_capture(self->stream);
 }
 
+/* The last graph's end frees the communicator, on another thread. */
+static void await_freeing(void)
+{
+    long (*live)(const char *) = (long (*)(const char *))dlsym(RTLD_DEFAULT, "cudasim_live");
+
+    while (live("modules") || live("events"))
+        usleep(1000);
+}
+
 /* The abort that follows must release the graph. */
 void replay_after_revoke(team *world)
 {
@@ -194,6 +203,7 @@ void replay_after_revoke(team *world)
         team_end(world);
         check_released(&one);
         ZERO(cuGraphExecDestroy(executable));
+        await_freeing();
     }
     end_after_abort(world);
 }

@@ -27,9 +27,11 @@ NCCL_TYPES = {
 
 
 def product_text():
-    """The drop-in wraps functions of NCCLs newer than any here, and has its own test."""
+    """The drop-in wraps functions of NCCLs newer than any here, and has its own test. So has
+    the lookup of NCCL's environment plug-in, whose symbols are not NCCL's."""
     files = [path for top in ("host", "bench", "tools") for path in (ROOT / top).rglob("*.[ch]")]
-    return "\n".join(path.read_text() for path in files if "adapter" not in path.parts)
+    others = {"adapter", "nccl_settings.c"}
+    return "\n".join(path.read_text() for path in files if others.isdisjoint(path.parts))
 
 
 def in_table(prefix):

@@ -15,78 +15,19 @@
 
 #define MOST_CALLS 10000000
 #define USAGE_ERROR 2
-
-enum {
-    KEY_DEVICE = 256,
-    KEY_ONE_PROCESS,
-    KEY_TOKENS,
-    KEY_HIDDEN_SIZE,
-    KEY_ELEMENTS,
-    KEY_DTYPE,
-    KEY_OP,
-    KEY_PARTS,
-    KEY_IN_PLACE,
-    KEY_REPEATS,
-    KEY_WARMUPS,
-    KEY_SAMPLES,
-    KEY_BASELINES,
-    KEY_NO_NCCL,
-    KEY_ELEMENT_LIST,
-    KEY_NWARMUP,
-    KEY_COUNT,
-    KEY_CACHE,
-    KEY_COMPUTE,
-    KEY_OUTFILE,
-    KEY_LOCAL_RANK,
-    KEY_TUNE,
-    KEY_JSON
-};
-
-static const struct argp_option flags[] = {
-    {"ranks", 'n', "N", 0, "Default: one per GPU, or per core up to 8", 0},
-    {"device", KEY_DEVICE, "cpu|cuda", 0, "Default: cuda if there is a GPU", 0},
-    {"one-process", KEY_ONE_PROCESS, NULL, 0, "Keep GPU ranks in one process", 0},
-    {"dtype", KEY_DTYPE, "TYPE", 0, "bf16 (default), fp16, fp32, fp8e4m3, int32, ...", 0},
-    {"op", KEY_OP, "OP", 0, "sum (default), prod, max, min or avg", 0},
-    {"parts", KEY_PARTS, "N", 0, "Partial sums on each rank (default: 2)", 0},
-    {"in-place", KEY_IN_PLACE, NULL, 0, "The output overwrites the input", 0},
-    {"json", KEY_JSON, NULL, 0, "Print JSON in place of the table", 0},
-    {NULL, 0, NULL, 0, "Sizes, of the whole message (default: --tokens 1 8 32 128):", 2},
-    {"tokens", KEY_TOKENS, "N...", 0, "Rows, padded up to a multiple of the ranks", 0},
-    {"hidden-size", KEY_HIDDEN_SIZE, "N", 0, "Elements in a row (default: 7168)", 0},
-    {"elements", KEY_ELEMENTS, "N...", 0, "Element counts", 0},
-    {"min-bytes", 'b', "BYTES", 0, "Start of a byte range (default: 8)", 0},
-    {"max-bytes", 'e', "BYTES", 0, "End of a byte range (default: 1M)", 0},
-    {"step-factor", 'f', "N", 0, "Ratio of the sizes in a byte range (default: 2)", 0},
-    {NULL, 0, NULL, 0, "Timing batches of calls, on a GPU as graphs beside NCCL's:", 3},
-    {"graph-repeats", KEY_REPEATS, "N", 0, "Calls in a batch (default: 20)", 0},
-    {"warmup-replays", KEY_WARMUPS, "N", 0, "Batches that are not timed (default: 5)", 0},
-    {"samples", KEY_SAMPLES, "N", 0, "Batches that are timed (default: 15)", 0},
-    {"baselines", KEY_BASELINES, NULL, 0, "Add two plain all-reduces and an empty kernel", 0},
-    {"no-nccl", KEY_NO_NCCL, NULL, 0, "Leave NCCL out", 0},
-    {"tune", KEY_TUNE, "FILE", OPTION_ARG_OPTIONAL, "Save switch points for ONEHOP_TUNING", 0},
-    /* The closing text lists these. */
-    {"elementlist", KEY_ELEMENT_LIST, NULL, OPTION_HIDDEN, NULL, 0},
-    {"nwarmup", KEY_NWARMUP, "N", OPTION_HIDDEN, NULL, 0},
-    {"count", KEY_COUNT, "N", OPTION_HIDDEN, NULL, 0},
-    {"cache", KEY_CACHE, NULL, OPTION_HIDDEN, NULL, 0},
-    {"compute", KEY_COMPUTE, NULL, OPTION_HIDDEN, NULL, 0},
-    {"outfile", KEY_OUTFILE, "FILE", OPTION_HIDDEN, NULL, 0},
-    /* DeepSpeed's launcher adds it to every command. The environment says the same. */
-    {"local_rank", KEY_LOCAL_RANK, "N", OPTION_HIDDEN, NULL, 0},
-    {0},
-};
+#define FIRST_KEY 256 /* of the flags that have no letter */
 
 /* What a word that is no option belongs to. */
 typedef enum { NEXT_COLLECTIVE, NEXT_SIZE, NEXT_TUNING_FILE } next_word;
 
 typedef struct {
-    bench_options *options;
+    bench_options options;
     int rank;
     char name[32]; /* that messages start with */
     next_word next;
     const char *list; /* "--tokens" or "--elements", once one has been given */
-    size_t min_bytes, max_bytes, factor;
+    size_t min_bytes, max_bytes;
+    int factor;
     bool element_list;
     /* A flag that was given, for each of the two ways of timing. */
     const char *batch_flag, *single_flag;
@@ -117,17 +58,6 @@ static size_t number(const parser *self, const char *flag, const char *text, siz
     return value;
 }
 
-static size_t byte_count(const parser *self, const char *flag, const char *text)
-{
-    size_t bytes = 0;
-
-    if (oh_parse_bytes(flag, text, &bytes))
-        refuse(self, "%s", onehop_last_error());
-    if (bytes < 1 || bytes > BENCH_MAX_BYTES)
-        refuse(self, "%s takes 1 byte to 64 GiB, not '%s'", flag, text);
-    return bytes;
-}
-
 static int choose(const parser *self, const char *what, const char *text, const char *const *names,
                   int count)
 {
@@ -143,19 +73,6 @@ static int choose(const parser *self, const char *what, const char *text, const 
     refuse(self, "unknown %s '%s'; choose from %s", what, text, known);
 }
 
-#define NAME(constant, name, ...) [ONEHOP_##constant] = (name),
-
-static onehop_dtype dtype_named(const parser *self, const char *text)
-{
-    const char *names[] = {OH_EACH_DTYPE(NAME)};
-
-    names[ONEHOP_BF16] = "bf16 bfloat16";
-    names[ONEHOP_F16] = "fp16 float16 half f16";
-    names[ONEHOP_F32] = "fp32 float32 float f32";
-    names[ONEHOP_F64] = "fp64 float64 double f64";
-    return choose(self, "--dtype", text, names, OH_DTYPE_COUNT);
-}
-
 static bool is_collective(const char *text)
 {
     for (int i = 0; i < BENCH_COLLECTIVES; i++)
@@ -164,9 +81,9 @@ static bool is_collective(const char *text)
     return false;
 }
 
-static void add_collective(const parser *self, const char *text)
+static void add_collective(parser *self, const char *text)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
     const char *names[BENCH_COLLECTIVES];
 
     for (int i = 0; i < BENCH_COLLECTIVES; i++)
@@ -203,7 +120,7 @@ static bool has_thousands(const char *text)
 
 static void add_sizes(parser *self, const char *text)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
     char *copy = strdupa(text);
     char *rest = NULL;
 
@@ -225,16 +142,16 @@ static void add_sizes(parser *self, const char *text)
 static void start_list(parser *self, const char *flag, bench_unit unit, const char *text)
 {
 
-    if (self->list && self->options->unit != unit)
+    if (self->list && self->options.unit != unit)
         refuse(self, "give sizes one way: --tokens, --elements or a byte range");
     self->list = flag;
-    self->options->unit = unit;
+    self->options.unit = unit;
     add_sizes(self, text);
 }
 
 static void expand_range(parser *self)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
     size_t element_bytes = oh_dtype_bytes(options->dtype);
     size_t least = self->min_bytes ? self->min_bytes : 8;
     size_t most = self->max_bytes ? self->max_bytes : 1 << 20;
@@ -252,7 +169,7 @@ static void expand_range(parser *self)
 
 static void expand_element_list(parser *self)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
     size_t most = options->sizes[0];
 
     if (options->unit != BENCH_ELEMENTS || options->size_count != 1)
@@ -276,7 +193,7 @@ static void list_tuning_sizes(bench_options *options)
 
 static void settle_sizes(parser *self)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
 
     if (self->min_bytes || self->max_bytes || self->factor)
         expand_range(self);
@@ -303,7 +220,7 @@ static void settle_sizes(parser *self)
 
 static void check_collective(const parser *self, const bench_collective *what)
 {
-    const bench_options *options = self->options;
+    const bench_options *options = &self->options;
 
     if (options->in_place && !what->in_place)
         refuse(self, "%s has no --in-place form", what->name);
@@ -315,7 +232,7 @@ static void check_collective(const parser *self, const bench_collective *what)
     if (options->op != ONEHOP_SUM)
         refuse(self, "%s always sums; it cannot take --op %s", what->name, oh_op_name(options->op));
     if (what->normalises && options->hidden_size > ONEHOP_MAX_HIDDEN_SIZE)
-        refuse(self, "%s takes a --hidden-size up to %d, not %zu", what->name,
+        refuse(self, "%s takes a --hidden-size up to %d, not %d", what->name,
                ONEHOP_MAX_HIDDEN_SIZE, options->hidden_size);
 }
 
@@ -329,7 +246,7 @@ static bool has_parts(const bench_options *options)
 
 static void need_device(parser *self, bool given, const char *flag, bench_device_kind device)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
 
     if (!given)
         return;
@@ -340,14 +257,11 @@ static void need_device(parser *self, bool given, const char *flag, bench_device
 
 static void settle_single_calls(parser *self)
 {
-    bench_options *options = self->options;
-    const char *other = options->tuning_file ? "--tune"
-                        : options->baselines ? "--baselines"
-                                             : self->batch_flag;
+    bench_options *options = &self->options;
 
-    if (other)
+    if (self->batch_flag)
         refuse(self, "%s times each call alone and %s times batches: give only one of them",
-               self->single_flag, other);
+               self->single_flag, self->batch_flag);
     if (options->cache && options->in_place)
         refuse(self, "--cache needs inputs that last, and --in-place overwrites them");
     need_device(self, options->cache, "--cache", BENCH_CPU);
@@ -362,7 +276,7 @@ static void settle_single_calls(parser *self)
 
 static void settle_tuning(parser *self)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
     const char *in_use = oh_environment("ONEHOP_TUNING");
 
     if (options->device == BENCH_CPU)
@@ -379,7 +293,7 @@ static void settle_tuning(parser *self)
 
 static void settle_modes(parser *self)
 {
-    bench_options *options = self->options;
+    bench_options *options = &self->options;
 
     need_device(self, options->baselines, "--baselines", BENCH_CUDA);
     need_device(self, options->one_process, "--one-process", BENCH_CUDA);
@@ -399,176 +313,188 @@ static void settle_modes(parser *self)
     if (options->parts && !has_parts(options))
         refuse(self, "--parts is for all-reduce-partials");
     options->parts = options->parts ?: 2;
+    if (options->parts & (options->parts - 1))
+        refuse(self, "--parts takes a power of two, not %d", options->parts);
     if (options->baselines && (options->dtype != ONEHOP_BF16 || options->op != ONEHOP_SUM))
         refuse(self, "--baselines needs --dtype bf16 and --op sum");
 }
 
 /* Flags */
 
-static error_t parse_single_calls(int key, char *text, parser *self)
-{
-    bench_options *options = self->options;
+typedef enum { ANY_TIMING, IN_BATCHES, EACH_ALONE } timing;
 
-    switch (key) {
-    case KEY_ELEMENT_LIST:
-        self->single_flag = "--elementlist";
-        self->element_list = true;
-        return 0;
-    case KEY_NWARMUP:
-        self->single_flag = "--nwarmup";
-        options->warmups = number(self, self->single_flag, text, 0, MOST_CALLS);
-        return 0;
-    case KEY_COUNT:
-        self->single_flag = "--count";
-        options->samples = number(self, self->single_flag, text, 1, MOST_CALLS);
-        return 0;
-    case KEY_CACHE:
-        self->single_flag = "--cache";
-        options->cache = true;
-        return 0;
-    case KEY_COMPUTE:
-        self->single_flag = "--compute";
-        options->compute = true;
-        return 0;
-    case KEY_OUTFILE:
-        self->single_flag = "--outfile";
-        options->csv_file = file_name(self, self->single_flag, text);
-        return 0;
-    default:
-        return ARGP_ERR_UNKNOWN;
-    }
+typedef struct flag flag;
+struct flag {
+    const char *name;
+    char letter;
+    const char *argument;
+    const char *help; /* NULL hides the flag; with no name, it is a heading */
+    void (*take)(parser *self, const flag *given, const char *text);
+    timing timing;
+    size_t field; /* its offset in the parser */
+    int least, most;
+};
+
+#define FIELD(type) (*(type *)((char *)self + given->field))
+#define NAME(constant, name, ...) [ONEHOP_##constant] = (name),
+
+static void take_switch(parser *self, const flag *given, const char *text)
+{
+    (void)text;
+    FIELD(bool) = true;
 }
 
-static error_t parse_batches(int key, char *text, parser *self)
+static void take_number(parser *self, const flag *given, const char *text)
 {
-    bench_options *options = self->options;
-
-    switch (key) {
-    case KEY_REPEATS:
-        self->batch_flag = "--graph-repeats";
-        options->repeats = number(self, self->batch_flag, text, 1, 500);
-        return 0;
-    case KEY_WARMUPS:
-        self->batch_flag = "--warmup-replays";
-        options->warmups = number(self, self->batch_flag, text, 0, 1000);
-        return 0;
-    case KEY_SAMPLES:
-        self->batch_flag = "--samples";
-        options->samples = number(self, self->batch_flag, text, 1, 1000);
-        return 0;
-    case KEY_BASELINES:
-        options->baselines = true;
-        return 0;
-    case KEY_NO_NCCL:
-        options->no_nccl = true;
-        return 0;
-    case KEY_TUNE:
-        options->tuning_file = text ? file_name(self, "--tune", text) : "";
-        self->next = text ? NEXT_COLLECTIVE : NEXT_TUNING_FILE;
-        return 0;
-    default:
-        return parse_single_calls(key, text, self);
-    }
+    FIELD(int) = (int)number(self, given->name, text, given->least, given->most);
 }
 
-static error_t parse_value(int key, char *text, parser *self)
+static void take_bytes(parser *self, const flag *given, const char *text)
 {
-    bench_options *options = self->options;
+    if (oh_parse_bytes(given->name, text, &FIELD(size_t)))
+        refuse(self, "%s", onehop_last_error());
+    if (FIELD(size_t) < 1 || FIELD(size_t) > BENCH_MAX_BYTES)
+        refuse(self, "%s takes 1 byte to 64 GiB, not '%s'", given->name, text);
+}
 
-    switch (key) {
-    case 'n':
-        options->ranks = number(self, "--ranks", text, 1, ONEHOP_MAX_RANKS);
-        return 0;
-    case KEY_DEVICE:
-        options->device = choose(self, "--device", text, (const char *[]){"cpu", "cuda"}, 2)
-                              ? BENCH_CUDA
-                              : BENCH_CPU;
-        return 0;
-    case KEY_HIDDEN_SIZE:
-        options->hidden_size = number(self, "--hidden-size", text, 1, 1 << 30);
-        return 0;
-    case 'b':
-        self->min_bytes = byte_count(self, "--min-bytes", text);
-        return 0;
-    case 'e':
-        self->max_bytes = byte_count(self, "--max-bytes", text);
-        return 0;
-    case 'f':
-        self->factor = number(self, "--step-factor", text, 2, 1024);
-        return 0;
-    case KEY_DTYPE:
-        options->dtype = dtype_named(self, text);
-        return 0;
-    case KEY_OP:
-        options->op = choose(self, "--op", text, (const char *[]){OH_EACH_OP(NAME)}, OH_OP_COUNT);
-        return 0;
-    case KEY_PARTS:
-        options->parts = number(self, "--parts", text, 1, ONEHOP_MAX_PARTS);
-        if (options->parts & (options->parts - 1))
-            refuse(self, "--parts takes a power of two, not '%s'", text);
-        return 0;
-    case KEY_LOCAL_RANK:
-        return 0;
-    default:
-        return parse_batches(key, text, self);
-    }
+/* --tune's file may be the next word, or none. */
+static void take_file(parser *self, const flag *given, const char *text)
+{
+    FIELD(const char *) = text ? file_name(self, given->name, text) : "";
+    if (!text)
+        self->next = NEXT_TUNING_FILE;
+}
+
+static void take_sizes(parser *self, const flag *given, const char *text)
+{
+    start_list(self, given->name, strcmp(given->name, "--tokens") ? BENCH_ELEMENTS : BENCH_TOKENS,
+               text);
+}
+
+static void take_device(parser *self, const flag *given, const char *text)
+{
+    const char *names[] = {"cpu", "cuda"};
+
+    self->options.device = choose(self, given->name, text, names, 2) ? BENCH_CUDA : BENCH_CPU;
+}
+
+static void take_dtype(parser *self, const flag *given, const char *text)
+{
+    const char *names[] = {OH_EACH_DTYPE(NAME)};
+
+    names[ONEHOP_BF16] = "bf16 bfloat16";
+    names[ONEHOP_F16] = "fp16 float16 half f16";
+    names[ONEHOP_F32] = "fp32 float32 float f32";
+    names[ONEHOP_F64] = "fp64 float64 double f64";
+    self->options.dtype = choose(self, given->name, text, names, OH_DTYPE_COUNT);
+}
+
+static void take_op(parser *self, const flag *given, const char *text)
+{
+    const char *names[] = {OH_EACH_OP(NAME)};
+
+    self->options.op = choose(self, given->name, text, names, OH_OP_COUNT);
+}
+
+#define SETS(how, member) take_##how, .field = offsetof(parser, member)
+#define NUMBER(member, from, to) SETS(number, member), .least = (from), .most = (to)
+
+static const flag flags[] = {
+    {"--ranks", 'n', "N", "Default: one per GPU, or per core up to 8",
+     NUMBER(options.ranks, 1, ONEHOP_MAX_RANKS)},
+    {"--device", 0, "cpu|cuda", "Default: cuda if there is a GPU", .take = take_device},
+    {"--one-process", 0, NULL, "Keep GPU ranks in one process", SETS(switch, options.one_process)},
+    {"--dtype", 0, "TYPE", "bf16 (default), fp16, fp32, fp8e4m3, int32, ...", .take = take_dtype},
+    {"--op", 0, "OP", "sum (default), prod, max, min or avg", .take = take_op},
+    {"--parts", 0, "N", "Partial sums on each rank (default: 2)",
+     NUMBER(options.parts, 1, ONEHOP_MAX_PARTS)},
+    {"--in-place", 0, NULL, "The output overwrites the input", SETS(switch, options.in_place)},
+    {"--json", 0, NULL, "Print JSON in place of the table", SETS(switch, options.json)},
+    {.help = "Sizes, of the whole message (default: --tokens 1 8 32 128):"},
+    {"--tokens", 0, "N...", "Rows, padded up to a multiple of the ranks", .take = take_sizes},
+    {"--hidden-size", 0, "N", "Elements in a row (default: 7168)",
+     NUMBER(options.hidden_size, 1, 1 << 30)},
+    {"--elements", 0, "N...", "Element counts", .take = take_sizes},
+    {"--min-bytes", 'b', "BYTES", "Start of a byte range (default: 8)", SETS(bytes, min_bytes)},
+    {"--max-bytes", 'e', "BYTES", "End of a byte range (default: 1M)", SETS(bytes, max_bytes)},
+    {"--step-factor", 'f', "N", "Ratio of the sizes in a byte range (default: 2)",
+     NUMBER(factor, 2, 1024)},
+    {.help = "Timing batches of calls, on a GPU as graphs beside NCCL's:"},
+    {"--graph-repeats", 0, "N", "Calls in a batch (default: 20)", NUMBER(options.repeats, 1, 500),
+     .timing = IN_BATCHES},
+    {"--warmup-replays", 0, "N", "Batches that are not timed (default: 5)",
+     NUMBER(options.warmups, 0, 1000), .timing = IN_BATCHES},
+    {"--samples", 0, "N", "Batches that are timed (default: 15)", NUMBER(options.samples, 1, 1000),
+     .timing = IN_BATCHES},
+    {"--baselines", 0, NULL, "Add two plain all-reduces and an empty kernel",
+     SETS(switch, options.baselines), .timing = IN_BATCHES},
+    {"--no-nccl", 0, NULL, "Leave NCCL out", SETS(switch, options.no_nccl)},
+    {"--tune", 0, "FILE", "Save switch points for ONEHOP_TUNING", SETS(file, options.tuning_file),
+     .timing = IN_BATCHES},
+    /* The closing text lists these. */
+    {"--elementlist", 0, NULL, NULL, SETS(switch, element_list), .timing = EACH_ALONE},
+    {"--nwarmup", 0, "N", NULL, NUMBER(options.warmups, 0, MOST_CALLS), .timing = EACH_ALONE},
+    {"--count", 0, "N", NULL, NUMBER(options.samples, 1, MOST_CALLS), .timing = EACH_ALONE},
+    {"--cache", 0, NULL, NULL, SETS(switch, options.cache), .timing = EACH_ALONE},
+    {"--compute", 0, NULL, NULL, SETS(switch, options.compute), .timing = EACH_ALONE},
+    {"--outfile", 0, "FILE", NULL, SETS(file, options.csv_file), .timing = EACH_ALONE},
+    /* DeepSpeed's launcher adds it to every command. The environment says the same. */
+    {"--local_rank", .argument = "N"},
+};
+
+#define FLAGS ((int)(sizeof flags / sizeof *flags))
+
+static struct argp_option for_argp(int index)
+{
+    const flag *one = &flags[index];
+    const bool is_optional = one->field == offsetof(parser, options.tuning_file);
+
+    if (!one->name)
+        return (struct argp_option){.doc = one->help};
+    return (struct argp_option){
+        one->name + strlen("--"), one->letter ?: FIRST_KEY + index, one->argument,
+        (one->help ? 0 : OPTION_HIDDEN) | (is_optional ? OPTION_ARG_OPTIONAL : 0),
+        .doc = one->help};
 }
 
 static error_t parse(int key, char *text, struct argp_state *state)
 {
     parser *self = state->input;
-    bench_options *options = self->options;
-    next_word next = self->next;
+    const next_word next = self->next;
 
     self->next = NEXT_COLLECTIVE;
-    switch (key) {
-    case ARGP_KEY_INIT:
-        /* Rank 0 alone prints help, and the hint to ask for it. */
-        if (self->rank) {
-            state->out_stream = fopen("/dev/null", "we") ?: stdout;
-            state->err_stream = NULL;
-        }
+    for (const flag *given = flags; given < flags + FLAGS; given++) {
+        if (!given->name || key != for_argp((int)(given - flags)).key)
+            continue;
+        if (given->timing)
+            *(given->timing == IN_BATCHES ? &self->batch_flag : &self->single_flag) = given->name;
+        if (given->take)
+            given->take(self, given, text);
         return 0;
-    case ARGP_KEY_FINI:
-        if (state->out_stream != stdout)
-            fclose(state->out_stream);
-        return 0;
-    case KEY_TOKENS:
-        start_list(self, "--tokens", BENCH_TOKENS, text);
-        return 0;
-    case KEY_ELEMENTS:
-        start_list(self, "--elements", BENCH_ELEMENTS, text);
-        return 0;
-    case ARGP_KEY_ARG:
-        if (next == NEXT_SIZE && !isalpha((unsigned char)text[strspn(text, " ")]))
-            add_sizes(self, text);
-        else if (next == NEXT_TUNING_FILE && !is_collective(text))
-            options->tuning_file = file_name(self, "--tune", text);
-        else
-            add_collective(self, text);
-        return 0;
-    case KEY_ONE_PROCESS:
-        options->one_process = true;
-        return 0;
-    case KEY_IN_PLACE:
-        options->in_place = true;
-        return 0;
-    case KEY_JSON:
-        options->json = true;
-        return 0;
-    case ARGP_KEY_END:
-        settle_modes(self);
-        settle_sizes(self);
-        return 0;
-    default:
-        return parse_value(key, text, self);
     }
+    /* Rank 0 alone prints help, and the hint to ask for it. */
+    if (key == ARGP_KEY_INIT && self->rank) {
+        state->out_stream = fopen("/dev/null", "we") ?: stdout;
+        state->err_stream = NULL;
+    }
+    if (key == ARGP_KEY_FINI && state->out_stream != stdout)
+        fclose(state->out_stream);
+    if (key != ARGP_KEY_ARG)
+        return ARGP_ERR_UNKNOWN;
+    if (next == NEXT_SIZE && !isalpha((unsigned char)text[strspn(text, " ")]))
+        add_sizes(self, text);
+    else if (next == NEXT_TUNING_FILE && !is_collective(text))
+        self->options.tuning_file = file_name(self, "--tune", text);
+    else
+        add_collective(self, text);
+    return 0;
 }
 
 void bench_parse_options(int rank, int argc, char **argv, bench_options *options)
 {
-    static const struct argp program = {
-        .options = flags,
+    struct argp_option table[FLAGS + 1] = {0};
+    const struct argp program = {
+        .options = table,
         .parser = parse,
         .args_doc = "[COLLECTIVE]...",
         .doc = "Time and check all-reduce, all-gather and reduce-scatter (the default), broadcast, "
@@ -580,14 +506,17 @@ void bench_parse_options(int rank, int argc, char **argv, bench_options *options
                "  onehop-bench -n 8 --tokens 8 32 128 --hidden-size 7168\n"
                "Exit status: 0 if all is right, 1 if not, 2 for a bad command line.",
     };
-    parser self = {options, rank, .name = "onehop-bench"};
-    char *path = argv[0];
-
-    *options = (bench_options){.hidden_size = 7168,
+    parser self = {.options = {.hidden_size = 7168,
                                .dtype = ONEHOP_BF16,
                                .repeats = 20,
                                .warmups = -1,
-                               .json_fd = STDOUT_FILENO};
+                               .json_fd = STDOUT_FILENO},
+                   .rank = rank,
+                   .name = "onehop-bench"};
+    char *path = argv[0];
+
+    for (int i = 0; i < FLAGS; i++)
+        table[i] = for_argp(i);
     argp_program_version = "onehop-bench " OH_VERSION_TEXT;
     argp_err_exit_status = USAGE_ERROR;
     setenv("ARGP_HELP_FMT", "no-dup-args-note", 0); /* for --help to fit a screen */
@@ -597,4 +526,7 @@ void bench_parse_options(int rank, int argc, char **argv, bench_options *options
     if (argp_parse(&program, argc, argv, ARGP_IN_ORDER, NULL, &self))
         exit(USAGE_ERROR);
     argv[0] = path;
+    settle_modes(&self);
+    settle_sizes(&self);
+    *options = self.options;
 }

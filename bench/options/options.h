@@ -31,8 +31,7 @@ typedef struct {
     size_t sizes[BENCH_MAX_SIZES]; /* a byte range has been turned into elements */
     int size_count;
     bench_unit unit;
-    size_t hidden_size;
-    int parts;
+    int hidden_size, parts;
     onehop_dtype dtype;
     onehop_op op;
     bench_device_kind device;

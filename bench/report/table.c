@@ -29,7 +29,7 @@ static void start(const bench_report *report)
     printf("%s, %s, %s", oh_dtype_name(options->dtype), oh_op_name(options->op),
            options->in_place ? "in place" : "out of place");
     if (options->unit == BENCH_TOKENS)
-        printf(", rows of %zu", options->hidden_size);
+        printf(", rows of %d", options->hidden_size);
     printf("; %d %s of %d calls, after %d to warm up\n", options->samples,
            report->on_gpus ? "replays of a graph" : "samples", options->repeats, options->warmups);
     puts(report->timed ? "Measured: time per call of the slowest rank, median over the samples."

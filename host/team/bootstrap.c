@@ -432,7 +432,7 @@ static onehop_status finish(oh_bootstrap *boot, oh_link *root, int root_rank, on
 
 static onehop_status join_root(oh_bootstrap *boot, oh_link *root, bool *again)
 {
-    int root_rank;
+    int root_rank = 0;
 
     *again = false;
     oh_outcome listener = oh_outcome_of(oh_mesh_listen(boot, root), -1);

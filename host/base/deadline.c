@@ -18,7 +18,8 @@ int64_t oh_running_ns(void)
 
     if (now <= last || !atomic_compare_exchange_strong(&last_reading, &last, now))
         return running;
-    return running += oh_earlier(now - last, LONGEST_GAP_NS);
+    const int64_t step = oh_earlier(now - last, LONGEST_GAP_NS);
+    return atomic_fetch_add(&running, step) + step;
 }
 
 static int64_t next_sleep_ns(int64_t deadline)

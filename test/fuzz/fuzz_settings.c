@@ -67,7 +67,8 @@ static void read_environment(void)
         REQUIRE(launcher.rank >= 0 && launcher.rank < launcher.world_size);
 
     if (is_accepted(oh_address_find(&(oh_join){0, 2, NULL, &settings, .terms = ""}, &address))) {
-        REQUIRE(address.count > 0 && !shows_secret(address.label));
+        REQUIRE(address.local.any.sa_family == AF_UNIX && address.tcp == (address.count > 0));
+        REQUIRE(!shows_secret(address.label));
         REQUIRE(!address.tcp || *settings.token || strcasestr(settings.address, "onehop://"));
     }
     REQUIRE(!shows_secret(fake.looked_up));

@@ -20,7 +20,7 @@ network fake;
 
 static int far_end_of[MOST_DESCRIPTORS];
 static int far_ends[MOST_DESCRIPTORS], far_end_count;
-static int64_t now_ns;
+static int64_t now_ns; /* never goes back, as the library's deadlines require */
 
 void network_reset(void)
 {
@@ -28,7 +28,6 @@ void network_reset(void)
         close(far_ends[--far_end_count]);
     fake.count = fake.used = 0;
     fake.looked_up[0] = '\0';
-    now_ns = 0;
 }
 
 int fake_socket(int family, int type, int protocol)

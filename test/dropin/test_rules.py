@@ -12,6 +12,7 @@ GRAPH_USAGE_MODE, LAUNCH_ORDER_IMPLICIT, NVLS_HOST_MODE = "newer80", "newer96", 
     [
         ("rank", {"CUDASIM_NCCL_VERSION": "21701"}, "2.18 or later"),
         ("rank", {"CUDASIM_NCCL_VERSION": "29900"}, "newer than the drop-in"),
+        ("rank", {"CUDASIM_CUDA_VERSION": "12080"}, "Install driver 580"),
         ("rank", {"NCCL_ALGO": "allreduce:tree"}, "NCCL_ALGO"),
         ("rank", {"NCCL_PROTO": "Simple"}, "NCCL_PROTO"),
         ("rank", {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}, "NCCL_LAUNCH_ORDER_IMPLICIT"),

@@ -101,7 +101,7 @@ void oh_comm_release(oh_comm *comm, unsigned user)
 {
     onehop_comm *onehop = NULL;
 
-    if (__builtin_expect((comm->users -= user) != 0, 1))
+    if (__builtin_expect(atomic_fetch_sub(&comm->users, user) != user, 1))
         return;
     pthread_mutex_lock(&lock);
     if (!comm->users && !comm->is_free) {

@@ -74,6 +74,7 @@ static const setting table[] = {
     {"NCCL_SHM_DISABLE", FIELD(shm_disabled), .type = DISABLE},
     {"NCCL_CUMEM_ENABLE", FIELD(cumem), .type = ENABLE},
     {"NCCL_MNNVL_ENABLE", FIELD(mnnvl), .type = ENABLE},
+    {"NCCL_MNNVL_CLIQUE_ID", FIELD(clique), .type = TEXT},
     {"NCCL_NVLS_ENABLE", FIELD(nvls), .type = ENABLE},
     {"NCCL_GRAPH_MIXING_SUPPORT", FIELD(graph_mixing), .type = ENABLE},
     {"ONEHOP_MULTICAST", FIELD(multicast), NULL, "on or off", BOOLEAN, false},

@@ -32,6 +32,7 @@ typedef struct {
     oh_distance p2p_level;   /* NCCL_P2P_LEVEL: the furthest GPU whose memory may be used */
     bool shm_disabled;       /* NCCL_SHM_DISABLE */
     bool cumem, nvls, mnnvl; /* NCCL_CUMEM_ENABLE, NCCL_NVLS_ENABLE, NCCL_MNNVL_ENABLE */
+    char clique[64];         /* NCCL_MNNVL_CLIQUE_ID, or "" */
     bool graph_mixing;       /* NCCL_GRAPH_MIXING_SUPPORT */
     bool multicast;          /* ONEHOP_MULTICAST, default on */
     bool dependent_launch;   /* ONEHOP_DEPENDENT_LAUNCH, default on */

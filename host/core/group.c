@@ -31,9 +31,14 @@ static _Thread_local struct {
     failure refusal;
 } group;
 
-static void keep_first(failure *first, onehop_status status)
+/* An initialiser would clear the message too, at every group's end. */
+#define NO_FAILURE_YET(name)                                                                       \
+    failure name;                                                                                  \
+    (name).status = ONEHOP_OK
+
+OH_INLINE void keep_first(failure *first, onehop_status status)
 {
-    if (status && !first->status) {
+    if (__builtin_expect(status && !first->status, 0)) {
         first->status = status;
         snprintf(first->message, sizeof first->message, "%s", onehop_last_error());
     }
@@ -96,7 +101,7 @@ static onehop_status fail_to_order(onehop_comm *comm, onehop_status status)
  * onehop_external_end will see to that. */
 static onehop_status disband(void)
 {
-    failure first = {.status = ONEHOP_OK};
+    NO_FAILURE_YET(first);
 
     for (onehop_comm *comm; (comm = group.first);) {
         group.first = comm->group.next;
@@ -185,7 +190,7 @@ onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call)
 
 onehop_status oh_refuse(onehop_comm *comm, void *stream, onehop_status status)
 {
-    failure refusal = {.status = ONEHOP_OK};
+    NO_FAILURE_YET(refusal);
 
     keep_first(&refusal, status);
     if (group.depth && (!comm || comm->order))
@@ -294,7 +299,8 @@ static void launch_turn(size_t turn, failure *first)
     for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
         if (turn >= comm->group.count)
             continue;
-        const onehop_status status = comm->order ? wait_for_room(comm) : ONEHOP_OK;
+        const onehop_status status =
+            comm->order && group.first->group.next ? wait_for_room(comm) : ONEHOP_OK;
         if (status)
             keep_first(first, fail_to_order(comm, status));
         comm->group.launched_at = ++group.launches;
@@ -332,7 +338,7 @@ onehop_status onehop_group_end(void)
     if (--group.depth)
         return ONEHOP_OK;
 
-    failure first = {.status = ONEHOP_OK};
+    NO_FAILURE_YET(first);
     const size_t turns = begin_orders(&first);
     /* Streams that cannot be ordered are as bad as a refused call. */
     if (first.status && !group.refusal.status)

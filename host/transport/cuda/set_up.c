@@ -1,10 +1,10 @@
 /* From a device to a rank whose kernels can run. */
 #include "transport/cuda/state.h"
 
+#include <stdlib.h>
 #include <sys/param.h>
 
 #include "base/log.h"
-#include "base/nccl_settings.h"
 #include "team/launcher.h"
 
 typedef struct {
@@ -54,8 +54,8 @@ static onehop_status acquire(oh_cuda *cuda, rank_gpu *ours)
     if (cuda->world->world_size > 1)
         oh_gpu_ask_nvml(&ours->gpu);
     /* A site may cut an NVLink domain into parts. */
-    const int64_t clique = oh_nccl_number("NCCL_MNNVL_CLIQUE_ID", -1);
-    if (clique >= 0)
+    const long clique = strtol(cuda->world->settings.clique, NULL, 0);
+    if (*cuda->world->settings.clique && clique >= 0)
         ours->gpu.domain.clique = clique;
     OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
     OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));

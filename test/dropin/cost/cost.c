@@ -127,7 +127,9 @@ static double nanoseconds_each(int (*call)(void))
 
 static uint64_t count_passed(void)
 {
-    return ours->made[oh_class_of(&(oh_shape){.collective = OH_ALL_REDUCE})][ONEHOP_PATH_DECLINED];
+    const oh_shape shape = {.collective = OH_ALL_REDUCE, .dtype = ONEHOP_BF16};
+
+    return ours->made[oh_class_of(&shape)][ONEHOP_PATH_DECLINED];
 }
 
 static void compare(const char *name, size_t elements, int (*through)(void), int (*direct)(void))

@@ -1,5 +1,6 @@
 #include "topo/links.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 typedef enum { LINK_ABSENT, LINK_DOWN, LINK_UP, LINK_UNTOLD } link_state;
@@ -117,6 +118,14 @@ oh_link_kind oh_nvlinks_between(const oh_nvlinks *a, oh_pci a_address, const oh_
     if (oh_nvlinks_to(a, b_address) || oh_nvlinks_to(b, a_address))
         return OH_LINK_NVLINK;
     return is_closed(a) || is_closed(b) ? OH_LINK_PCIE : OH_LINK_UNKNOWN;
+}
+
+void oh_domain_set_clique(oh_domain *domain, const char *id)
+{
+    const long clique = strtol(id, NULL, 0);
+
+    if (*id && clique >= 0)
+        domain->clique = clique;
 }
 
 oh_fact oh_domain_same(const oh_domain *a, const oh_domain *b)

@@ -41,6 +41,9 @@ int oh_nvlinks_to(const oh_nvlinks *links, oh_pci gpu);
 oh_link_kind oh_nvlinks_between(const oh_nvlinks *a, oh_pci a_address, const oh_nvlinks *b,
                                 oh_pci b_address);
 
+/* A site may cut a domain into parts. `id` is NCCL_MNNVL_CLIQUE_ID, or "". */
+void oh_domain_set_clique(oh_domain *domain, const char *id);
+
 oh_fact oh_domain_same(const oh_domain *a, const oh_domain *b);
 
 #endif

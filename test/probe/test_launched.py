@@ -35,6 +35,12 @@ def test_so_are_hosts_whose_nvlink_is_unknown_or_ruled_out(
     assert (report.status, outcomes(report)) == (0, [("none", "nccl", True)])
 
 
+def test_so_are_hosts_that_a_site_has_put_in_two_cliques(launch, simulator):
+    ranks = [(host, {"NCCL_MNNVL_CLIQUE_ID": host}) for host in (0, 1)]
+    report = launch(ranks, "--check", **simulator, CUDASIM_MACHINE="nvl16")
+    assert (report.status, outcomes(report)) == (0, [("none", "nccl", True)])
+
+
 def test_one_host_without_nccl_leaves_such_a_job_no_path(launch, simulator, machine):
     ranks = [(0, {}), (1, {"ONEHOP_NCCL_LIBRARY": "/nonexistent"})]
     report = launch(ranks, "--check", **simulator, CUDASIM_MACHINE=machine("h100x8", hosts=2))

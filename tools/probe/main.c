@@ -97,7 +97,7 @@ static int list_settings(bool as_json)
                 document, name,
                 json_pack("{s:o, s:b}", "value", oh_text_json(value), "set", is_set));
         else
-            printf("%-24s %s%s\n", name, value, is_set ? "" : *value ? " (default)" : "(unset)");
+            printf("%-26s %s%s\n", name, value, is_set ? "" : *value ? " (default)" : "(unset)");
     }
     if (as_json) {
         json_dumpf(document, stdout, JSON_INDENT(2));

@@ -53,10 +53,7 @@ static onehop_status acquire(oh_cuda *cuda, rank_gpu *ours)
     OH_TRY(oh_gpu_describe(cuda->device, &ours->gpu));
     if (cuda->world->world_size > 1)
         oh_gpu_ask_nvml(&ours->gpu);
-    /* A site may cut an NVLink domain into parts. */
-    const long clique = strtol(cuda->world->settings.clique, NULL, 0);
-    if (*cuda->world->settings.clique && clique >= 0)
-        ours->gpu.domain.clique = clique;
+    oh_domain_set_clique(&ours->gpu.domain, cuda->world->settings.clique);
     OH_TRY(oh_cuda_load_kernels(cuda, &ours->gpu, &ours->capacity));
     OH_TRY(OH_CU(StreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING));
     OH_TRY(OH_CU(MemAlloc, &cuda->table, sizeof(oh_table)));

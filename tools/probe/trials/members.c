@@ -13,6 +13,7 @@ void probe_describe_member(const probe_survey *survey, const oh_settings *settin
         PUT(member->opt_outs[mode], "%s", oh_sharing_opt_out(settings, mode) ?: "");
     PUT(member->opt_outs[PROBE_MULTICAST], "%s", oh_multicast_opt_out(settings) ?: "");
     member->p2p_level = settings->p2p_level;
+    oh_domain_set_clique(&member->gpu.domain, settings->clique);
 }
 
 static bool is_same_gpu(const probe_gpu *a, const probe_gpu *b)

@@ -2,8 +2,10 @@
 #include "base.h"
 #include "entry.h"
 #include "graph.h"
+#include "machine.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 struct user_object {
     struct object object;
@@ -20,7 +22,8 @@ static void *run_destructor(void *pointer)
     return NULL;
 }
 
-/* As in CUDA, no call waits for the destructor. */
+/* As in CUDA, no call waits for the destructor. But where leaks are counted, it gets a moment to
+ * end, since the process may exit at once. */
 static void destroy_if_unused(struct user_object *user)
 {
     if (user->of_program || user->of_graphs)
@@ -29,7 +32,9 @@ static void destroy_if_unused(struct user_object *user)
     pthread_t thread;
     if (pthread_create(&thread, NULL, run_destructor, user))
         abort();
-    pthread_detach(thread);
+    const struct timespec limit = {time(NULL) + 2, 0};
+    if (machine.leaks == LEAKS_IGNORE || pthread_timedjoin_np(thread, NULL, &limit))
+        pthread_detach(thread);
 }
 
 static void hold(struct graph *graph, void *handle)

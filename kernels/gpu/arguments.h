@@ -33,6 +33,8 @@
 #define OH_SHARED_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
 #define OH_MAX_ROW_GROUPS (OH_SHARED_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
 
+#define OH_UNCOUNTED 15
+
 /* Reserved too, so that a sender finds a failure and an escape with the same compare. */
 #define OH_FAILED OH_EMPTY
 
@@ -53,8 +55,8 @@ typedef struct {
     uint32_t failed; /* 0, or OH_FAILED */
     /* Written only while no kernel runs. Those of 8 ranks share the flag's cache line. */
     oh_addresses addresses __attribute__((aligned(OH_VECTOR_BYTES)));
-    /* How many have run, by onehop_path. */
-    uint64_t calls[16] __attribute__((aligned(OH_LINE_BYTES)));
+    /* How many have run, by onehop_path, and at OH_UNCOUNTED how many were refused. */
+    uint64_t calls[OH_UNCOUNTED + 1] __attribute__((aligned(OH_LINE_BYTES)));
     uint32_t sums[OH_MAX_LANES][OH_MAX_ROW_GROUPS]; /* RMSNorm: each lane's inbox, or EMPTY */
 } oh_table;
 
@@ -123,6 +125,7 @@ typedef struct {
     uint32_t half_slot;    /* two-shot: the vector of a slot at which the gather starts */
     uint32_t shard_factor; /* two-shot: 2^31 / world_size, rounded up, to divide by; else 0 */
     oh_header header;
+    uint32_t counter; /* which of the table's `calls` this adds to */
     uint32_t root;
     uint32_t dtype, op;
     uint32_t stack_start;    /* in shared memory, in vectors */

@@ -326,9 +326,7 @@ class Lane
                           ours);
         }
         if (takes_ticket && blockIdx.x == 0)
-            ptx::count_on_device(OH_TABLE(args, calls) +
-                                 sizeof(uint64_t) * (args.shard_factor ? ONEHOP_PATH_TWO_SHOT
-                                                                       : ONEHOP_PATH_ONE_SHOT));
+            ptx::count_on_device(OH_TABLE(args, calls) + sizeof(uint64_t) * args.counter);
         if (takes_ticket && ticket != epoch && !failed) {
             record_failure(args, OH_CAUSE_OVERLAP, args.rank);
             failed = OH_FAILED;

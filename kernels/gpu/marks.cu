@@ -38,10 +38,10 @@ extern "C" __global__ void oh_mark_end(oh_mark_arguments args)
         return;
     OH_NO_UNROLL
     for (int i = 0; i < ONEHOP_MAX_TENSORS; i++)
-        fill_with_nan(args.outputs[i], args.output_bytes[i]);
+        fill(args.outputs[i], args.output_bytes[i], args.poison);
     if (threadIdx.x == 0) {
         ptx::push(MARK(result_lost), 1u);
-        while (ptx::poll_word(MARK(hold)))
-            continue;
+        ptx::fence_system();
+        hold_while(MARK(hold));
     }
 }

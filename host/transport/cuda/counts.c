@@ -10,6 +10,7 @@
 /* Streams share hardware queues, so a copy can be stuck behind any kernel, even one that waits for
  * this thread's next call. Giving up on it fails nothing: the counts are only older. */
 #define COPY_MS 3000
+#define SEAL_MS 200
 #define POLL_PERIOD_US 20
 
 static CUdeviceptr counts_on_device(const oh_cuda *cuda)
@@ -71,8 +72,8 @@ static bool has_lost_a_call(const oh_world *world)
 }
 
 /* Only a long wait looks at the mailbox, so a replay that finds its peers' data at once would never
- * hear of the failure. Its result is right, unless that data is of a call that this rank lost. Only
- * then does this wait for the flag to land, and so an abort never waits behind a stuck call. */
+ * hear of the failure. Until the flag lands its result is still right, unless that data is of a
+ * call that this rank lost. So only then is it worth a long wait behind a call that is stuck. */
 void oh_cuda_seal(oh_cuda *cuda)
 {
     CUdeviceptr flag = cuda->table + offsetof(oh_table, failed);
@@ -81,10 +82,10 @@ void oh_cuda_seal(oh_cuda *cuda)
     if (cuda->sealed || oh_cuda_enter_unless_reset(cuda->context, cuda->pinned, &mode))
         return;
     bool sealed = oh_cu.MemsetD32Async(flag, OH_FAILED, 1, cuda->stream) == CUDA_SUCCESS;
-    if (sealed && has_lost_a_call(cuda->world))
-        wait_for_stream(cuda, COPY_MS);
-    if (sealed)
+    if (sealed) {
+        wait_for_stream(cuda, has_lost_a_call(cuda->world) ? COPY_MS : SEAL_MS);
         cuda->sealed = true;
+    }
     oh_cuda_leave(mode);
 }
 

@@ -176,6 +176,9 @@ static unsigned prepare(oh_cuda *cuda, const oh_call *call, oh_plan *plan)
     arguments->round_vectors = plan->round_vectors;
     arguments->shard_factor = plan->shard_factor;
     arguments->stack_start = plan->stack_start;
+    arguments->counter = shape->collective == OH_REFUSED ? OH_UNCOUNTED
+                         : plan->two_shot                ? ONEHOP_PATH_TWO_SHOT
+                                                         : ONEHOP_PATH_ONE_SHOT;
     if (shape->hidden_size)
         return features | prepare_rmsnorm(call, plan, arguments);
     if (features & OH_EVEN)

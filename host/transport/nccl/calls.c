@@ -3,6 +3,8 @@
 
 #include <sched.h>
 
+#include "kernels/gpu/arguments.h"
+
 #define MARK_THREADS 256
 #define TRIES_PER_HOOK 1024
 
@@ -68,6 +70,7 @@ static onehop_status mark(oh_nccl *self, CUfunction kernel, unsigned threads)
         .signature_count = signature.count,
         .signature_kind = signature.kind,
         .is_refused = call->shape.collective == OH_REFUSED,
+        .poison = oh_poison(call->shape.dtype),
         .outputs = {(uintptr_t)call->recv},
         .output_bytes = {output_bytes(self, 0)},
     };

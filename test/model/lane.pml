@@ -126,8 +126,9 @@ proctype run_stream(byte rank) {
         }
         choose_call();
 #if MUTANT == REFUSAL_TAKES_NO_TURN
+        /* Only a rank that is not ahead already, or it would stop at the end of the backlog. */
         if
-        :: HAS(REFUSED) ->
+        :: HAS(REFUSED) && started[rank] <= 1 ->
             block.call = 0;
             block.rounds_done = (block.rounds_done + TAGS - 1) % TAGS;
             reset_threads(EXITED)

@@ -296,7 +296,7 @@ proctype run_rank(byte rank) {
             receive(RANKS, PREVIOUS(epoch), (KIND != EMPTY_EXCHANGE) * TERM_TAG)
         fi;
 #if REFUSALS
-        d_step { CHECK(no_wrong_result_is_accepted, !(call & ONE_REFUSED)) }
+        atomic { CHECK(no_wrong_result_is_accepted, !(call & ONE_REFUSED)) }
 #endif
     /* The peers hear of it through a socket, so after a fence. */
     :: d_step {

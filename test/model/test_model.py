@@ -29,7 +29,7 @@ MUTANTS = [
     ("ROOT_AWAITS_NO_HEADERS", "2-ranks-uneven", Violation.OVERWRITE),
     ("EMPTY_RANK_AWAITS_NO_HEADERS", "2-ranks-uneven", Violation.OVERWRITE),
     ("SHORT_PART_IS_PADDED", "2-ranks-uneven", Violation.OVERWRITE),
-    ("ROUNDS_OF_OWN_PART", "2-ranks-uneven", Violation.STALE),
+    ("ROUNDS_OF_OWN_PART", "2-ranks-uneven", Violation.OVERWRITE),
     ("REFUSAL_TAKES_NO_TURN", "2-ranks-uneven-mismatch", Violation.WRONG_RESULT),
 ]
 

@@ -19,8 +19,8 @@ MUTANTS = [
     ("NO_FENCE_ON_LEAVING", "2-ranks", Violation.FALSE_LOSS),
     ("SLOTS_KEEP_THEIR_OWNER", "2-ranks-spinning", Violation.OVERWRITE),
     ("HUB_STEPS_FORWARD", "2-ranks", Violation.STALE),
-    ("ROOT_DOES_NOT_WAIT", "2-ranks-uneven", Violation.STALE),
-    ("EMPTY_RANK_DOES_NOT_WAIT", "2-ranks-uneven", Violation.STALE),
+    ("ROOT_DOES_NOT_WAIT", "2-ranks-uneven", Violation.OVERWRITE),
+    ("EMPTY_RANK_DOES_NOT_WAIT", "2-ranks-uneven", Violation.OVERWRITE),
     ("REFUSALS_ARE_NOT_COMPARED", "2-ranks-uneven", Violation.WRONG_RESULT),
 ]
 

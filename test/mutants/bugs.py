@@ -44,7 +44,7 @@ def on_cpu(test, settings=""):
 
 LANE = "kernels/gpu/lane.cuh"
 STEPS = "kernels/gpu/steps.cuh"
-RMSNORM = "kernels/gpu/rmsnorm.cu"
+RMSNORM = "kernels/gpu/rmsnorm.cuh"
 CUDA = "host/transport/cuda"
 SHM = "host/transport/shm"
 
@@ -71,7 +71,7 @@ BUGS = [
         "return {epoch & 1 ? at - args.stage_bytes : at + args.stage_bytes, senders};",
         MIXED, BROKEN, kernels=BF16),
     Bug("data is never cleared", STEPS,
-        "lane.clear<Batch>(taken);", "(void)taken;",
+        "lane.clear<OH_BATCH>(taken);", "(void)taken;",
         MIXED, WRONG, kernels=BF16),
     Bug("there is one stage", LANE,
         "(2 * blockIdx.x + (epoch & 1))", "(2 * blockIdx.x)",
@@ -109,14 +109,14 @@ BUGS = [
         "word = ptx::poll_word(side_word(at, i));", "word = ptx::poll_word(side_word(at, i)) & 15;",
         SIDE_WORDS, WRONG, kernels=GATHERS),
     Bug("a plain store goes to the multicast address", LANE,
-        "ptx::multicast(args.multicast + at, value);", "ptx::push(args.multicast + at, value);",
+        "ptx::multicast(all.multicast + at, value);", "ptx::push(all.multicast + at, value);",
         MULTICAST_ROUNDS, "only multimem instructions may touch", kernels=F32_ROUNDS),
     Bug("our own multicast slot is read", LANE,
         "in_world & ~us & ~failed",
-        "in_world & ~(uses_multicast() && is_data_thread() ? 0 : us) & ~failed",
+        "in_world & ~(multicast_address() && is_data_thread() ? 0 : us) & ~failed",
         MIXED, BROKEN, kernels="one_shot_bf16*"),
     Bug("headers are not compared", LANE,
-        "if (difference && !failed)", "if (difference == 0x12345678)",
+        "if (difference) {", "if (difference == 0x12345678) {",
         on_gpus("mismatch/different_types_or_operations_are_an_error"), NO_ERROR,
         kernels="one_shot_*"),
     Bug("the ticket is not checked", LANE,
@@ -124,7 +124,7 @@ BUGS = [
         scenario("calls that overlap are an error on all ranks"), HUNG,
         kernels="one_shot_bf16*"),
     Bug("a failed lane leaves its output alone", STEPS,
-        "lane.has_failed() && is_floating_point(args.dtype)", "false",
+        "spoil(vector);", ";",
         on_gpus("mismatch/a_graph_replayed_after_a_failure_gives_nan"), WRONG,
         kernels="one_shot_*"),
     Bug("RMSNorm's inbox is not emptied", RMSNORM,

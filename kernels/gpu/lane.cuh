@@ -172,7 +172,11 @@ class Lane
             if (__builtin_expect(largest == OH_EMPTY && !own_looks_empty && !is_due, 1))
                 continue;
             found = survey(senders, at);
-            if (found.missing && is_due && !patience.look(args, epoch, first, found.missing)) {
+            const bool gives_up =
+                found.missing && is_due && !patience.look(args, epoch, first, found.missing);
+            // They are polled again, so this frees their registers for the two steps above.
+            each<N>(~0u, [&](int i) { vectors[i] = own; });
+            if (gives_up) {
                 failed = OH_FAILED;
                 break;
             }

@@ -27,6 +27,7 @@ enum {
 };
 
 /* X(name, features, the type of its argument, its body). The kernel's symbol is oh_<name>. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it takes the templates' brackets for comparisons */
 /* clang-format off */
 #define OH_EACH_KERNEL(X) \
     X(all_gather_any, OH_EVEN, oh_arguments, all_gather<false, false>) \
@@ -75,6 +76,7 @@ enum {
     X(rmsnorm_##type##_small_partials, (sum) | OH_RMSNORM | OH_SPLIT_ROWS | OH_PARTIALS, \
       oh_arguments, rmsnorm_small<PartialRows<Format>>)
 /* clang-format on */
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define OH_KERNEL_ID(name, ...) OH_KERNEL_##name,
 enum { OH_EACH_KERNEL(OH_KERNEL_ID) OH_KERNELS };

@@ -180,7 +180,8 @@ OH_DEVICE void rmsnorm(const oh_arguments &args)
         if (lane.has_failed())
             return normaliser.fail(begin * norm.hidden_size, (end - begin) * norm.hidden_size);
 
-        normalise_rows(lane, normaliser, row, rows);
+        // Worked out again, so that it takes no register through the rounds.
+        normalise_rows(lane, normaliser, row, vectors / (norm.row_vectors * Rows::widening));
         if (is_last_pass)
             return;
         __syncthreads();

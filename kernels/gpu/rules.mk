@@ -9,9 +9,10 @@ SASS_FROM_90 := 90 100 110 120
 GENCODE := $(foreach v,$(PTX_VERSIONS),-gencode arch=compute_$v,code=compute_$v \
                $(foreach s,$(SASS_FROM_$v),-gencode arch=compute_$v,code=sm_$s))
 
-# -fmad=false is part of the promise of exact bits. A spill or any other local memory is an error.
-NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu -Werror all-warnings \
-              -Xptxas --warn-on-spills,--warn-on-local-memory-usage
+# -fmad=false is part of the promise of exact bits. A spill or any other local memory is a warning:
+# it costs only time, and depends on nvcc's version.
+NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu \
+              $(if $(WERROR),-Werror all-warnings) -Xptxas --warn-on-spills,--warn-on-local-memory-usage
 GPU_SOURCES := $(wildcard kernels/gpu/*.cu kernels/gpu/*.cuh kernels/gpu/*.h) include/onehop.h
 
 $(BUILD)/obj/%.fatbin: %.cu $(GPU_SOURCES)

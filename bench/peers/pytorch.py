@@ -13,6 +13,7 @@ import tempfile
 import time
 import timeit
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -46,14 +47,17 @@ int register_empty(void)
 class Row(NamedTuple):
     name: str
     statement: str  # on the tensor x
-    result: str | None = None  # where it leaves the sum, if it makes one
+    result: str | None = None  # an expression for the sum afterwards, if it makes one
 
 
 ROWS = [
     Row("dist.all_reduce, doing nothing", "all_reduce(x, group=idle)"),
     Row("dist.all_reduce, onehop", "all_reduce(x, group=world)", "x"),
+    Row("the same, recorded", "all_reduce(x, group=recorded)", "x"),
     Row("dist.all_reduce, Gloo", "all_reduce(x, group=gloo)", "x"),
     Row("async and wait, onehop", "all_reduce(x, group=world, async_op=True).wait()", "x"),
+    Row("all_gather_single, onehop", "all_gather(whole, x, world)", "whole.sum(0)"),
+    Row("all_gather_single, Gloo", "all_gather(whole.view(-1), x, gloo)", "whole.sum(0)"),
     Row("onehop.all_reduce_", "ours_(x)", "x"),
     Row("onehop.all_reduce", "y = ours(x)", "y"),
     # One element and one rank leave the binding, and the library's least call.
@@ -70,6 +74,12 @@ ONECCL_ROWS = [Row("oneCCL", "oneccl(x, SUM, [], False)", "x")]
 class Idle(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any) -> None:
         return None
+
+
+def new_recorded_group() -> Any:
+    """Its calls pass through PyTorch's dispatcher and flight recorder."""
+    with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="2000"):
+        return dist.new_group()
 
 
 def define_empty_operator() -> Any:
@@ -114,7 +124,7 @@ def verify(row: Row, names: dict[str, Any], count: int) -> None:
     inputs = [(torch.arange(count) * (rank + 1) % 7).bfloat16() for rank in range(names["size"])]
     scope = names | {"x": inputs[dist.get_rank()].clone()}
     exec(row.statement, scope)
-    if row.result and not torch.equal(scope[row.result], torch.stack(inputs).sum(0)):
+    if row.result and not torch.equal(eval(row.result, scope), torch.stack(inputs).sum(0)):
         raise RuntimeError(f"{row.name} gave a wrong sum")
 
 
@@ -127,6 +137,7 @@ def slowest(timer: timeit.Timer, calls: int) -> float:
 
 def measure(rows: list[Row], names: dict[str, Any], count: int, rounds: int) -> list[float]:
     """Microseconds a call. The rows take turns, so that all meet the same noise."""
+    names = names | {"whole": torch.zeros(names["size"], count, dtype=torch.bfloat16)}
     for row in rows:
         verify(row, names, count)
     scope = names | {"x": torch.zeros(count, dtype=torch.bfloat16)}
@@ -149,6 +160,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--deepspeed", action="store_true", help="also DeepSpeed's shared memory")
     parser.add_argument("--oneccl", action="store_true", help="also oneCCL, found by CCL_ROOT")
+    parser.add_argument("--no-grad", action="store_true", help="in place of inference_mode")
     options = parser.parse_args()
 
     register()
@@ -159,6 +171,8 @@ def main() -> None:
         "size": size,
         "one": torch.zeros(1, dtype=torch.bfloat16),
         "all_reduce": dist.all_reduce,
+        "all_gather": dist.all_gather_single,
+        "recorded": new_recorded_group(),
         "world": dist.group.WORLD,
         "idle": Idle(rank, size),
         "gloo": dist.new_group(backend="gloo"),
@@ -173,7 +187,7 @@ def main() -> None:
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cpus[rank % len(cpus)]])
 
-    with torch.inference_mode():
+    with torch.no_grad() if options.no_grad else torch.inference_mode():
         columns = [measure(rows, names, kib * 512, options.rounds) for kib in options.kib]
     if rank == 0:
         print(f"PyTorch {torch.__version__}, {size} ranks, microseconds a call")

@@ -44,7 +44,8 @@ static onehop_status labelled(const oh_handle *handle, onehop_status status)
     if (!status)
         return ONEHOP_OK;
     return oh_torch_fail(status, "%s: %s%s", handle->label,
-                         status == ONEHOP_ERR_TIMEOUT ? "timeout: " : "", onehop_last_error());
+                         status == ONEHOP_ERR_TIMEOUT ? "timeout reached: " : "",
+                         onehop_last_error());
 }
 
 static void lock_names(void)
@@ -157,6 +158,7 @@ onehop_status oh_handle_open(onehop_config config, const char *label, oh_error_h
                         .life = PTHREAD_RWLOCK_INITIALIZER,
                         .holders = 1,
                         .device = config.device,
+                        .rank = config.rank,
                         .world_size = config.world_size,
                         .forks = forks,
                         .error_handling = handling};

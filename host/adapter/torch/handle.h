@@ -21,7 +21,7 @@ typedef struct {
     atomic_int holders;
     atomic_bool queued; /* earlier calls wait in Python's queue, so new ones must go there too */
     _Atomic uint64_t calls;
-    int device, world_size;
+    int device, rank, world_size;
     unsigned forks; /* tells a forked child from its parent */
     char label[128];
 
@@ -71,12 +71,20 @@ void oh_handle_abort(oh_handle *handle);
 bool oh_handle_is_busy(oh_handle *handle);
 onehop_info oh_handle_info(oh_handle *handle);
 
+/* The type of a call that only moves data. PyTorch gives FP8 as bytes on ranks with older GPUs. */
+static inline onehop_dtype oh_moved_as(onehop_dtype dtype)
+{
+    return dtype == ONEHOP_F8E4M3 || dtype == ONEHOP_F8E5M2 ? ONEHOP_U8 : dtype;
+}
+
 /* Whether a call can skip Python, which chooses between onehop and NCCL for the others. */
 static inline bool oh_handle_is_common(oh_handle *handle, onehop_collective collective,
                                        size_t count, onehop_dtype dtype, onehop_op op)
 {
+    const bool is_integer = dtype <= ONEHOP_U64;
+
     return handle->device == ONEHOP_DEVICE_CPU ||
-           (op != ONEHOP_MIN && op != ONEHOP_MAX &&
+           ((is_integer || (op != ONEHOP_MIN && op != ONEHOP_MAX)) &&
             !oh_handle_declines(handle, collective, count, dtype, op));
 }
 

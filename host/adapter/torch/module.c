@@ -7,6 +7,7 @@
 #include "adapter/torch/shim.h"
 #include "adapter/torch/shortcut.h"
 #include "adapter/torch/signals.h"
+#include "base/settings.h"
 
 #define FUNCTION(name)                                                                             \
     static PyObject *py_##name(PyObject *self __attribute__((unused)), PyObject *given)
@@ -123,6 +124,16 @@ FUNCTION(fail_operator)
         oh_operators_fail(message);
     }
     Py_RETURN_NONE;
+}
+
+FUNCTION(warn_after)
+{
+    oh_settings settings;
+
+    (void)given;
+    (void)oh_settings_read(&settings); /* Making a communicator reports a bad value. */
+    const bool warns = settings.warn_ms != ONEHOP_FOREVER && settings.log_level >= OH_LOG_WARN;
+    return PyFloat_FromDouble(warns ? (double)settings.warn_ms / 1000 : -1);
 }
 
 /* A communicator's life */
@@ -289,25 +300,45 @@ FUNCTION(takes)
     return PyBool_FromLong(!oh_handle_declines(handle, collective, count, dtype, op));
 }
 
+static onehop_status run_plain(const oh_plain_call *call, onehop_comm *comm, void *stream)
+{
+    const void *send = call->send;
+    void *recv = call->recv;
+    const size_t count = call->count;
+
+    switch (call->collective) {
+    case ONEHOP_ALL_REDUCE:
+        return onehop_all_reduce(send, recv, count, call->dtype, call->op_or_root, comm, stream);
+    case ONEHOP_ALL_GATHER:
+        return onehop_all_gather(send, recv, count, call->dtype, comm, stream);
+    case ONEHOP_REDUCE_SCATTER:
+        return onehop_reduce_scatter(send, recv, count, call->dtype, call->op_or_root, comm,
+                                     stream);
+    case ONEHOP_BROADCAST:
+        return onehop_broadcast(send, recv, count, call->dtype, call->op_or_root, comm, stream);
+    default:
+        return onehop_all_to_all(send, recv, count, call->dtype, comm, stream);
+    }
+}
+
 FUNCTION(run)
 {
-    int collective, dtype, op_or_root;
-    Py_ssize_t count;
-    void *send, *recv;
+    oh_plain_call call;
 
-    PARSE("iniiO&O&", &collective, &count, &dtype, &op_or_root, POINTER(send), POINTER(recv));
-    switch (collective) {
-    case ONEHOP_ALL_REDUCE:
-        return CALL(onehop_all_reduce, send, recv, count, dtype, op_or_root);
-    case ONEHOP_ALL_GATHER:
-        return CALL(onehop_all_gather, send, recv, count, dtype);
-    case ONEHOP_REDUCE_SCATTER:
-        return CALL(onehop_reduce_scatter, send, recv, count, dtype, op_or_root);
-    case ONEHOP_BROADCAST:
-        return CALL(onehop_broadcast, send, recv, count, dtype, op_or_root);
-    default:
-        return CALL(onehop_all_to_all, send, recv, count, dtype);
-    }
+    PARSE("iniiO&O&", &call.collective, &call.count, &call.dtype, &call.op_or_root,
+          POINTER(call.send), POINTER(call.recv));
+    return CALL(run_plain, &call);
+}
+
+FUNCTION(run_tensors)
+{
+    PyObject *output, *input;
+    oh_plain_call call;
+
+    PARSE("iiOO", &call.collective, &call.op_or_root, &output, &input);
+    if (!oh_shortcut_read_tensors(handle, output, input, &call))
+        Py_RETURN_FALSE;
+    return CALL(run_plain, &call);
 }
 
 FUNCTION(all_gather_many)
@@ -384,15 +415,19 @@ FUNCTION(external)
 
 static PyObject *py_shortcut(PyObject *self, PyObject *const *given, Py_ssize_t count)
 {
-    oh_plain_call call;
-
     (void)self;
-    if (count != 3)
-        return PyErr_Format(PyExc_TypeError, "shortcut takes 3 arguments");
-    oh_handle *handle = oh_shortcut_read(given[0], given[1], given[2], &call);
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "shortcut takes 4 arguments");
+    PyObject *ready = given[0], *collective = given[1], *arguments = given[2], *method = given[3];
+    oh_handle *handle = oh_shortcut_find(ready, arguments);
     if (!handle)
         Py_RETURN_FALSE;
-    return CALL(onehop_all_reduce, call.data, call.data, call.count, call.dtype, call.op);
+    if (collective != Py_None) {
+        oh_plain_call call = {.collective = PyLong_AsLong(collective)};
+        if (oh_shortcut_read_arguments(handle, arguments, &call))
+            return none_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, run_plain, &call)));
+    }
+    return PyObject_CallObject(method, arguments);
 }
 
 #define ROW(name)                                                                                  \
@@ -405,6 +440,7 @@ static PyMethodDef functions[] = {
     ROW(set_up_shortcut),
     ROW(register_kernels),
     ROW(fail_operator),
+    ROW(warn_after),
     ROW(make_address),
     ROW(open),
     ROW(close),
@@ -421,6 +457,7 @@ static PyMethodDef functions[] = {
     ROW(counts),
     ROW(takes),
     ROW(run),
+    ROW(run_tensors),
     ROW(all_gather_many),
     ROW(reduce_scatter_v),
     ROW(all_reduce_partials),

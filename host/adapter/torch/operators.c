@@ -128,12 +128,10 @@ static onehop_status run_all_reduce(oh_handle *handle, const view *input, const 
                           input->dtype, op);
 }
 
-/* FP8 goes as bytes, as in communicator.py. */
 static onehop_status run_all_gather(oh_handle *handle, const view *input, const oh_value *stack,
                                     view *results)
 {
-    const onehop_dtype dtype =
-        input->dtype == ONEHOP_F8E4M3 || input->dtype == ONEHOP_F8E5M2 ? ONEHOP_U8 : input->dtype;
+    const onehop_dtype dtype = oh_moved_as(input->dtype);
     shape result;
 
     if (stack[1].integer != handle->world_size || !measure(input, &result) || result.dimensions < 1)

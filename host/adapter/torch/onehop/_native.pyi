@@ -12,9 +12,9 @@ class Handle: ...
 def set_up(torch_library: str, error: type[Exception], main_thread: int, /) -> None: ...
 def set_up_shortcut(
     tensor: type,
-    options: type,
+    strided: object,
     no_timeout: timedelta,
-    dtypes: Mapping[Any, int],
+    codes_and_sizes: Mapping[Any, tuple[int, int]],
     ops_by_hash: Mapping[int, int],
     tools: tuple[Callable[[], object], ...],
     /,
@@ -23,6 +23,9 @@ def set_up_shortcut(
 
 def register_kernels() -> None: ...
 def fail_operator(exception: BaseException, message: str, from_signal: bool, /) -> None: ...
+def warn_after() -> float:
+    """ONEHOP_WARN_AFTER in seconds, or -1 if no warning is wanted."""
+
 def make_address(is_local: bool, /) -> str: ...
 def open(
     rank: int,
@@ -64,6 +67,11 @@ def run(
     recv: int,
     /,
 ) -> bool: ...
+def run_tensors(
+    handle: Handle, collective: int, op_or_root: int, output: object, input: object, /
+) -> bool:
+    """Gives False, and has made no call, unless it is the common case."""
+
 def all_gather_many(
     handle: Handle, send: list[int], recv: list[int], row_bytes: list[int], rows: list[int], /
 ) -> bool: ...
@@ -92,5 +100,12 @@ def exchange(handle: Handle, ours: bytes, /) -> bytes:
     """On the CPU: every rank's bytes, end to end."""
 
 def external(handle: Handle, starts: bool, /) -> None: ...
-def shortcut(ready: dict[int, Handle], tensors: object, options: object, /) -> bool:
-    """Runs a process group's `allreduce`, if it is the common case."""
+def shortcut(
+    ready: dict[int, Handle],
+    collective: int | None,
+    arguments: tuple[Any, ...],
+    method: Callable[..., Any],
+    /,
+) -> Any:
+    """Makes a process group's call without the dispatcher, or gives False. The common case of a
+    `collective` runs at once and gives None; any other goes to the back end's `method`."""

@@ -7,6 +7,7 @@ that only the root has.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -22,13 +23,13 @@ from torch.distributed import ReduceOp
 from . import _native
 from .communicator import (
     ALL_REDUCE,
-    AVG,
     MAX,
     MIN,
-    PRODUCT,
+    OPS,
     REDUCE_SCATTER,
     REDUCE_SCATTER_V,
     SUM,
+    BadArgument,
     Communicator,
     Counts,
     OnehopError,
@@ -40,20 +41,28 @@ from .devices import CPU, Cpu, Gpu, Members, Transfer, finish_streams, tensors_i
 from .rendezvous import meet, poll
 from .work import Joined
 
-# By a ReduceOp's hash, which is the number of its kind, and far quicker to get than its `op`.
-OPS = {
-    int(ReduceOp.SUM): SUM,
-    int(ReduceOp.PRODUCT): PRODUCT,
-    int(ReduceOp.MAX): MAX,
-    int(ReduceOp.MIN): MIN,
-    int(ReduceOp.AVG): AVG,
-}
 # A gather, a scatter or a padded all-to-all moves more than it must, so only small ones are ours.
 _MOST_WASTED_BYTES = 1 << 20
+_NOT_PROFILED = contextlib.nullcontext()
 
 # Runs a call on onehop, or gives False.
 Attempt = Callable[[Communicator], bool]
 Lists = list[list[Tensor]]
+
+
+def _checked(method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+    """A call that is refused still takes its turn, or the peers would take the next one for it."""
+
+    @functools.wraps(method)
+    def call(self: OnehopBackend, *arguments: Any) -> dist.Work:
+        try:
+            return method(self, *arguments)
+        except BadArgument:
+            tensors = tensors_in(arguments)
+            self._device(tensors[0].device if tensors else CPU).refuse()
+            raise
+
+    return call
 
 
 class OnehopBackend(c10d.Backend):
@@ -120,7 +129,8 @@ class OnehopBackend(c10d.Backend):
                 place.leave(_summary(method, like, opts), method, *arguments)
 
         self._calls += 1
-        work = place.submit(job, outputs, tensors, opts)
+        with _profiled(method, tensors[len(outputs) :] or outputs):
+            work = place.submit(job, outputs, tensors, opts)
         if self._batch:
             self._batch[0].append(work)
         if place is not self._cpu and place.communicator:
@@ -129,7 +139,7 @@ class OnehopBackend(c10d.Backend):
 
     def _expect_one_each(self, what: str, parts: list[Tensor], ours: Tensor, even: bool) -> None:
         if len(parts) != self._size:
-            raise ValueError(
+            raise BadArgument(
                 f"onehop: {what} must be {self._size} tensors, one per rank, not {len(parts)}"
             )
         for rank, part in enumerate(parts):
@@ -141,7 +151,7 @@ class OnehopBackend(c10d.Backend):
 
     def _is_root(self, opts: Any) -> bool:
         if not 0 <= opts.rootRank < self._size:
-            raise ValueError(f"onehop: invalid root rank {opts.rootRank} of {self._size} ranks")
+            raise BadArgument(f"onehop: invalid root rank {opts.rootRank} of {self._size} ranks")
         return bool(opts.rootRank == self._rank)
 
     def _as_it_is_now(self, input: Tensor, opts: Any) -> Tensor:
@@ -161,6 +171,7 @@ class OnehopBackend(c10d.Backend):
         attempt = _all_reduce(tensors, tensors, opts.reduceOp) if tensors else None
         return self._call("allreduce_coalesced", attempt, _first(tensors), tensors, opts)
 
+    @_checked
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         attempt = None
         if len(tensors) == 1:
@@ -168,12 +179,14 @@ class OnehopBackend(c10d.Backend):
             attempt = _all_reduce(outputs, tensors, opts.reduceOp)
         return self._call("reduce", attempt, _first(tensors), tensors, opts)
 
+    @_checked
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         self._expect_whole("a reduce-scatter's input", input, output)
         input = self._as_it_is_now(input, opts)
         attempt = _reduce_scatter([output], [input], opts.reduceOp)
         return self._call("reduce_scatter_single", attempt, output, output, input, opts)
 
+    @_checked
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> dist.Work:
@@ -184,6 +197,7 @@ class OnehopBackend(c10d.Backend):
         method = "reduce_scatter_single_coalesced"
         return self._call(method, attempt, _first(outputs), outputs, inputs, opts)
 
+    @_checked
     def reduce_scatter(self, outputs: list[Tensor], inputs: Lists, opts: Any) -> dist.Work:
         if len(outputs) != 1 or len(inputs) != 1:
             return self._call("reduce_scatter", None, None, outputs, inputs, opts)
@@ -204,6 +218,7 @@ class OnehopBackend(c10d.Backend):
 
     # Gathers
 
+    @_checked
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         self._expect_whole("an all-gather's output", output, input)
 
@@ -212,6 +227,7 @@ class OnehopBackend(c10d.Backend):
 
         return self._call("all_gather_single", attempt, input, output, input, opts)
 
+    @_checked
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> dist.Work:
@@ -219,11 +235,14 @@ class OnehopBackend(c10d.Backend):
             self._expect_whole("an all-gather's output", output, input)
 
         def attempt(on: Communicator) -> bool:
+            if len(inputs) == 1:
+                return on.all_gather(outputs[0], inputs[0])
             return on.all_gather_v(outputs, inputs, [1] * on.size)
 
         method = "all_gather_single_coalesced"
         return self._call(method, attempt, _first(inputs), outputs, inputs, opts)
 
+    @_checked
     def allgather(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
         if len(outputs) != 1 or len(inputs) != 1:
             return self._call("allgather", None, None, outputs, inputs, opts)
@@ -239,6 +258,7 @@ class OnehopBackend(c10d.Backend):
 
         return self._call("allgather", attempt, parts[0], outputs, inputs, opts)
 
+    @_checked
     def allgather_coalesced(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
         def attempt(on: Communicator) -> bool:
             wholes = [input.new_empty(on.size * input.numel()) for input in inputs]
@@ -253,6 +273,7 @@ class OnehopBackend(c10d.Backend):
             self._expect_one_each("an all-gather's outputs", list(parts), input, even=True)
         return self._call("allgather_coalesced", attempt, inputs[0], outputs, inputs, opts)
 
+    @_checked
     def gather(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
         if len(inputs) != 1:
             return self._call("gather", None, None, outputs, inputs, opts)
@@ -266,6 +287,7 @@ class OnehopBackend(c10d.Backend):
 
         return self._call("gather", attempt, input, outputs, inputs, opts)
 
+    @_checked
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         if is_root := self._is_root(opts):
             self._expect_whole("a gather's output", output, input)
@@ -278,6 +300,7 @@ class OnehopBackend(c10d.Backend):
 
     # Broadcasts, scatters and all-to-alls
 
+    @_checked
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         def attempt(on: Communicator) -> bool:
             return len(tensors) == 1 and on.broadcast(tensors[0], opts.rootRank)
@@ -285,6 +308,7 @@ class OnehopBackend(c10d.Backend):
         self._is_root(opts)
         return self._call("broadcast", attempt, _first(tensors), tensors, opts)
 
+    @_checked
     def scatter(self, outputs: list[Tensor], inputs: Lists, opts: Any) -> dist.Work:
         if len(outputs) != 1:
             return self._call("scatter", None, None, outputs, inputs, opts)
@@ -301,6 +325,7 @@ class OnehopBackend(c10d.Backend):
 
         return self._call("scatter", attempt, output, outputs, inputs, opts)
 
+    @_checked
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any
     ) -> dist.Work:
@@ -317,10 +342,11 @@ class OnehopBackend(c10d.Backend):
         method = "all_to_all_single"
         return self._call(method, attempt, None, output, input, received, sent, opts)
 
+    @_checked
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> dist.Work:
         for what, parts in ("outputs", outputs), ("inputs", inputs):
             if len(parts) != self._size or len({(x.dtype, x.device) for x in parts + inputs}) > 1:
-                raise ValueError(
+                raise BadArgument(
                     f"onehop: an all-to-all's {what} must be {self._size} tensors, one per rank, "
                     "of one type and device"
                 )
@@ -335,7 +361,7 @@ class OnehopBackend(c10d.Backend):
         rows = len(tensor)
         splits = splits or [rows // self._size] * self._size
         if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
-            raise RuntimeError(
+            raise BadArgument(
                 f"onehop: an all-to-all's {what} has {rows} rows, which {self._size} ranks cannot "
                 f"share as {splits}"
             )
@@ -390,7 +416,8 @@ class OnehopBackend(c10d.Backend):
             self._cpu.barrier(opts)
 
         self._calls += 1
-        return self._cpu.submit(job, [], [], opts)
+        with _profiled("barrier", []):
+            return self._cpu.submit(job, [], [], opts)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Gloo numbers its calls, so those in the queue go first. If they cannot, Gloo says why."""
@@ -417,7 +444,8 @@ class OnehopBackend(c10d.Backend):
         if self._batch and transfer.tensors[0].is_cuda:
             self._batch[1].append(transfer)
             return None
-        work = self._device(transfer.tensors[0].device).transfer([transfer])
+        with _profiled(transfer.method, transfer.tensors):
+            work = self._device(transfer.tensors[0].device).transfer([transfer])
         if self._batch:
             self._batch[0].append(work)
         return work
@@ -513,8 +541,7 @@ class OnehopBackend(c10d.Backend):
         for communicator in self._communicators():
             communicator.abort()
         for place in self._places():
-            for other in place.others():
-                other.abort()
+            place.abort()
         self._close(is_aborted=True)
 
     def shutdown(self) -> None:
@@ -527,14 +554,16 @@ class OnehopBackend(c10d.Backend):
         self._is_closed = True
         with contextlib.ExitStack() as steps:  # in reverse, and each even if another raises
             for place in self._places():
-                for other in [] if is_aborted else place.others():
+                for other in place.others():
                     steps.callback(other.shutdown)
                 if isinstance(place, Gpu):
                     steps.callback(place.close)
                 if place.communicator:
                     steps.callback(place.communicator.close)
-            if not is_aborted:
-                self._cpu.close()
+            if is_aborted:
+                self._cpu.queue.stop()
+            else:
+                self._cpu.queue.close()
 
 
 class _Reduction:
@@ -594,6 +623,16 @@ def _gathered(on: Communicator, input: Tensor) -> Tensor | None:
         return None
     whole = input.new_empty(on.size * input.numel())
     return whole if on.all_gather(whole, input) else None
+
+
+def _profiled(method: str, inputs: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """The profiler's event, named as Gloo and NCCL name theirs."""
+    if not torch._C._autograd._profiler_enabled():
+        return _NOT_PROFILED
+    name = method.removesuffix("_coalesced").removesuffix("_single")
+    name = name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
+    event = f"onehop:{name.replace('alltoall', 'all_to_all')}"
+    return torch._C._profiler._RecordFunctionFast(event, inputs)  # type: ignore[no-any-return]
 
 
 def _first(tensors: list[Tensor]) -> Tensor | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import threading
@@ -15,6 +16,7 @@ from typing import ClassVar, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from . import _native
 from .rendezvous import Meeting, address_from_group, meet, poll
@@ -60,14 +62,46 @@ _BOOLEAN_OPS = {SUM: MAX, MAX: MAX, PRODUCT: MIN, MIN: MIN}
 # And these have handle.h's.
 _HOLD_STREAM, _END_PROCESS, _ABORT_COMMUNICATOR = range(3)
 
+# By a ReduceOp's hash, which is the number of its kind, and far quicker to get than its `op`.
+OPS = {
+    int(dist.ReduceOp.SUM): SUM,
+    int(dist.ReduceOp.PRODUCT): PRODUCT,
+    int(dist.ReduceOp.MAX): MAX,
+    int(dist.ReduceOp.MIN): MIN,
+    int(dist.ReduceOp.AVG): AVG,
+}
+# Each gives something true while a tool needs calls to pass through PyTorch's dispatcher.
+TOOLS = (
+    torch._C._autograd._profiler_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+    functools.partial(
+        torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+    ),
+    c10d._allow_inflight_collective_as_graph_input,
+)
+
 # For copies, and writes to `.data`, that autograd must not see. It suits tensors made in any mode.
 unrecorded = torch.inference_mode
 
 _native.set_up(torch._C.__file__, OnehopError, threading.main_thread().ident or 0)
+_native.set_up_shortcut(
+    Tensor,
+    torch.strided,
+    c10d.AllreduceOptions().timeout,
+    {dtype: (code, dtype.itemsize) for dtype, code in DTYPES.items()},
+    OPS,
+    TOOLS,
+)
 
 
 class Unavailable(OnehopError):
     """onehop cannot serve these ranks. Every one of them gets this."""
+
+
+class BadArgument(ValueError, RuntimeError):
+    """Gloo and NCCL raise now one of these and now the other."""
 
 
 class Counts(NamedTuple):
@@ -134,7 +168,7 @@ def store(output: Tensor, values: Tensor) -> None:
 
 def expect(what: str, tensor: Tensor, count: int, dtype: torch.dtype, device: torch.device) -> None:
     if (tensor.numel(), tensor.dtype, tensor.device) != (count, dtype, device):
-        raise ValueError(
+        raise BadArgument(
             f"onehop: {what} must have {count} elements of {dtype} on {device}, "
             f"but has {tensor.numel()} of {tensor.dtype} on {tensor.device}"
         )
@@ -182,6 +216,7 @@ class Communicator:
         is_default = timeout in (None, dist.default_pg_timeout) and setting("ONEHOP_TIMEOUT")
         self._timeout_ms = 0 if is_default else _milliseconds(timeout)
         self._is_aborted = False
+        self.recovers = _error_handling() == _ABORT_COMMUNICATOR
         arguments = (
             device.index if device.type == "cuda" else _CPU,
             self._timeout_ms,
@@ -250,7 +285,7 @@ class Communicator:
             return meeting.address(key, timeout)
 
         def peer_failure() -> str:
-            return meeting.store.get(failure).decode() if meeting.store.check([failure]) else ""
+            return meeting.read(failure)
 
         if device.type == "cpu" and not meeting.is_one_host:
             raise Unavailable("its ranks are on several hosts")
@@ -277,25 +312,35 @@ class Communicator:
         return call is not None and _native.takes(self.handle, collective, *call)
 
     def all_reduce(self, output: Tensor, input: Tensor, op: int = SUM) -> bool:
+        if _native.run_tensors(self.handle, ALL_REDUCE, op, output, input):
+            return True
         count = input.numel()
         self._expect("an all-reduce's output", output, count, input)
         return self._run(ALL_REDUCE, count, op, output, input, 0)
 
     def all_gather(self, output: Tensor, input: Tensor) -> bool:
+        if _native.run_tensors(self.handle, ALL_GATHER, SUM, output, input):
+            return True
         count = input.numel()
         self._expect("an all-gather's output", output, self.size * count, input)
         return self._run(ALL_GATHER, count, SUM, output, input, self.rank * count)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: int = SUM) -> bool:
+        if _native.run_tensors(self.handle, REDUCE_SCATTER, op, output, input):
+            return True
         count = output.numel()
         self._expect("a reduce-scatter's input", input, self.size * count, output)
         return self._run(REDUCE_SCATTER, count, op, output, input, -self.rank * count)
 
     def broadcast(self, tensor: Tensor, root: int) -> bool:
+        if _native.run_tensors(self.handle, BROADCAST, root, tensor, tensor):
+            return True
         self._expect("a broadcast's tensor", tensor, tensor.numel(), tensor)
         return self._run(BROADCAST, tensor.numel(), root, tensor, tensor, 0)
 
     def all_to_all(self, output: Tensor, input: Tensor) -> bool:
+        if _native.run_tensors(self.handle, ALL_TO_ALL, SUM, output, input):
+            return True
         count = input.numel() // self.size
         self._expect("an all-to-all's input", input, self.size * count, input)
         self._expect("an all-to-all's output", output, self.size * count, input)

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import ctypes
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,7 +31,8 @@ from .communicator import (
     store,
 )
 from .rendezvous import Meeting, poll
-from .work import NO_TIMEOUT, Done, Enqueued, Joined, Queue, StreamWork
+from .stalls import watched
+from .work import NO_TIMEOUT, Done, Enqueued, GlooTransfer, Queue, StreamWork
 
 CPU = torch.device("cpu")
 _SUMMARY_BYTES = 96
@@ -59,7 +61,9 @@ class Members:
 
     def connect(self, key: str, device: torch.device) -> Communicator | None:
         # A program that pins NCCL's algorithm relies on the same bits at every size.
-        is_pinned = bool(setting("NCCL_ALGO")) or setting("VLLM_BATCH_INVARIANT") not in ("", "0")
+        is_pinned = (
+            bool(setting("NCCL_ALGO", "NCCL_PROTO")) or setting("VLLM_BATCH_INVARIANT") == "1"
+        )
         try:
             communicator = Communicator.from_meeting(
                 self.meeting, key, device, self.name, self.timeout, is_pinned, self.label
@@ -126,7 +130,7 @@ class Cpu:
         self._members = members
         self.communicator = members.connect("cpu", CPU)
         self.queue = Queue(self.communicator)
-        self._left = self._exchanges = 0
+        self._left = self._exchanges = self._gloo_calls = 0
 
         meeting = members.meeting
         place = dist.PrefixStore("gloo", meeting.store), meeting.rank, meeting.size
@@ -146,6 +150,12 @@ class Cpu:
         self.queue.finish()
         job()
         return Done(outputs)
+
+    def refuse(self) -> None:
+        if self.communicator and self.queue.waiting:
+            self.queue.add(self.communicator.refuse, [])
+        elif self.communicator:
+            self.communicator.refuse()
 
     def snapshot(self, input: Tensor) -> Tensor:
         """An input as it is now, unless an earlier call has yet to write it."""
@@ -186,14 +196,43 @@ class Cpu:
         self._left += 1
         if self.communicator:
             self.agree(summary)
-        _run_elsewhere(self.gloo, method, *arguments)
+            _run_elsewhere(self.gloo, method, *arguments)
+            return
+        self._gloo_calls += 1
+        meeting, ours = self._members.meeting, f"{self._gloo_calls} {summary}"
+
+        def announce() -> None:
+            meeting.store.set(f"waiting {meeting.rank}", ours)
+
+        try:
+            with watched(lambda: self._late_rank(ours), announce):
+                _run_elsewhere(self.gloo, method, *arguments)
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                raise OnehopError(f"{self._late_rank(ours)}: {error}") from None
+            raise
+
+    def _late_rank(self, ours: str) -> str:
+        """With no communicator, ranks that wait in Gloo say so in the store."""
+        meeting, (number, _, summary) = self._members.meeting, ours.partition(" ")
+        text = f"{self._members.label}: rank {meeting.rank} called {summary}"
+        with contextlib.suppress(dist.DistError):
+            for rank in range(meeting.size):
+                theirs = ours if rank == meeting.rank else meeting.read(f"waiting {rank}")
+                if theirs.partition(" ")[0] != number:
+                    return f"{text}, but rank {rank} has not"
+                if theirs != ours:
+                    return f"{text}, but rank {rank} called {theirs.partition(' ')[2]}"
+        return text
 
     def transfer(self, transfers: list[Transfer]) -> dist.Work:
         """As on Gloo, these keep no order with the collectives."""
         [(method, tensors, place)] = transfers
         self._left += 1
         work, copy_back = _hand_over(self.gloo, method, tensors, *place)
-        return Joined([work], copy_back) if copy_back else work
+        peer = "any rank" if method == "recv_anysource" else f"rank {place[0]}"
+        late = f"{peer} has yet to receive" if method == "send" else f"nothing has come from {peer}"
+        return GlooTransfer(work, f"{self._members.label}: {late}", copy_back)
 
     def counts(self) -> Counts:
         ours = self.communicator.counts().onehop - self._exchanges if self.communicator else 0
@@ -202,8 +241,8 @@ class Cpu:
     def others(self) -> list[Any]:
         return [self.gloo]
 
-    def close(self) -> None:
-        self.queue.close()
+    def abort(self) -> None:
+        self.gloo.abort()
 
 
 class Gpu:
@@ -213,7 +252,7 @@ class Gpu:
     def __init__(self, members: Members, device: torch.device, key: str, gloo: Any) -> None:
         self._members, self._device, self._key, self._gloo = members, device, key, gloo
         self.communicator: Communicator | None = None
-        self._is_set_up = False
+        self._is_set_up = self._is_in_nccl = False
         self._left = 0
         is_urgent = getattr(members.nccl_options, "is_high_priority_stream", False)
         self._stream = torch.cuda.Stream(device, priority=-is_urgent)
@@ -241,7 +280,9 @@ class Gpu:
         # NCCL cannot start in a capture, where its first call may well come. But it refuses ranks
         # that share a GPU, and then onehop takes every size.
         if not on or not on.takes(ALL_REDUCE, 1 << 40, torch.uint8):
-            self._other()
+            # Its first call holds the host until all ranks have made it, deaf to an abort.
+            options, other = c10d.AllreduceOptions(), self._other()
+            _run_elsewhere(other, "allreduce", [torch.zeros(1, device=self._device)], options)
 
     def _other(self, *pair: int) -> Any:
         """NCCL for all ranks, or for two. Collective over those the first time."""
@@ -289,6 +330,10 @@ class Gpu:
             self._running.append(call)
         return StreamWork(call, outputs, self.check)
 
+    def refuse(self) -> None:
+        if self.communicator:
+            self.communicator.refuse()
+
     def snapshot(self, input: Tensor) -> Tensor:
         return input
 
@@ -296,9 +341,14 @@ class Gpu:
     def _external(self) -> Iterator[None]:
         self._left += not self.communicator
         with self.communicator.external() if self.communicator else contextlib.nullcontext():
-            yield
+            self._is_in_nccl = True
+            try:
+                yield
+            finally:
+                self._is_in_nccl = False
 
     def leave(self, summary: str, method: str, *arguments: Any) -> None:
+        self.check()
         other = self._other()
         with self._external():
             _run_elsewhere(other, method, *arguments)
@@ -306,6 +356,7 @@ class Gpu:
     def transfer(self, transfers: list[Transfer]) -> dist.Work:
         """A send concerns two ranks, so it cannot start NCCL for all. Until something else has,
         each pair has its own, and ranks start theirs in one order."""
+        self.check()
         rank = self._members.meeting.rank
         batches: dict[tuple[int, ...], list[Transfer]] = {}
         for method, tensors, place in transfers:
@@ -361,11 +412,15 @@ class Gpu:
                     break
                 self._running.popleft().result.set_result(int(c10d.WorkResult.SUCCESS))
             if on and _native.has_failed_call(on.handle):
+                # The flight recorder's hook cannot get the interpreter's lock for stack traces.
+                os.environ.setdefault("TORCH_INCLUDE_STACK_TRACE", "0")
                 for hook in list(self._members.abort_hooks.values()):
                     hook()
                 for call in self._running.copy():
                     call.result.set_result(int(c10d.WorkResult.COMM_ERROR))
                 _native.set_has_hooks(on.handle, False)
+                if on.recovers:
+                    self.abort()  # The call that failed may be NCCL's.
                 return
 
     def counts(self) -> Counts:
@@ -374,6 +429,18 @@ class Gpu:
 
     def others(self) -> list[Any]:
         return list(self._nccl.values())
+
+    def abort(self) -> None:
+        """PyTorch's abort waits for a call that holds the host, such as a pair's first send."""
+        others, self._nccl = self.others(), {}
+
+        def end() -> None:
+            for other in others:
+                other.abort()
+
+        ending = threading.Thread(target=end, name="onehop-abort", daemon=True)
+        ending.start()
+        poll(lambda: self._is_in_nccl or not ending.is_alive())
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -393,4 +460,6 @@ def finish_streams(gpus: list[Gpu], marks: list[torch.cuda.Event], timeout: time
         return ended
 
     if not poll(have_ended, timeout if timeout > NO_TIMEOUT else None):
-        raise OnehopError(f"onehop: timeout: this rank's GPU has not finished after {timeout}")
+        raise OnehopError(
+            f"onehop: timeout reached: this rank's GPU has not finished after {timeout}"
+        )

@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 from torch.distributed import ProcessGroup, distributed_c10d
 
 from . import _native
-from .backend import OPS, OnehopBackend
-from .communicator import DTYPES, Counts, setting
+from .backend import OnehopBackend
+from .communicator import ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE_SCATTER, TOOLS, Counts, setting
 
 _RECORDER_VARIABLES = (
     "TORCH_FR_",
@@ -24,7 +22,7 @@ _RECORDER_VARIABLES = (
 
 class OnehopGroup(ProcessGroup):
     """PyTorch's own group, with a onehop back end for every device. It adds two methods, and lets a
-    plain all-reduce skip the dispatcher while no tool is watching."""
+    plain call skip the dispatcher while no tool is watching."""
 
     def __init__(self, keys: dist.Store, backend: Any, device: torch.device | None) -> None:
         super().__init__(keys, backend.rank(), backend.size())
@@ -35,10 +33,61 @@ class OnehopGroup(ProcessGroup):
         self._backend = backend
         self._ready = {} if _hooks_are_attached(backend) else backend.ready
 
-    def allreduce(self, tensors: Any, *rest: Any, **keywords: Any) -> Any:
-        if self._ready and len(rest) == 1 and _native.shortcut(self._ready, tensors, rest[0]):
-            return None
-        return ProcessGroup.allreduce(self, tensors, *rest, **keywords)
+    # PyTorch tells a call to its own method from one to ours by the caller's name, so each of these
+    # must make that call itself.
+
+    def allreduce(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, ALL_REDUCE, given, self._backend.allreduce)
+        return ProcessGroup.allreduce(self, *given, **named) if work is False else work
+
+    def all_gather_single(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, ALL_GATHER, given, self._backend.all_gather_single)
+        return ProcessGroup.all_gather_single(self, *given, **named) if work is False else work
+
+    def reduce_scatter_single(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(
+            self._ready, REDUCE_SCATTER, given, self._backend.reduce_scatter_single
+        )
+        return ProcessGroup.reduce_scatter_single(self, *given, **named) if work is False else work
+
+    def broadcast(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, BROADCAST, given, self._backend.broadcast)
+        return ProcessGroup.broadcast(self, *given, **named) if work is False else work
+
+    def allgather(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, None, given, self._backend.allgather)
+        return ProcessGroup.allgather(self, *given, **named) if work is False else work
+
+    def reduce_scatter(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, None, given, self._backend.reduce_scatter)
+        return ProcessGroup.reduce_scatter(self, *given, **named) if work is False else work
+
+    def all_gather_single_coalesced(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, None, given, self._backend.all_gather_single_coalesced)
+        return (
+            ProcessGroup.all_gather_single_coalesced(self, *given, **named)
+            if work is False
+            else work
+        )
+
+    def reduce_scatter_single_coalesced(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(
+            self._ready, None, given, self._backend.reduce_scatter_single_coalesced
+        )
+        return (
+            ProcessGroup.reduce_scatter_single_coalesced(self, *given, **named)
+            if work is False
+            else work
+        )
+
+    def all_to_all_single(self, *given: Any, **named: Any) -> Any:
+        work = _native.shortcut(self._ready, None, given, self._backend.all_to_all_single)
+        return ProcessGroup.all_to_all_single(self, *given, **named) if work is False else work
+
+    def barrier(self, *given: Any, **named: Any) -> Any:
+        if self._ready and not given and "opts" in named and not any(tool() for tool in TOOLS):
+            return self._backend.barrier(named["opts"])
+        return ProcessGroup.barrier(self, *given, **named)
 
     def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
         self._ready = {}
@@ -122,14 +171,3 @@ def create(common: Any, options: Any) -> Any:
             backend, common.group_id, backend.keys, *place[1:], common.timeout
         )
     return OnehopGroup(theirs.get_group_store(), backend, theirs.bound_device_id)
-
-
-_TOOLS = (
-    torch._C._autograd._profiler_enabled,
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-)
-_native.set_up_shortcut(
-    Tensor, c10d.AllreduceOptions, c10d.AllreduceOptions().timeout, DTYPES, OPS, _TOOLS
-)

@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 from torch.fx.node import has_side_effect
 
 from . import _native
-from .backend import OPS, OnehopBackend
-from .communicator import MODEL_FLOATS, Communicator, check_parts
+from .backend import OnehopBackend
+from .communicator import MODEL_FLOATS, OPS, Communicator, check_parts
 from .group import backend_of
 
 _REDUCE_OPS = {
@@ -275,6 +277,10 @@ def _no_gradient(*arguments: Any) -> list[Tensor]:
     raise RuntimeError("onehop has no gradient for an FP8 output")
 
 
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
 def _autograd_kernel(operator: Any, back: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     """torch.library.register_autograd takes no operator that works in place, and costs a call
     without gradients several times what this does."""
@@ -282,10 +288,11 @@ def _autograd_kernel(operator: Any, back: Callable[..., list[Tensor]]) -> Callab
     defaults = [argument.default_value for argument in operator._schema.arguments]
     in_place = operator._schema.is_mutable
 
-    class Function(torch.autograd.Function):
+    # torch.func calls a kernel once for each of its levels, and the lower ones need gradients too.
+    class Function(torch.autograd.function._SingleLevelFunction):
         @staticmethod
         def forward(context: Any, keys: Any, *arguments: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
+            with torch._C._AutoDispatchBelowAutograd(), torch.enable_grad():
                 results = operator.redispatch(keys & below, *arguments)
             context.arguments = [_Form(x) if isinstance(x, Tensor) else x for x in arguments]
             if back is _rmsnorm_back:
@@ -300,8 +307,11 @@ def _autograd_kernel(operator: Any, back: Callable[..., list[Tensor]]) -> Callab
             return None, *found, *[None] * (len(defaults) - len(found))
 
     def kernel(keys: Any, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(f"{operator} has no forward-mode gradient")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            results = Function.apply(keys, *arguments, *defaults[len(arguments) :])
+            with enable_single_level_autograd_function():
+                results = Function.apply(keys, *arguments, *defaults[len(arguments) :])
             return None if in_place else results
         if in_place:
             torch._C._increment_version(arguments[:1])

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from . import _native
+from .stalls import watched
 
 _MESSAGE_BYTES = 512
 _LONGEST_SLEEP = 0.05
@@ -49,12 +50,12 @@ def _make_address(is_one_host: bool) -> str:
     try:
         return _native.make_address(is_one_host)
     except OnehopError as error:
-        return f"!{error}"
+        return f"!on rank 0: {error}"
 
 
 def _checked(answer: str) -> str:
     if answer.startswith("!"):
-        raise OnehopError(f"onehop: on rank 0: {answer[1:]}")
+        raise OnehopError(f"onehop: {answer[1:]}")
     return answer
 
 
@@ -78,6 +79,12 @@ def _read(store: dist.Store, key: str) -> str:
     return str(store.get(key).decode()) if store.check([key]) else ""
 
 
+def _await(done: Callable[[], object], timeout: timedelta | None, late: Callable[[], str]) -> str:
+    """Gives "", or else the failure in the form that _checked takes."""
+    with watched(lambda: f"onehop: {late()}"):
+        return "" if poll(done, timeout) else f"!timeout reached after {timeout}: {late()}"
+
+
 class Meeting(NamedTuple):
     """Ranks that have found each other in a store."""
 
@@ -86,13 +93,16 @@ class Meeting(NamedTuple):
     size: int
     is_one_host: bool
 
+    def read(self, key: str) -> str:
+        return _read(self.store, key)
+
     def address(self, key: str, timeout: timedelta | None) -> str:
         """Collective, with a new key each time."""
         if self.rank == 0:
             self.store.set(key, _make_address(self.is_one_host))
-        elif not poll(lambda: self.store.check([key]), timeout):
-            raise OnehopError(f"onehop: timeout: rank 0 has not come to set up {key} in {timeout}")
-        return _checked(_read(self.store, key))
+        late = f"rank 0 has not come to set up {key}"
+        failure = _await(lambda: self.store.check([key]), timeout, lambda: late)
+        return _checked(failure or _read(self.store, key))
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: timedelta | None) -> Meeting:
@@ -116,12 +126,11 @@ def _lead(store: dist.Store, size: int, ours: str, timeout: timedelta | None) ->
                 hosts.add(hello[2])
         return len(numbers) == size - 1
 
+    def late() -> str:
+        return f"rank {min(set(range(1, size)) - set(numbers), default=0)} has not joined the group"
+
     store.set("invitation", ours)
-    if poll(all_have_come, timeout):
-        answer = f"{ours} {len(hosts)}"
-    else:
-        absent = min(set(range(1, size)) - set(numbers))
-        answer = f"!timeout: rank {absent} has not joined the group in {timeout}"
+    answer = _await(all_have_come, timeout, late) or f"{ours} {len(hosts)}"
     for rank, number in numbers.items():
         store.set(f"answer {rank}", f"{number} {answer}")
     return answer
@@ -141,6 +150,5 @@ def _follow(store: dist.Store, rank: int, ours: str, timeout: timedelta | None) 
         return number == ours
 
     # Rank 0 knows who is absent, so it gets a little longer to say so.
-    if not poll(is_answered, timeout and timeout + timedelta(seconds=1)):
-        raise OnehopError(f"onehop: timeout: rank 0 has not gathered the group in {timeout}")
-    return answer
+    limit = timeout and timeout + timedelta(seconds=1)
+    return _await(is_answered, limit, lambda: "rank 0 has not gathered the group") or answer

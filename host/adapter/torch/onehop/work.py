@@ -17,6 +17,7 @@ from torch.futures import Future
 from . import _native
 from .communicator import Communicator, OnehopError, waits_on_host
 from .rendezvous import poll
+from .stalls import watched
 
 NO_TIMEOUT = timedelta(0)
 _HAND_OVER_SECONDS = 0.001
@@ -62,31 +63,50 @@ class Done(dist.Work):
 
     def _await(self, timeout: timedelta) -> None:
         if not poll(self.is_completed, timeout if timeout > NO_TIMEOUT else None):
-            raise OnehopError(f"onehop: timeout: a call has not finished after {timeout}")
+            raise OnehopError(f"onehop: timeout reached: a call has not finished after {timeout}")
 
 
 class Joined(dist.Work):
-    """Other calls' works, and what to do once all have been waited for."""
+    """Several calls' works."""
 
-    def __init__(self, works: list[dist.Work], then: Callable[[], object] = bool) -> None:
+    def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
-        self._works, self._then = works, then
+        self._works = works
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        for work in self._works:
-            work.wait(timeout)
-        self._then()
-        self._then = bool
-        return True
+        return all([work.wait(timeout) for work in self._works])
 
     def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works) and self.wait()
-
-    def source_rank(self) -> int:
-        return int(self._works[0]._source_rank())
+        return all(work.is_completed() for work in self._works)
 
     def get_future(self) -> Future:
         return self._works[-1].get_future() if self._works else _future_of([])
+
+
+class GlooTransfer(dist.Work):
+    """Gloo's send or receive. `late` names the peer, and `then` follows the transfer."""
+
+    def __init__(self, work: dist.Work, late: str, then: Callable[[], None] | None) -> None:
+        super().__init__()
+        self._work, self._late, self._then = work, late, then
+        self._has_ended = False
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if not self._has_ended:
+            try:
+                with watched(lambda: self._late):
+                    self._has_ended = self._work.wait(timeout)
+            except RuntimeError as error:
+                raise OnehopError(f"{self._late}: {error}") from None
+            if self._then:
+                self._then()
+        return self._has_ended
+
+    def is_completed(self) -> bool:
+        return bool(self._work.is_completed())
+
+    def source_rank(self) -> int:
+        return int(self._work._source_rank())
 
 
 class Enqueued:
@@ -142,8 +162,10 @@ class QueuedWork(Done):
 
     def run(self) -> None:
         try:
-            if self._job:
-                self._job()
+            # The thread that waits may be in a mode or a transform, which is not for our copies.
+            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+                if self._job:
+                    self._job()
         except Exception as error:
             self._error = error
         except BaseException:
@@ -289,10 +311,14 @@ class Queue:
             self._abort()
         self.close()
 
+    def stop(self) -> None:
+        """Lets the thread end once it has run what is waiting."""
+        self._closed = True
+        self._wanted.set()
+
     def close(self) -> None:
         atexit.unregister(self._leave)
         self.finish()
-        self._closed = True
-        self._wanted.set()
+        self.stop()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()

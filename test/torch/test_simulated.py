@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from test_torch import TORCHRUN
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -30,7 +31,13 @@ def test_every_check_on_two_gpus(run_checks):
 
 
 def test_four_gpus_which_use_multicast(run_checks):
-    checks = "operators/*[!k]", "ordering/*stream*", "ordering/*captur*", *NEEDS_FOUR_RANKS
+    checks = (
+        "operators/*[!k]",
+        "ordering/*stream*",
+        "ordering/*captur*",
+        "ordering/*a_send*",
+        *NEEDS_FOUR_RANKS,
+    )
     assert not verdicts(run_checks(4, *checks, simulated=True), "SKIP")
 
 
@@ -47,6 +54,23 @@ def test_a_check_fails_if_one_result_is_corrupted(run_checks, check, nth):
     output = run_checks(2, check, simulated=True, status=1, CUDASIM_FAIL=failure)
     assert "a kernel's result was corrupted" in output and "AssertionError" in output
     assert verdicts(output, "FAIL") == {check}
+
+
+def test_the_watchdog_ends_a_process_before_it_can_use_a_failed_call(torch_python, tmp_path):
+    script = HERE / "ranks/killed.py", tmp_path / "meeting", "cuda"
+    output = torch_python(*script, simulated=True, XDG_CACHE_HOME=str(tmp_path))
+    assert "rank 0 has 3" in output and "used:" not in output
+    if "caught: " not in output:  # as it is if rank 1 had gone before the call
+        assert re.search("rank 1.*This process will end", output)
+        assert "exit codes: [-6, -9]" in output
+
+
+def test_a_driver_that_is_too_old_leaves_every_call_to_nccl(torch_python):
+    script = HERE / "ranks/restarted.py", "cuda"
+    failure = "cuModuleLoadData:CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
+    output = torch_python(*TORCHRUN, *script, simulated=True, CUDASIM_FAIL=failure)
+    assert output.count("right, with 0 calls on onehop") == 4
+    assert re.search("NCCL gets every cuda call.*Install a driver for CUDA", output)
 
 
 def test_the_stand_ins_for_pytorchs_kernels(torch_python):

@@ -8,7 +8,10 @@ import pytest
 
 pytestmark = pytest.mark.timeout(600)
 
-EAGER = ["backend", "ordering", "failures", "hosts", "others", "bucketed", "partials"]
+EAGER = ["backend", "collectives", "ordering", "tools", "failures", "joining", "hosts"]
+EAGER += ["others", "bucketed", "partials"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+TORCHRUN += ["--nproc-per-node", "2"]
 
 
 def test_the_wheel_serves_every_python_and_links_no_pytorch(wheel, site):
@@ -44,11 +47,24 @@ def test_three_ranks(run_checks):
     run_checks(3, *EAGER, "operators/*[!k]")  # All but opcheck, which is slow.
 
 
+@pytest.mark.parametrize("ranks", ["2", "3"])
+def test_pytorchs_own_suite(torch_python, ranks):
+    output = torch_python(Path(__file__).parent / "pytorchs_suite.py", "onehop", ranks)
+    found = int(re.search(r"^Ran (\d+) tests", output, re.M)[1])
+    assert found - int(re.search(r"^OK \(skipped=(\d+)\)", output, re.M)[1]) >= 90
+
+
 def test_a_spawned_script_needs_only_the_name_and_hears_of_a_killed_rank(torch_python, tmp_path):
-    output = torch_python(Path(__file__).parent / "ranks/killed.py", tmp_path / "meeting")
-    assert "rank 0 has 3.0" in output and "rank 1 has 3.0" in output
+    output = torch_python(Path(__file__).parent / "ranks/killed.py", tmp_path / "meeting", "cpu")
+    assert "rank 0 has 3" in output and "rank 1 has 3" in output
     assert re.search("caught: onehop: .*rank 1", output)
     assert "exit codes: [0, -9]" in output
+
+
+def test_a_job_that_torchrun_restarts_and_that_starts_anew_by_itself(torch_python):
+    script = Path(__file__).parent / "ranks/restarted.py"
+    output = torch_python(*TORCHRUN, "--max-restarts", "1", script, "cpu")
+    assert "rank 1 fails" in output and output.count("attempt 1: right, with 1 calls") == 4
 
 
 def test_compiled_code_is_reused_by_a_second_launch_and_right_at_other_sizes(run_checks, tmp_path):

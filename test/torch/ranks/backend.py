@@ -22,7 +22,7 @@ def check_every_type_and_operation(me):
         for op in FOLDS:
             inputs = me.draw([me.size, 37], dtype)
             reduced, part = me.mine(inputs), me.empty([1, 37], dtype)
-            with on_onehop(2):
+            with on_onehop(2 * me.takes(op, dtype)):
                 dist.reduce_scatter_tensor(part, reduced, getattr(ReduceOp, op.upper()))
                 dist.all_reduce(reduced, getattr(ReduceOp, op.upper()))
             same(reduced, fold(inputs, op))
@@ -136,7 +136,7 @@ def check_coalesced_forms(me):
     wholes = [me.empty([me.size * len(tensor), 3]) for tensor in tensors]
     parts = [me.empty([len(tensor) // me.size, 3]) for tensor in tensors]
     lists = [[torch.zeros_like(tensor) for tensor in tensors] for _ in range(me.size)]
-    with on_onehop(8):
+    with on_onehop(6 + 2 * me.takes("max")):
         dist.all_gather_coalesced(lists, tensors)
         with dist._coalescing_manager():
             for whole, tensor in zip(wholes, tensors, strict=True):
@@ -159,7 +159,7 @@ def check_coalesced_forms(me):
 
 def check_functional_collectives(me):
     inputs, world = me.draw([me.size * 2, 6]), dist.group.WORLD
-    with on_onehop(3):
+    with on_onehop(2 + me.takes("max")):
         same(functional.all_reduce(me.mine(inputs), "sum", world).wait(), fold(inputs))
         same(functional.all_gather_tensor(me.mine(inputs), 0, world).wait(), torch.cat(inputs))
         part = functional.reduce_scatter_tensor(me.mine(inputs), "max", 0, world).wait()
@@ -169,7 +169,7 @@ def check_functional_collectives(me):
 def check_a_groups_own_methods(me):
     inputs, world = me.draw([5]), dist.group.WORLD
     first, second, parts = me.mine(inputs), me.mine(inputs), [me.empty([5]) for _ in inputs]
-    with on_onehop(4):
+    with on_onehop(3 + me.takes("min")):
         world.allgather(parts, first).wait()
         work = world.allreduce([first])
         same(work.get_future().wait()[0], fold(inputs))

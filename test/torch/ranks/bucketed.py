@@ -157,6 +157,17 @@ def check_ranks_with_different_batches_are_named(me):
     call(me, graphs, 5)
 
 
+def check_batches_are_compared_with_no_group_given(me):
+    for graphs_were_used in False, True:
+        graphs = wrap(warmup_runs=1)
+        for _ in range(3 * graphs_were_used):
+            call(me, graphs, 4)
+        batch = 3 + (me.rank == 1)
+        with raises(ValueError, "rank 0 has a batch of 3, but rank 1 has one of 4"):
+            graphs(x=me.empty([batch, 8]), positions=me.empty([3, batch, 8]), scale=me.empty([8]))
+        call(me, graphs, 4)
+
+
 def check_a_graph_under_autocast_holds_no_cached_weight(me):
     linear, x = torch.nn.Linear(4, 4).to(me.device), me.mine(me.draw([2, 4]))
     graphs = BucketedGraphs(lambda x: linear(x), "x", warmup_runs=1)

@@ -95,6 +95,17 @@ def check_a_group_that_the_module_holds(me):
     compile_and_run(me, InGroup(dist.new_group()), None, doubled_sum, 0)
 
 
+def check_partial_sums(me):
+    def twice(x):
+        total = torch.ops.onehop.all_reduce_partials(x[0], x.dtype)
+        return torch.ops.onehop.all_reduce_partials_rmsnorm(x[0], total, total[0])[1]
+
+    def expected(inputs):
+        return fold([part.float() for x in inputs for part in x[0]]).half() * 2
+
+    compile_and_run(me, twice, None, expected, 2)
+
+
 def check_a_call_stays_where_its_result_is_unused(me):
     def only_the_first_looks(x):
         total = torch.ops.onehop.all_reduce(x * 2)

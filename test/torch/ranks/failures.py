@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from harness import fold, raises, same
+from harness import across_hosts, fold, logged, new_group, raises, same, wait_until
 
 CALLS = [
     lambda tensor, group: dist.all_reduce(tensor, group=group),
@@ -65,6 +67,112 @@ def check_the_groups_timeout_names_the_late_rank(me):
     dist.destroy_process_group(group)
 
 
+def check_a_new_timeout_holds(me):
+    short = timedelta(milliseconds=300)
+    for variables in {}, across_hosts(me):
+        for call in CALLS[:3] + BARRIER + [None]:
+            with mock.patch.dict(os.environ, variables):
+                group = dist.new_group()
+            if call:
+                dist.set_timeout(short, group)
+            if me.rank != 1:
+                with raises(RuntimeError, "timeout reached: rank 1|Timed out|closed by peer"):
+                    call(torch.ones(3), group) if call else dist.barrier(group, timeout=short)
+            dist.barrier()
+            dist.destroy_process_group(group)
+
+
+def check_a_barriers_timeout_is_its_own(me):
+    for variables in {}, {"ONEHOP_TIMEOUT": "100s"}:
+        group = new_group(**variables)
+        dist.barrier(group, timeout=timedelta(seconds=60))
+        time.sleep(0.1 * (me.rank == 0))  # So rank 0 finds the others there.
+        dist.barrier(group, timeout=timedelta(seconds=1) if me.rank == 0 else None)
+        time.sleep(1.3 * (me.rank == 1))
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+
+
+def check_a_call_that_one_rank_refused_is_a_mismatch(me):
+    for bad in [
+        lambda x, group: dist.all_gather_into_tensor(x, x, group),
+        lambda x, group: dist.all_to_all_single(x, x, [1], [1], group),
+        lambda x, group: torch.ops.onehop.all_reduce(x, "mean", group.group_name),
+    ]:
+        with spare_group() as group:
+            if me.rank == 1:
+                with raises(RuntimeError, "onehop"):
+                    bad(torch.ones(6), group)
+            with raises(dist.DistBackendError, "rank 1"):
+                dist.all_reduce(torch.ones(6), group=group)
+
+
+def check_calls_for_gloo_are_compared(me):
+    bits = torch.ones(500_000 - 4 * (me.rank == 1), dtype=torch.int32)
+    with spare_group() as group, raises(dist.DistBackendError, "rank 1 called .*count 499996"):
+        dist.all_reduce(bits, dist.ReduceOp.BOR, group)
+    with spare_group() as group, raises(dist.DistBackendError, "rank 1 called barrier"):
+        dist.barrier(group) if me.rank == 1 else dist.all_reduce(bits, dist.ReduceOp.BOR, group)
+    with spare_group() as group, raises(dist.DistBackendError, "rank 1"):
+        dist.barrier(group) if me.rank == 1 else dist.all_reduce(bits, group=group)
+
+
+def check_every_long_wait_names_the_late_rank(me):
+    """Rank 1 comes only once rank 0 has been warned about it."""
+    store, bits = dist.group.WORLD.get_group_store(), torch.ones(4, dtype=torch.int32)
+    soon = {"ONEHOP_WARN_AFTER": "600ms"}
+    ours = new_group(**soon)
+    with mock.patch.dict(os.environ, soon | across_hosts(me)):
+        remote = dist.new_group()
+
+    def transfer():
+        if me.rank < 2:
+            (dist.send if me.rank else dist.recv)(bits, 1 - me.rank)
+
+    def announce(log, key):
+        wait_until(lambda: re.search("rank 1", log()))
+        store.set(key, "")
+
+    for number, call in enumerate(
+        [
+            lambda: dist.all_reduce(bits, dist.ReduceOp.BOR, ours),
+            lambda: dist.all_reduce(bits, group=remote),
+            lambda: dist.destroy_process_group(dist.new_group()),
+            transfer,
+        ]
+    ):
+        key = f"warned {number}"
+        with mock.patch.dict(os.environ, soon), logged() as log:
+            if me.rank == 0:
+                threading.Thread(target=announce, args=[log, key], daemon=True).start()
+            if me.rank == 1:
+                wait_until(lambda key=key: store.check([key]))
+            call()
+        dist.barrier()
+    dist.destroy_process_group(ours)
+    dist.destroy_process_group(remote)
+
+
+def check_a_forked_child_gets_errors_and_does_no_harm(me):
+    inputs = me.draw([4])
+    tensor = me.mine(inputs)
+    dist.all_reduce(tensor.clone(), async_op=True).wait()
+    if not (child := os.fork()):
+        status = 1
+        try:
+            for call in CALLS + BARRIER + [lambda x, group: dist.send(x, 1 - bool(me.rank))]:
+                with raises(RuntimeError, "forked"):
+                    call(torch.ones(2, 3), dist.group.WORLD)
+            dist.group.WORLD.abort()
+            dist.group.WORLD.shutdown()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.all_reduce(tensor)
+    same(tensor, fold(inputs))
+
+
 def check_ctrl_c_ends_a_wait_and_peers_hear_of_it(me):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for call in [*CALLS, *BARRIER, wait_once_the_thread_has_it]:
@@ -90,7 +198,7 @@ def check_a_handler_that_returns_leaves_the_call_alone(me):
         interrupt_soon()
     while me.rank != 0 and not store.check([key]):
         time.sleep(0.01)
-    tensor = me.mine(inputs)
+    tensor = inputs[me.rank].clone()
     dist.all_reduce(tensor)
     same(tensor, fold(inputs))
     signal.signal(signal.SIGINT, signal.default_int_handler)

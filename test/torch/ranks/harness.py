@@ -1,8 +1,12 @@
 """What the checks share. A check is a function of a Rank, which every rank runs."""
 
 import contextlib
+import os
 import re
+import tempfile
+import time
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -46,6 +50,11 @@ class Rank:
 
     def empty(self, shape, dtype=torch.float32):
         return torch.full(shape, 77, device=self.device).to(dtype)
+
+    def takes(self, op, dtype=torch.float32):
+        """On GPUs, NCCL has a floating-point minimum or maximum, unless it refuses these ranks."""
+        is_nccls = op in ("min", "max") and dtype.is_floating_point and self.device.type == "cuda"
+        return not is_nccls or torch.cuda.device_count() < self.size or self.size == 1
 
     def need_gpu(self):
         if self.device.type != "cuda":
@@ -91,7 +100,7 @@ def raises(kind, pattern=""):
 
 @contextlib.contextmanager
 def on_onehop(calls=None, group=None):
-    """Asserts that onehop, and not Gloo or NCCL, ran that many calls; by default, any."""
+    """Asserts that onehop itself ran that many calls: some by default, and any with `...`."""
 
     def count():
         if torch.cuda.is_initialized():
@@ -101,7 +110,41 @@ def on_onehop(calls=None, group=None):
     before = count()
     yield
     made = count() - before
-    assert made > 0 if calls is None else made == calls, f"onehop ran {made} calls, not {calls}"
+    assert calls is ... or (made > 0 if calls is None else made == calls), (
+        f"onehop ran {made} calls, not {calls}"
+    )
+
+
+def new_group(timeout=None, **variables):
+    """A group of all ranks that was made under these environment variables, and set up."""
+    with mock.patch.dict(os.environ, variables):
+        group = dist.new_group(timeout=timeout)
+        if torch.cuda.is_initialized():
+            dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+            torch.cuda.synchronize()
+    return group
+
+
+def across_hosts(me):
+    return {"ONEHOP_HOST_ID": f"host {me.rank}", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def wait_until(holds):
+    while not holds():
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def logged():
+    """Gives a function that gives what has gone to this process's stderr."""
+    with tempfile.TemporaryFile("a+") as file:
+        stderr = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield lambda: os.pread(file.fileno(), 1 << 20, 0).decode()
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
 
 
 def delay_stream():

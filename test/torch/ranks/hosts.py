@@ -1,18 +1,17 @@
 """A group whose ranks seem to be on different hosts, and meet on the loopback interface."""
 
-import os
 from datetime import timedelta
 from unittest import mock
 
 import operators
+import partials
 import torch
 import torch.distributed as dist
-from harness import fold, on_onehop, same
+from harness import across_hosts, fold, new_group, on_onehop, same
 
 
 def check_a_group_across_hosts_goes_to_gloo(me):
-    with mock.patch.dict(os.environ, ONEHOP_HOST_ID=f"host {me.rank}", NCCL_SOCKET_IFNAME="lo"):
-        group = dist.new_group()
+    group = new_group(**across_hosts(me))
     name, inputs = group.group_name, me.draw([me.size, 6], torch.int64)
     tensor, part = me.mine(inputs), me.empty([1, 6], torch.int64)
     whole, parts = tensor.repeat(me.size, 1), [tensor.clone() for _ in inputs]
@@ -36,8 +35,7 @@ def check_a_group_across_hosts_goes_to_gloo(me):
 
 
 def check_strided_tensors_reach_gloo_unharmed(me):
-    with mock.patch.dict(os.environ, ONEHOP_HOST_ID=f"host {me.rank}", NCCL_SOCKET_IFNAME="lo"):
-        group = dist.new_group()
+    group = new_group(**across_hosts(me))
     for asynchronous in (False, True):
         inputs = me.draw([me.size, 8], torch.int64)
         tensor, expected = me.mine(inputs), inputs[me.rank].clone()
@@ -53,6 +51,13 @@ def check_strided_tensors_reach_gloo_unharmed(me):
         same(tensor, expected)
         same(whole, torch.cat(inputs)[:, ::2])
         same(part[:, 1::2], me.share(fold(inputs))[:, ::2])
+    dist.destroy_process_group(group)
+
+
+def check_partial_sums_keep_their_bits_across_hosts(me):
+    group = new_group(**across_hosts(me))
+    partials.check_parts_are_added_in_one_tree_and_rounded_once(me, group.group_name)
+    partials.check_parts_before_the_norm(me, group.group_name)
     dist.destroy_process_group(group)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import FOLDS, fold, on_onehop, raises, same
+from harness import FOLDS, close, fold, on_onehop, raises, same
 
 ops = torch.ops.onehop
 
@@ -20,7 +20,7 @@ def check_the_collectives(me):
         tensor = me.mine(inputs)
         if (turn + me.rank) % 3 == 0:
             tensor = tensor.repeat_interleave(2, -1)[..., ::2]
-        with on_onehop(4):
+        with on_onehop(1 + 3 * me.takes(op, dtype)):
             same(ops.all_reduce(tensor, op), fold(inputs, op))
             same(ops.all_gather(tensor, me.size), torch.cat(inputs))
             same(ops.reduce_scatter(tensor, me.size, op), me.share(fold(inputs, op)))
@@ -104,6 +104,87 @@ def check_no_path_keeps_a_tensor(me):
     assert [result._use_count() for result in results] == [before] * 5
 
 
+def in_place(x):
+    x = x.clone()
+    ops.all_reduce_(x)
+    return x
+
+
+def normalise(summed, residual, weight):
+    summed = summed + residual
+    return summed * (summed.square().mean(-1, True) + 0.5).rsqrt() * (weight + 1) + 2 * summed
+
+
+def check_gradients_are_those_of_all_ranks_losses(me):
+    """Each reference gives one rank's result from all ranks' inputs, with no collective."""
+    residual, weight = me.draw([2 * me.size, 8])[0], me.draw([8])[0]
+    rest = residual.to(me.device), weight.to(me.device), 0.5, 1
+
+    def fused(operator, x):
+        output, summed = operator(x, *rest)
+        return output + 2 * summed
+
+    for ours, reference in [
+        (ops.all_reduce, lambda xs, _: xs.sum(0)),
+        (in_place, lambda xs, _: xs.sum(0)),
+        (lambda x: ops.all_reduce(x, "avg"), lambda xs, _: xs.mean(0)),
+        (lambda x: ops.all_gather(x, me.size), lambda xs, _: xs.flatten(0, 1)),
+        (lambda x: ops.reduce_scatter(x, me.size), lambda xs, r: xs.sum(0).split(2)[r]),
+        (lambda x: ops.reduce_scatter(x, me.size, "avg"), lambda xs, r: xs.mean(0).split(2)[r]),
+        (
+            lambda x: ops.all_reduce_partials(torch.stack([x, x * x]), x.dtype),
+            lambda xs, _: (xs + xs * xs).sum(0),
+        ),
+        (
+            lambda x: fused(ops.all_reduce_rmsnorm, x),
+            lambda xs, _: normalise(xs.sum(0), residual, weight),
+        ),
+        (
+            lambda x: fused(ops.all_reduce_partials_rmsnorm, torch.stack([x, x * x])),
+            lambda xs, _: normalise((xs + xs * xs).sum(0), residual, weight),
+        ),
+    ]:
+        xs = torch.stack(me.draw([2 * me.size, 8])).requires_grad_()
+        x = me.mine(xs.detach()).requires_grad_()
+        (ours(3 * x) * (me.rank + 1)).sin().sum().backward()
+        sum((reference(3 * xs, r) * (r + 1)).sin().sum() for r in range(me.size)).backward()
+        close(x.grad, xs.grad[me.rank], 2e-3)
+
+
+def check_the_norms_residual_and_weight_have_gradients(me):
+    inputs = me.draw([3, 8])
+    theirs = [me.draw(shape)[0].requires_grad_() for shape in ([3, 8], [8])]
+    ours = [each.detach().to(me.device).requires_grad_() for each in theirs]
+    output, summed = ops.all_reduce_rmsnorm(me.mine(inputs), *ours, 0.5, 1)
+    (output + 2 * summed).sin().sum().backward()
+    normalise(fold(inputs), *theirs).sin().sum().backward()
+    for actual, expected in zip(ours, theirs, strict=True):
+        close(actual.grad, expected.grad)
+
+
+def check_a_gradient_that_onehop_lacks_is_an_error(me):
+    x, plain = me.empty([2, 8]).requires_grad_(), me.empty([2, 8])
+    with raises(RuntimeError, 'no gradient .*"max"'):
+        ops.all_reduce(x, "max").sum().backward()
+    with raises(RuntimeError, "no gradient .*FP8"):
+        ops.all_reduce_rmsnorm_fp8(x, plain, plain[0], plain[0, :1])[1].sum().backward()
+    with raises(RuntimeError, "forward-mode"):
+        torch.func.jvp(ops.all_reduce, (plain,), (plain,))
+    square = x * plain
+    ops.all_reduce_(plain)
+    with raises(RuntimeError, "modified by an inplace"):
+        square.sum().backward()
+
+
+def check_function_transforms(me):
+    x = me.mine(me.draw([3, 4]))
+    for reduce in ops.all_reduce, in_place:
+        gradient = torch.func.grad(lambda x, reduce=reduce: reduce(3 * x).sum())(x)
+        same(gradient, torch.full([3, 4], 3.0 * me.size))
+    slope = torch.func.grad(lambda x: ops.all_reduce(x).square().sum())
+    close(torch.func.grad(lambda x: slope(x).sum())(x), torch.full([3, 4], 2.0 * me.size**2))
+
+
 def check_opcheck(me):
     tensor = me.mine(me.draw([2 * me.size, 16], torch.bfloat16))
     rows = tensor, tensor + 1, tensor[0] + 2
@@ -113,6 +194,9 @@ def check_opcheck(me):
         (ops.all_reduce_, tensor.clone()),
         (ops.all_gather, tensor, me.size),
         (ops.reduce_scatter, tensor, me.size),
+        (ops.all_reduce, tensor.clone().requires_grad_()),
+        (ops.all_reduce_partials, tensor[:2], torch.float32),
+        (ops.all_reduce_partials_rmsnorm, torch.stack(rows[:2]).float(), *rows[1:]),
         (ops.all_reduce_rmsnorm, *rows),
         (ops.all_reduce_rmsnorm_fp8, *rows, torch.ones(1, device=me.device)),
     ]

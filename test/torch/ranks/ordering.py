@@ -1,11 +1,12 @@
-"""Asynchronous calls on the CPU, and streams and captures on a GPU."""
+"""The order of calls: queued on the CPU, on streams, in captures, and among Gloo's or NCCL's."""
 
+import functools
 import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from harness import delay_stream, fold, raises, same
+from harness import Skipped, delay_stream, fold, raises, same
 
 
 def check_an_async_cpu_call_does_not_wait_for_peers(me):
@@ -137,15 +138,78 @@ def check_a_groups_first_call_cannot_be_captured(me):
     dist.destroy_process_group(group)
 
 
-def check_a_kernels_failure_is_raised_by_the_next_call(me):
+def check_a_barrier_ends_earlier_calls_whoever_runs_them(me):
+    for _ in range(10):
+        inputs, bits = me.draw([50_000]), me.draw([50_000], torch.int32)
+        tensor, theirs = me.mine(inputs), bits[me.rank].clone()
+        time.sleep(0.003 * me.rank)
+        dist.broadcast(tensor, me.size - 1, async_op=True)
+        dist.all_reduce(theirs, dist.ReduceOp.BOR, async_op=True)
+        dist.barrier()
+        same(tensor, inputs[-1])
+        same(theirs, functools.reduce(torch.bitwise_or, bits))
+
+
+def check_a_call_reads_what_an_earlier_one_that_went_elsewhere_wrote(me):
+    inputs = me.draw([me.size, 9], torch.int32 if me.device.type == "cpu" else torch.float32)
+    tensor, part = me.mine(inputs), me.empty([1, 9], inputs[0].dtype)
+    op, join = (
+        (dist.ReduceOp.BOR, torch.bitwise_or)
+        if tensor.is_cpu
+        else (dist.ReduceOp.MAX, torch.maximum)
+    )
+    dist.all_reduce(tensor, op, async_op=True)
+    dist.reduce_scatter_tensor(part, tensor, async_op=True).wait()
+    same(part, me.share(fold([functools.reduce(join, inputs)] * me.size)))
+
+
+def check_a_reduce_scatters_cpu_inputs_may_be_reused_at_once(me):
+    inputs = me.draw([me.size, 5])
+    whole, parts = inputs[me.rank].clone(), list(inputs[me.rank].clone())
+    outputs = torch.zeros(2, 5)
+    time.sleep(0.02 * me.rank)
+    works = [
+        dist.reduce_scatter(outputs[0], parts, async_op=True),
+        dist.reduce_scatter_tensor(outputs[1], whole, async_op=True),
+    ]
+    for tensor in [whole, *parts]:
+        tensor.fill_(100)
+    parts.clear()
+    for work in works:
+        work.wait()
+    same(outputs, fold(inputs)[me.rank].expand(2, 5))
+
+
+def check_an_async_gpu_call_leaves_the_current_stream_free(me):
     me.need_gpu()
-    group, tensor = dist.new_group(), me.empty([8 + 8 * (me.rank == 1)])
-    with raises(dist.DistBackendError, "rank 1"):
-        dist.all_reduce(tensor, group=group)
-        torch.cuda.synchronize()
-        assert tensor.isnan().all()
-        dist.barrier(group)
-    with raises(RuntimeError, "rank 1"):
-        torch.ops.onehop.all_reduce(tensor, "sum", group.group_name)
+    inputs, other = me.draw([64]), me.empty([4])
+    tensor = me.mine(inputs)
+    dist.all_reduce(other)
+    torch.cuda.synchronize()
+    if me.rank != 0:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_reduce(tensor, async_op=True)
+    if me.rank == 0:
+        other.add_(1)
+        torch.cuda.current_stream().synchronize()
+        assert not work.is_completed()
+        for peer in range(1, me.size):
+            dist.send(torch.zeros(1), peer)
+    work.wait()
+    same(tensor, fold(inputs))
+
+
+def check_a_groups_first_call_may_be_a_send_between_two_of_its_ranks(me):
+    if me.size == 1:
+        raise Skipped("it needs 2 ranks")
+    group, inputs, last = dist.new_group(), me.draw([3, 4]), me.size - 1
+    table = me.mine(inputs)
+    if me.rank == 0:
+        dist.send(table[:, 1], last, group)
+    if me.rank == last:
+        dist.recv(table[:, 2], 0, group)
+    inputs[last][:, 2] = inputs[0][:, 1]
     dist.barrier()
+    dist.all_reduce(table, group=group)
+    same(table, fold(inputs))
     dist.destroy_process_group(group)

@@ -77,7 +77,7 @@ def run_rank(rank, options, folder):
             fresh = dist.PrefixStore(f"world {number}", store)
             dist.init_process_group("onehop", store=fresh, timeout=limit, **place)
         start = time.monotonic()
-        faulthandler.dump_traceback_later(options.timeout + 5)
+        faulthandler.dump_traceback_later(options.timeout + 5, exit=True)
         verdict = attempt(name, check, Rank(rank, options.ranks, device, 1000 * number))
         faulthandler.cancel_dump_traceback_later()
         store.set(f"{number} {rank}", verdict)
@@ -116,6 +116,7 @@ def main():
     start = "spawn" if options.device == "cuda" and cuda_has_started() else "fork"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = options.cache or f"{folder}/cache"
+        os.environ["XDG_CACHE_HOME"] = folder  # The flight recorder writes there after a failure.
         try:
             torch.multiprocessing.start_processes(
                 run_rank, (options, folder), options.ranks, start_method=start

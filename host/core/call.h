@@ -151,8 +151,9 @@ typedef struct {
 typedef struct {
     oh_shape shape;
     onehop_path path;
-    const void *send; /* with RMSNorm, its input; with `uneven`, the first tensor's */
-    void *recv;       /* likewise */
+    bool is_in_context; /* the communicator's CUDA context is known to be current */
+    const void *send;   /* with RMSNorm, its input; with `uneven`, the first tensor's */
+    void *recv;         /* likewise */
     void *stream;
     const onehop_rmsnorm *rmsnorm; /* with a hidden size: of this version's size */
     const oh_uneven *uneven;       /* with an uneven collective */

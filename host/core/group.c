@@ -183,6 +183,7 @@ onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call)
 
     oh_call placed = *call;
     onehop_status status = oh_order_begin_one(comm->order, &placed.stream);
+    placed.is_in_context = oh_order_is_in_context(comm->order);
     status = status ? fail_to_order(comm, status) : launch(comm, &placed, false);
     const onehop_status ended = oh_order_end(comm->order);
     return status || !ended ? status : fail_to_order(comm, ended);

@@ -146,6 +146,12 @@ static inline onehop_status oh_order_end(oh_order *order)
     return OH_CU(EventRecord, order->latest, order->streams[0]);
 }
 
+/* After a begin: whether that found the communicator's context current. */
+static inline bool oh_order_is_in_context(const oh_order *order)
+{
+    return order->is_simple;
+}
+
 static inline bool oh_order_has_captured(const oh_order *order)
 {
     return order->captured;
@@ -175,6 +181,7 @@ bool oh_order_drain(const oh_order *order);
 #define oh_order_begin_one(order, stream) OH_NO_ORDER(stream)
 #define oh_order_end(order) OH_NO_ORDER(order)
 #define oh_order_end_anywhere(order) OH_NO_ORDER(order)
+#define oh_order_is_in_context(order) false
 #define oh_order_has_captured(order) false
 #define oh_order_meets(order, other) false
 #define oh_order_is_running(order) false

@@ -34,13 +34,14 @@ onehop_status oh_cuda_enter_unless_reset(CUcontext context, void *pinned,
                                          CUstreamCaptureMode *mode);
 
 /* A spoiled capture is ONEHOP_ERR_ARGUMENT: it is thrown away whole, so the kernel would never have
- * run. */
+ * run. A NULL context is the current one. */
 static inline onehop_status oh_cuda_launch_in(CUcontext context, const CUlaunchConfig *config,
                                               CUfunction kernel, void **parameters)
 {
     CUcontext current = NULL;
 
-    OH_TRY(OH_CU(CtxGetCurrent, &current));
+    if (context)
+        OH_TRY(OH_CU(CtxGetCurrent, &current));
     bool foreign = current != context;
     if (foreign)
         OH_TRY(OH_CU(CtxPushCurrent, context));

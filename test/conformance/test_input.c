@@ -241,7 +241,7 @@ static void bad_configs_are_refused(rank *self)
     REFUSED(onehop_comm_status(NULL), "null");
     REFUSED(onehop_comm_abort(NULL), "null");
     REFUSED(onehop_comm_set_timeout(NULL, 1), "null");
-    REFUSED(onehop_comm_set_timeout(self->comm, 0), "timeout_ms");
+    REFUSED(onehop_comm_set_timeout(self->comm, -2), "timeout_ms");
     REFUSED(onehop_barrier(NULL), "null");
     REFUSED(onehop_comm_info(self->comm, NULL), "onehop_info", "null");
     CHECK_OK(self, onehop_comm_destroy(NULL));

@@ -223,7 +223,7 @@ static void a_limit_that_is_too_small_is_refused_with_the_least_that_works(void 
 {
     (void)state;
     for (int world_size = 1; world_size <= ONEHOP_MAX_RANKS; world_size++) {
-        const size_t limits[] = {1, 4 * KIB, least_bytes(world_size) - 1};
+        const size_t limits[] = {1, 512, least_bytes(world_size) - 1};
         char advice[64];
         oh_geometry geometry;
 

@@ -221,5 +221,6 @@ onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)
         .numAttrs = cuda->dependent_launch,
     };
     void *parameters[] = {&cuda->arguments};
-    return oh_cuda_launch_in(cuda->context, &config, cuda->kernels[id], parameters);
+    return oh_cuda_launch_in(call->is_in_context ? NULL : cuda->context, &config, cuda->kernels[id],
+                             parameters);
 }

@@ -21,7 +21,7 @@ bool oh_broadcast(oh_team *self, uint32_t kind, const void *body, size_t bytes, 
 
         if (!oh_link_send(&peer->link, kind, body, bytes, peer->same_host ? fd : -1))
             error = errno;
-        backlog |= peer->link.unsent.first != NULL;
+        backlog |= peer->link.unsent.first || peer->link.error;
     }
     if (backlog)
         oh_watch_wake(self);

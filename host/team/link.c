@@ -113,19 +113,24 @@ onehop_status oh_link_status(const oh_link *link)
     return oh_fail_system("exchange a message with a peer (sendmsg, recvmsg)");
 }
 
-/* Whoever waits on either end sees the link end. */
+/* While joining, whoever waits on either end sees the link end. */
 static void break_off(oh_link *link)
 {
     link->error = errno;
-    shutdown(link->fd, SHUT_RDWR);
+    if (!link->is_watched)
+        shutdown(link->fd, SHUT_RDWR);
     oh_queue_clear(&link->unsent);
     errno = link->error;
 }
 
-static bool is_peer_gone(int error)
+static bool is_peer_gone(oh_link *link, int error)
 {
-    return error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ETIMEDOUT ||
-           error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH || error == ENOTCONN;
+    const bool is_unreachable =
+        error == ETIMEDOUT || error == EHOSTUNREACH || error == EHOSTDOWN || error == ENETUNREACH;
+
+    link->is_unreachable |= is_unreachable;
+    return is_unreachable || error == EPIPE || error == ECONNRESET || error == ECONNREFUSED ||
+           error == ENOTCONN;
 }
 
 void oh_link_flush(oh_link *link)
@@ -139,7 +144,7 @@ void oh_link_flush(oh_link *link)
         if (sent < 0 && (link->is_congested || errno == EAGAIN || errno == EINTR))
             return;
         if (sent < 0 && (message->fd < 0 || oh_is_shortage(errno))) {
-            if (is_peer_gone(errno))
+            if (is_peer_gone(link, errno))
                 oh_queue_clear(&link->unsent);
             else
                 break_off(link);
@@ -232,7 +237,7 @@ static bool fill(oh_link *link, size_t body_bytes)
 
         if (got <= 0) {
             link->ended = got == 0 || (errno != EAGAIN && errno != EINTR);
-            if (got < 0 && link->ended && !is_peer_gone(errno))
+            if (got < 0 && link->ended && !is_peer_gone(link, errno))
                 link->error = errno;
             return false;
         }

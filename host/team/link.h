@@ -35,9 +35,11 @@ void oh_queue_clear(oh_queue *queue);
 
 typedef struct {
     int fd;
-    bool ended;        /* nothing more will arrive: closed, broken, or talking nonsense */
-    int error;         /* an errno, if it is this process that could not go on */
-    bool is_congested; /* sending must wait, and poll() will not tell for how long */
+    bool ended;          /* nothing more will arrive: closed, broken, or talking nonsense */
+    int error;           /* an errno, if it is this process that could not go on */
+    bool is_unreachable; /* the network gave up on the peer, whose host has said nothing */
+    bool is_watched;     /* the watch thread deals with an error, and the socket stays open */
+    bool is_congested;   /* sending must wait, and poll() will not tell for how long */
     oh_queue unsent;
     oh_message *arriving;
 } oh_link;

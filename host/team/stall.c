@@ -54,7 +54,7 @@ static void send_report(oh_team *self, oh_peer *peer, uint32_t kind)
         return;
     update_report(self);
     oh_link_send(&peer->link, kind, &self->report, report_bytes(&self->report), -1);
-    if (peer->link.unsent.first)
+    if (peer->link.unsent.first || peer->link.error)
         oh_watch_wake(self);
 }
 

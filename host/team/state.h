@@ -35,6 +35,7 @@ typedef struct {
     int64_t heard_at;   /* when that came */
     int64_t asked_at;   /* when it was sent a question that it has yet to answer; or 0 */
     bool same_host, same_process;
+    bool is_unread;  /* this process could not keep the link up, and only waits for its end */
     bool has_failed; /* it has relayed an error, after which it sends nothing */
 } oh_peer;
 

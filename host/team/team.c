@@ -38,6 +38,7 @@ static void release(oh_team *self)
     int64_t deadline = self->health.status ? 0 : oh_deadline(self->health.timeout_ms);
 
     for (int rank = 0; rank < self->world_size; rank++) {
+        self->peers[rank].link.ended |= self->peers[rank].is_unread;
         oh_link_hang_up(&self->peers[rank].link, deadline);
         oh_queue_clear(&self->peers[rank].records);
         oh_message_free(self->peers[rank].report);

@@ -69,6 +69,7 @@ enum { OH_PRESENT, OH_SAID_GOODBYE, OH_CUT_OFF };
 typedef struct {
     _Atomic uint32_t status;                /* the first error, or ONEHOP_OK */
     _Atomic uint8_t left[ONEHOP_MAX_RANKS]; /* one of those three */
+    atomic_bool has_unreachable;            /* one was cut off by the network, and may live on */
     _Atomic int64_t timeout_ms;             /* for each wait; or ONEHOP_FOREVER */
     int (*wait_hook)(void *context);
     void *wait_context;

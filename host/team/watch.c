@@ -60,19 +60,42 @@ static oh_message *file_messages(oh_team *self, oh_peer *peer)
     return message;
 }
 
-/* A link that this process could not keep up is its own failure, not the peer's death. */
+/* A link that this process could not keep up is its own failure, not the peer's death. It stays
+ * open, since a closed socket says that a rank's kernels have ended. What it may have dropped, and
+ * the peer still needs, is sent again. */
+static void stop_reading(oh_team *self, int rank)
+{
+    oh_peer *peer = &self->peers[rank];
+
+    pthread_mutex_lock(&self->lock);
+    const onehop_status status = oh_link_status(&peer->link);
+    peer->link.ended = false;
+    peer->is_unread = peer->has_failed = true;
+    pthread_mutex_unlock(&self->lock);
+    oh_team_fail(self, status, self->rank, "rank %d %s", self->rank, onehop_last_error());
+
+    pthread_mutex_lock(&self->lock);
+    oh_link_send(&peer->link, OH_OUTCOME, &self->first_error, sizeof self->first_error, -1);
+    if (self->said_goodbye)
+        oh_link_send(&peer->link, OH_GOODBYE, NULL, 0, -1);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static bool is_newly_broken(oh_team *self, int rank)
+{
+    pthread_mutex_lock(&self->lock);
+    const bool is_broken = self->peers[rank].link.error && !self->peers[rank].is_unread;
+    pthread_mutex_unlock(&self->lock);
+    return is_broken;
+}
+
 static void close_link(oh_team *self, int rank)
 {
     oh_link *link = &self->peers[rank].link;
 
     pthread_mutex_lock(&self->lock);
-    onehop_status status = oh_link_status(link);
-    link->ended = !status; /* so that the error goes out on this link too */
-    pthread_mutex_unlock(&self->lock);
-    if (status)
-        oh_team_fail(self, status, self->rank, "rank %d %s", self->rank, onehop_last_error());
-
-    pthread_mutex_lock(&self->lock);
+    if (link->is_unreachable && !self->health.left[rank])
+        self->health.has_unreachable = true;
     oh_link_close(link);
     pthread_mutex_unlock(&self->lock);
     record_departure(self, rank, false);
@@ -89,7 +112,7 @@ static void read_peer(oh_team *self, int rank)
         else if (message->header.kind == OH_GOODBYE)
             record_departure(self, rank, true);
     }
-    if (peer->link.ended)
+    if (peer->link.ended && !is_newly_broken(self, rank))
         close_link(self, rank);
 }
 
@@ -97,19 +120,22 @@ static void read_peer(oh_team *self, int rank)
 static int64_t prepare(oh_team *self, struct pollfd *watched)
 {
     int64_t deadline = OH_NEVER;
+    bool is_broken = false;
 
     for (int rank = 0; rank < self->world_size; rank++) {
         oh_link *link = &self->peers[rank].link;
 
         oh_link_flush(link);
-        watched[rank] = (struct pollfd){link->fd, POLLIN, 0};
+        watched[rank] =
+            (struct pollfd){link->fd, self->peers[rank].is_unread ? POLLRDHUP : POLLIN, 0};
+        is_broken |= link->error && !self->peers[rank].is_unread;
         if (link->is_congested)
             deadline = oh_deadline(CONGESTION_RETRY_MS);
         else if (link->unsent.first)
             watched[rank].events |= POLLOUT;
     }
     watched[self->rank].fd = self->wake;
-    return deadline;
+    return is_broken ? oh_deadline(0) : deadline;
 }
 
 static void *watch(void *argument)
@@ -134,9 +160,12 @@ static void *watch(void *argument)
         oh_poll(watched, self->world_size, oh_earlier(deadline, tick));
         if (watched[self->rank].revents)
             eventfd_read(self->wake, &wakes);
-        for (int rank = 0; rank < self->world_size; rank++)
+        for (int rank = 0; rank < self->world_size; rank++) {
             if (rank != self->rank && watched[rank].revents & ~POLLOUT)
-                read_peer(self, rank);
+                (self->peers[rank].is_unread ? close_link : read_peer)(self, rank);
+            if (is_newly_broken(self, rank))
+                stop_reading(self, rank);
+        }
         if (oh_has_passed(tick)) {
             oh_run_hook(self);
             last_tick = oh_running_ns();
@@ -157,6 +186,8 @@ void oh_team_catch_up(oh_team *self)
 
 onehop_status oh_watch_start(oh_team *self)
 {
+    for (int rank = 0; rank < self->world_size; rank++)
+        self->peers[rank].link.is_watched = true;
     self->wake = oh_descriptor_lift(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (self->wake < 0)
         return oh_fail_system("make an event descriptor (eventfd)");

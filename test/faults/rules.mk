@@ -31,9 +31,10 @@ ifneq ($(NVCC),)
 FAULTS := $(BUILD)/test/faults/faults
 TEST_BUILDS += $(FAULTS)
 
-# test_refusals.c stands in for a system that will not pass descriptors.
+# test_refusals.c stands in for a system that will not pass descriptors, and test_outliving.c for a
+# network that fails.
 $(FAULTS): $(call objects,$(wildcard test/faults/*.c)) $(SUPPORT_OBJECTS) $(STATIC_LIB)
-	$(LINK) $^ -Wl,--wrap=sendmsg $(SUPPORT_LIBS)
+	$(LINK) $^ -Wl,--wrap=sendmsg,--wrap=recvmsg $(SUPPORT_LIBS)
 
 test-faults: $(FAULTS) sim ## broken links, refused features and other faults, on the simulator
 	LD_LIBRARY_PATH=$(SIM_DIR) $(FAULTS)

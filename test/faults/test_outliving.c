@@ -1,7 +1,10 @@
-/* What can still reach a communicator after its memory has gone: a watch thread, a graph, a child.
- */
+/* What can still reach a communicator after its memory has gone: a thread, a graph, a child, or
+ * a peer. */
 #include <dlfcn.h>
+#include <errno.h>
+#include <stdatomic.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -130,6 +133,34 @@ static void fork_a_cpu_rank(rank *self, const scenario *given)
     device_close(&twin);
 }
 
+static atomic_bool is_partitioned;
+
+ssize_t __real_recvmsg(int fd, struct msghdr *message, int flags);
+ssize_t __wrap_recvmsg(int fd, struct msghdr *message, int flags);
+
+ssize_t __wrap_recvmsg(int fd, struct msghdr *message, int flags)
+{
+    if (!is_partitioned)
+        return __real_recvmsg(fd, message, flags);
+    errno = ETIMEDOUT;
+    return -1;
+}
+
+/* The network fails for rank 0, which keeps its buffer. Rank 1 sees a closed socket, and does not.
+ */
+static void destroy_after_a_partition(rank *self, const scenario *given)
+{
+    connect_and_call(self, given);
+    rank_meet(self);
+    is_partitioned = self->number == 0;
+    rank_meet(self);
+    CHECK(self, onehop_barrier(self->comm) || onehop_barrier(self->comm));
+    CHECK_OK(self, onehop_comm_destroy(self->comm));
+    CHECK(self, driver_holds("mappings") == (self->number == 0));
+    rank_meet(self);
+    rank_kill(self, self->number);
+}
+
 #define NEVER "ONEHOP_FALLBACK=never "
 
 const scenario outliving_scenarios[] = {
@@ -150,5 +181,7 @@ const scenario outliving_scenarios[] = {
      SMALL_LIMITS, SHARES_BY(VMM)},
     {"a forked child is refused its parent's GPU communicator", fork_a_gpu_rank, 2, SHARES_BY(VMM)},
     {"a forked child is refused its parent's CPU communicator", fork_a_cpu_rank, 2},
+    {"a buffer outlives a peer that the network has cut off", destroy_after_a_partition, 2,
+     "CUDASIM_MACHINE=nvl16", SHARES_BY(FABRIC), .hosts = 2},
     {0},
 };

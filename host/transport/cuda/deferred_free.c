@@ -34,26 +34,16 @@ void oh_cuda_free(oh_cuda *cuda)
     free(cuda);
 }
 
-/* Within a host a socket ends only with its process, or after its rank has reported that the system
- * failed it. Such a rank, or one that is cut off on another host, may live on, and can never say
- * when its kernels have ended. */
-static bool may_be_running(oh_team *team, int peer)
-{
-    const int departure = atomic_load(&oh_team_health(team)->left[peer]);
-    int culprit;
-
-    if (departure != OH_CUT_OFF)
-        return departure == OH_PRESENT;
-    return !oh_team_same_host(team, peer) ||
-           (oh_team_status(team, &culprit) == ONEHOP_ERR_SYSTEM && culprit == peer);
-}
-
+/* A goodbye, or a socket that was closed, says that a peer has left. One that the network has cut
+ * off can never say so, and its kernels would fault on a buffer that had gone. */
 static bool is_needed(const oh_cuda *cuda)
 {
+    const oh_health *health = oh_team_health(cuda->deferred.team);
+
     for (int peer = 0; peer < cuda->shared.world_size; peer++)
-        if (peer != cuda->shared.rank && may_be_running(cuda->deferred.team, peer))
+        if (peer != cuda->shared.rank && health->left[peer] == OH_PRESENT)
             return true;
-    return false;
+    return health->has_unreachable;
 }
 
 /* Under the lock. */

@@ -28,7 +28,8 @@ static void weigh_the_communicator(rank *self, const scenario *given)
 
     config.max_buffer_bytes = 0;
     connect_as_expected(self, given, &config);
-    CHECK(self, before - free_bytes(self) == 32 * MIB);
+    /* The buffer, and the kernels' table. */
+    CHECK(self, before - free_bytes(self) > 32 * MIB && before - free_bytes(self) <= 34 * MIB);
     CHECK(self, rank_info(self).buffer_bytes == 32 * MIB);
     check_calls(self);
 }

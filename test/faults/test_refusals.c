@@ -68,7 +68,7 @@ const scenario refusal_scenarios[] = {
      .own = {[2] = REFUSED("cuLaunchKernelEx@1")},
      SHARES_BY(IPC, "not using vmm: rank 2: cuLaunchKernelEx failed")},
     {"a rank that is refused every mode fails all, with each reason", connect_and_call, 3,
-     .own = {[1] = REFUSED("cuMemMap,cuIpcOpenMemHandle,cuMemHostRegister")},
+     .own = {[1] = REFUSED("cuMemMap,cuIpcOpenMemHandle,cuMemHostRegister@2")},
      FAILS_WITH(UNSUPPORTED, "cuIpcOpenMemHandle failed", "cuMemHostRegister failed")},
     {0},
 };

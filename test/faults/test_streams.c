@@ -138,6 +138,7 @@ static void replay_after_a_lost_launch(rank *self, const scenario *given)
         graph_launch(self, &made);
     }
     call_check_failed(self, &one);
+    CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_CUDA, "rank 1 could not launch");
     graph_destroy(self, &made);
 }
 

@@ -35,7 +35,7 @@ static void make_calls(rank *self, const void *algorithm)
         {ALL_REDUCE, one_shot ? 1024 : 16000, ONEHOP_BF16, .values = VALUES_RESERVED_SUM},
         {ALL_GATHER, 1001, ONEHOP_U8, .values = VALUES_RESERVED, .misalign = 1},
         {ALL_GATHER, 512, ONEHOP_BF16},
-        {REDUCE_SCATTER, 8000, ONEHOP_BF16, .in_place = true},
+        {REDUCE_SCATTER, 20000, ONEHOP_BF16, .in_place = true},
         {RMSNORM, 9, ONEHOP_BF16, .norm = {1024, .fp8_dtype = ONEHOP_F8E4M3, .fp8_scale = 1}},
         {RMSNORM, 1, ONEHOP_BF16, .norm = {2048}},
         {ALL_REDUCE, 20000, ONEHOP_BF16, .in_place = true},

@@ -280,6 +280,12 @@ FUNCTION(sequence_number)
     return PyLong_FromUnsignedLongLong(handle->calls);
 }
 
+FUNCTION(shortcuts)
+{
+    PARSE("");
+    return PyLong_FromUnsignedLongLong(handle->shortcuts);
+}
+
 FUNCTION(counts)
 {
     PARSE("");
@@ -424,8 +430,10 @@ static PyObject *py_shortcut(PyObject *self, PyObject *const *given, Py_ssize_t 
         Py_RETURN_FALSE;
     if (collective != Py_None) {
         oh_plain_call call = {.collective = PyLong_AsLong(collective)};
-        if (oh_shortcut_read_arguments(handle, arguments, &call))
+        if (oh_shortcut_read_arguments(handle, arguments, &call)) {
+            handle->shortcuts++;
             return none_or_raise(UNLOCKED(OH_HANDLE_CALL(handle, run_plain, &call)));
+        }
     }
     return PyObject_CallObject(method, arguments);
 }
@@ -454,6 +462,7 @@ static PyMethodDef functions[] = {
     ROW(has_failed_call),
     ROW(is_busy),
     ROW(sequence_number),
+    ROW(shortcuts),
     ROW(counts),
     ROW(takes),
     ROW(run),

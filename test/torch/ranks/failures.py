@@ -48,6 +48,13 @@ def check_a_mismatch_names_the_rank(me):
             call(torch.ones(2, 3 + (me.rank == 1)), group)
 
 
+def check_a_work_tells_of_its_failure(me):
+    with spare_group() as group:
+        work = dist.all_reduce(torch.ones(3 + (me.rank == 1)), group=group, async_op=True)
+        wait_until(work.is_completed)
+        assert not work.is_success() and "rank 1" in str(work.exception())
+
+
 def check_a_rank_that_has_left_is_named(me):
     for call in CALLS + BARRIER:
         group = dist.new_group()

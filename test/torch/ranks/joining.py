@@ -43,21 +43,20 @@ def check_one_host_opens_no_port_while_it_joins(me):
     store, join, before = dist.group.WORLD.get_group_store(), _native.open, listening_addresses()
     key, during = f"looked {me.draws}", []
 
-    def look(address):
-        wait_until(lambda: "@onehop" in Path("/proc/net/unix").read_text())
-        during.extend([address, listening_addresses()])
+    def look():
+        during.extend(listening_addresses())
         store.set(key, "")
 
-    def held_back(rank, size, address, *rest):
+    def held_back(rank, *rest):
         if rank == 0:
-            threading.Timer(0.2, look, [address]).start()
+            threading.Timer(0.3, look).start()
         wait_until(lambda: rank == 0 or store.check([key]))
-        return join(rank, size, address, *rest)
+        return join(rank, *rest)
 
     with mock.patch.object(_native, "open", held_back):
         group = dist.new_group()
     wait_until(lambda: store.check([key]))
-    assert me.rank or during[1] <= before, during
+    assert set(during) <= before, during
     # What is left is Gloo, for sends and receives.
     assert all(each.startswith("0100007F:") for each in listening_addresses() - before)
     sum_on_onehop(me, group)

@@ -90,6 +90,16 @@ def check_the_flight_recorder(me):
         assert len(compare(me, observe, **{variable: "2000"})) == 6
 
 
+def check_sequence_numbers(me):
+    def observe(group, x, name):
+        before = group._get_sequence_number_for_group()
+        dist.all_reduce(x, group=group)
+        dist.all_reduce(x, group=group, async_op=True).wait()
+        return group._get_sequence_number_for_group() - before
+
+    assert compare(me, observe) == 2
+
+
 def check_the_nan_check(me):
     with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
         group = dist.new_group()

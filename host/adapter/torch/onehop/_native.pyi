@@ -55,6 +55,9 @@ def is_busy(handle: Handle, /) -> bool: ...
 def sequence_number(handle: Handle, /) -> int:
     """Grows with each call that the host makes."""
 
+def shortcuts(handle: Handle, /) -> int:
+    """The calls that `shortcut` has run itself."""
+
 def counts(handle: Handle, /) -> tuple[int, int]: ...
 def takes(handle: Handle, collective: int, count: int, dtype: int, op: int, /) -> bool: ...
 def run(

@@ -501,7 +501,7 @@ class OnehopBackend(c10d.Backend):
         """It starts at 0."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._calls
+        return self._calls + sum(map(_native.shortcuts, self.ready.values()))
 
     def _places(self) -> list[Cpu | Gpu]:
         return [self._cpu, *self._gpus.values()]

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from . import _native
-from .rendezvous import Meeting, address_from_group, meet, poll
+from .rendezvous import Meeting, address_from_group, poll
 from .rendezvous import OnehopError as OnehopError
 
 # These have onehop.h's values.
@@ -251,21 +251,6 @@ class Communicator:
             return address_from_group(group, device)
 
         return cls(group.rank(), group.size(), device, name, address, timeout, every_size)
-
-    @classmethod
-    def from_store(
-        cls,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        device: torch.device,
-        name: str,
-        timeout: timedelta | None = None,
-        every_size: bool = False,
-    ) -> Communicator:
-        """The same for ranks that share only a store."""
-        meeting = meet(dist.PrefixStore(name, store), rank, size, timeout)
-        return cls.from_meeting(meeting, device.type, device, name, timeout, every_size)
 
     @classmethod
     def from_meeting(

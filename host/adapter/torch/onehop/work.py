@@ -46,6 +46,12 @@ class Done(dist.Work):
     def is_completed(self) -> bool:
         return True
 
+    def exception(self) -> BaseException | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
     def result(self) -> list[Tensor]:
         return self._outputs
 
@@ -142,6 +148,13 @@ class StreamWork(Done):
     def is_completed(self) -> bool:
         return bool(self._call.event.query())
 
+    def exception(self) -> BaseException | None:
+        try:
+            self._check()
+        except OnehopError as error:
+            return error
+        return None
+
     def get_future(self) -> Future:
         future = Future(devices=[self._call.stream.device])
         with torch.cuda.stream(self._call.stream):
@@ -198,6 +211,9 @@ class QueuedWork(Done):
 
     def is_completed(self) -> bool:
         return self._job is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
 
     def get_future(self) -> Future:
         """Its callbacks run on the thread that ran the call."""

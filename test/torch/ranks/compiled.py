@@ -118,4 +118,5 @@ def check_a_call_stays_where_its_result_is_unused(me):
 
 
 def check_shapes_that_depend_on_the_world_size(me):
-    compile_and_run(me, gather_and_scatter, None, lambda x: torch.cat([*x, x[me.rank]]), 3)
+    calls = 1 + 2 * me.takes("max")
+    compile_and_run(me, gather_and_scatter, None, lambda x: torch.cat([*x, x[me.rank]]), calls)

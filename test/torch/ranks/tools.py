@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections import Counter
 from unittest import mock
 
@@ -29,7 +30,7 @@ def compare(me, observe, **variables):
     found = []
     for name in "onehop", "gloo" if me.device.type == "cpu" else "nccl":
         with mock.patch.dict(os.environ, variables):
-            group = dist.new_group(backend=name)
+            group = dist.new_group(backend=name, group_desc=secrets.token_hex())
         x = torch.arange(4.0, device=me.device) + me.rank
         every_call(me, group, x)  # So the plain call is ready to skip the dispatcher.
         found.append(observe(group, x, name))
@@ -83,7 +84,7 @@ def check_the_flight_recorder(me):
         return [
             (entry["profiling_name"].removeprefix(name), entry["input_sizes"])
             for entry in entries
-            if entry["process_group"][0] == group.group_name
+            if entry["process_group"][1] == group.group_desc
         ]
 
     for variable in "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE":

@@ -122,6 +122,16 @@ def check_with_recovery_a_lost_rank_ends_a_call_that_is_stuck_in_nccl(me):
     leave(group)
 
 
+def check_abort_returns_while_a_graph_holds_a_call_for_nccl(me):
+    need_nccl(me)
+    group, tensor, graph = new_group(), me.empty([8]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    leave(group)
+    graph.reset()
+    wait_until(lambda: all(thread.name != "onehop-abort" for thread in threading.enumerate()))
+
+
 def check_abort_returns_while_a_first_send_holds_another_thread(me):
     need_nccl(me)
     group, tensor = new_group(TORCH_NCCL_ASYNC_ERROR_HANDLING="0"), me.empty([8])

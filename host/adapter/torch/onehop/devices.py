@@ -252,7 +252,7 @@ class Gpu:
     def __init__(self, members: Members, device: torch.device, key: str, gloo: Any) -> None:
         self._members, self._device, self._key, self._gloo = members, device, key, gloo
         self.communicator: Communicator | None = None
-        self._is_set_up = self._is_in_nccl = False
+        self._is_set_up = self._is_in_nccl = self._has_captured_nccl = False
         self._left = 0
         is_urgent = getattr(members.nccl_options, "is_high_priority_stream", False)
         self._stream = torch.cuda.Stream(device, priority=-is_urgent)
@@ -341,6 +341,7 @@ class Gpu:
     def _external(self) -> Iterator[None]:
         self._left += not self.communicator
         with self.communicator.external() if self.communicator else contextlib.nullcontext():
+            self._has_captured_nccl |= torch.cuda.is_current_stream_capturing()
             self._is_in_nccl = True
             try:
                 yield
@@ -431,7 +432,8 @@ class Gpu:
         return list(self._nccl.values())
 
     def abort(self) -> None:
-        """PyTorch's abort waits for a call that holds the host, such as a pair's first send."""
+        """NCCL's abort waits for a call that holds the host, such as a pair's first send, and for
+        the graphs that hold its calls to be destroyed. We then leave it to end by itself."""
         others, self._nccl = self.others(), {}
 
         def end() -> None:
@@ -440,7 +442,7 @@ class Gpu:
 
         ending = threading.Thread(target=end, name="onehop-abort", daemon=True)
         ending.start()
-        poll(lambda: self._is_in_nccl or not ending.is_alive())
+        poll(lambda: self._is_in_nccl or self._has_captured_nccl or not ending.is_alive())
 
     def close(self) -> None:
         atexit.unregister(self.close)

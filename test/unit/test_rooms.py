@@ -9,9 +9,8 @@ SEARCHED = [ROOT, ROOT / "include", ROOT / "host", ROOT / "kernels/gpu"]
 BACK_END = "host/transport host/team host/base"
 PROGRAM = "host/core host/plan host/topo host/driver host/transport/cuda " + BACK_END
 
-# What a room may include, beside itself, the public header and core/call.h.
-# A folder is in the longest name here
-# that it starts with.
+# What a room may include, beside itself and the public header. All but the adapters may include
+# core/call.h. A folder is in the longest name here that it starts with.
 MAY_INCLUDE = {
     "include": "",
     "examples": "",
@@ -26,7 +25,7 @@ MAY_INCLUDE = {
     "host/transport/nccl": "kernels/gpu host/driver " + BACK_END,
     "host/core": "host/plan host/driver " + BACK_END,
     "host/adapter/nccl": "host/driver host/base",
-    "host/adapter/torch": "host/core host/driver host/base",
+    "host/adapter/torch": "host/base",
     "kernels/cpu": "host/base",
     "kernels/gpu": "",
     "tools": PROGRAM,
@@ -53,7 +52,7 @@ def test_no_room_includes_one_that_it_may_not():
     wrong = [
         f"{path.relative_to(ROOT)} includes {target.relative_to(ROOT)}"
         for path, target in found
-        if target != ROOT / "host/core/call.h"
+        if (target != ROOT / "host/core/call.h" or "adapter" in room_of(path))
         and room_of(target)
         not in (room_of(path), "include", *MAY_INCLUDE.get(room_of(path), "").split())
     ]

@@ -75,7 +75,7 @@ static void run_copy(const struct work *work)
             break;
         memmove(to, from, part);
     }
-    memory_ring_owners();
+    memory_wake_owners();
 }
 
 static void run_memset(const struct work *work)
@@ -91,7 +91,7 @@ static void run_memset(const struct work *work)
         else
             fill_pattern(mapping->host + offset, part, work->copy.pattern);
     }
-    memory_ring_owners();
+    memory_wake_owners();
 }
 
 static CUresult set(CUdeviceptr to, uint32_t pattern, size_t width, size_t count, CUstream handle)

@@ -1,9 +1,9 @@
 #include "engine.h"
 
 #include "base.h"
-#include "bell.h"
 #include "entry.h"
 #include "launch.h"
+#include "wakeup.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -14,7 +14,7 @@
 #define HOST_ABSENCE (20 * MILLISECOND)
 #define LAZINESS (100 * MILLISECOND)
 #define SHORTEST_SLEEP (MILLISECOND / 20)
-#define SLEEP_FOR_BELL (4 * MILLISECOND)
+#define SLEEP_FOR_WAKEUP (4 * MILLISECOND)
 #define LONGEST_SLEEP (16 * MILLISECOND)
 
 enum { PASSES_PER_POLL = 8, STALLED_ODDS = 128, SMALLEST_BUDGET = 256, BUDGET_DOUBLINGS = 9 };
@@ -23,7 +23,7 @@ enum { LARGE_GRID_THREADS = 4096, LONGEST_BURST = 128 };
 
 struct waiter {
     const struct operation *operation;
-    struct bell bell;
+    struct wakeup wakeup;
     LIST_ENTRY(waiter) link;
 };
 
@@ -34,7 +34,7 @@ static bool running;                /* some thread does */
 static uint64_t attentions;         /* how often the host has waited */
 static uint64_t random_state;
 static uint32_t own_news; /* counts turns that may have changed memory */
-static struct bell background_bell;
+static struct wakeup background_wakeup;
 static bool background_parked;
 
 struct work work_copy(struct work work)
@@ -123,7 +123,7 @@ static void want(struct operation *operation)
     }
     free(stack);
     if (running)
-        bell_ring(bell_own());
+        wakeup_send(wakeup_own());
 }
 
 static void unblock(struct operation *operation)
@@ -144,9 +144,9 @@ void operation_submit(struct operation *operation)
     if (operation->work.kind == WORK_KERNEL)
         want(operation);
     else if (running)
-        bell_ring(bell_own());
+        wakeup_send(wakeup_own());
     if (background_parked)
-        bell_ring(&background_bell);
+        wakeup_send(&background_wakeup);
     background_parked = false;
 }
 
@@ -177,13 +177,13 @@ static void complete(struct operation *operation)
     work_free(&operation->work);
     for (struct waiter *waiter = LIST_FIRST(&waiters); waiter; waiter = LIST_NEXT(waiter, link))
         if (waiter->operation == operation)
-            bell_ring(&waiter->bell);
+            wakeup_send(&waiter->wakeup);
 }
 
 /* Has a resting grid check all that it polls, if any of that may have changed. */
 static void alert_on_news(struct operation *operation)
 {
-    uint32_t news = own_news + bell_own()->rings;
+    uint32_t news = own_news + wakeup_own()->count;
     if (operation->stalled && (operation->news != news || object_first(HOST_REGISTRATION)))
         ptx_grid_alert(operation->grid);
     operation->news = news;
@@ -278,10 +278,10 @@ static bool pass(void)
     return progressed || skipped;
 }
 
-static void sleep_unlocked(struct bell *bell, uint32_t rings, int64_t nanoseconds)
+static void sleep_unlocked(struct wakeup *wakeup, uint32_t count, int64_t nanoseconds)
 {
     driver_unlock();
-    bell_wait(bell, rings, nanoseconds);
+    wakeup_wait(wakeup, count, nanoseconds);
     driver_lock();
 }
 
@@ -292,8 +292,8 @@ static void yield_unlocked(void)
     driver_lock();
 }
 
-/* Whether progress may depend on what rings no bell: stores that a grid has delayed, or host memory
- * that other processes may share. */
+/* Whether progress may depend on what sends no wake-up: stores that a grid has delayed, or host
+ * memory that other processes may share. */
 static bool must_look_soon(void)
 {
     for (size_t i = 0; i < ready_count; i++)
@@ -309,7 +309,7 @@ static void hand_over(void)
     while (waiter && waiter->operation->done)
         waiter = LIST_NEXT(waiter, link);
     if (waiter)
-        bell_ring(&waiter->bell);
+        wakeup_send(&waiter->wakeup);
 }
 
 /* Runs until `goal` is done or, without one, until no work is left or a host thread waits. */
@@ -318,16 +318,16 @@ static void run(const struct operation *goal)
     running = true;
     int64_t sleep = SHORTEST_SLEEP;
     while (goal ? !goal->done : ready_count && LIST_EMPTY(&waiters)) {
-        uint32_t rings = bell_own()->rings;
+        uint32_t count = wakeup_own()->count;
         if (pass()) {
             sleep = SHORTEST_SLEEP;
             continue;
         }
         if (!must_look_soon())
-            sleep = MAX(sleep, SLEEP_FOR_BELL);
-        /* Nothing rings for a deadline or the host's own stores, hence the limit. */
-        sleep_unlocked(bell_own(), rings, sleep);
-        if (bell_own()->rings != rings)
+            sleep = MAX(sleep, SLEEP_FOR_WAKEUP);
+        /* A deadline and the host's own stores send no wake-up, hence the limit. */
+        sleep_unlocked(wakeup_own(), count, sleep);
+        if (wakeup_own()->count != count)
             yield_unlocked(); /* with more ranks than cores, let the others deliver too */
         sleep = MIN(2 * sleep, LONGEST_SLEEP);
     }
@@ -343,7 +343,7 @@ void engine_wait(struct operation *operation)
     struct waiter waiter = {.operation = operation};
     LIST_INSERT_HEAD(&waiters, &waiter, link);
     while (running && !operation->done)
-        sleep_unlocked(&waiter.bell, waiter.bell.rings, -1);
+        sleep_unlocked(&waiter.wakeup, waiter.wakeup.count, -1);
     LIST_REMOVE(&waiter, link);
     if (!running)
         run(operation);
@@ -374,9 +374,9 @@ static void *run_in_background(void *unused)
     for (;;) {
         background_parked = !ready_count;
         while (background_parked)
-            sleep_unlocked(&background_bell, background_bell.rings, -1);
+            sleep_unlocked(&background_wakeup, background_wakeup.count, -1);
         uint64_t seen = attentions;
-        sleep_unlocked(&background_bell, background_bell.rings, HOST_ABSENCE);
+        sleep_unlocked(&background_wakeup, background_wakeup.count, HOST_ABSENCE);
         if (!running && seen == attentions)
             run(NULL);
     }

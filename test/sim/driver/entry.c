@@ -1,12 +1,12 @@
 #include "entry.h"
 
 #include "base.h"
-#include "bell.h"
 #include "capture.h"
 #include "context.h"
 #include "engine.h"
 #include "lookup.h"
 #include "machine.h"
+#include "wakeup.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -144,7 +144,8 @@ CUresult cuInit(unsigned int Flags)
         TRY(planned_failure(__func__));
     }
     REQUIRE(machine.device_count, NO_DEVICE, "CUDA_VISIBLE_DEVICES hides every device");
-    REQUIRE(bell_set_up() && engine_set_up(), OPERATING_SYSTEM, "no descriptor or thread is free");
+    REQUIRE(wakeup_set_up() && engine_set_up(), OPERATING_SYSTEM,
+            "no descriptor or thread is free");
     pthread_atfork(NULL, NULL, note_fork);
     initialised = true;
     return CUDA_SUCCESS;

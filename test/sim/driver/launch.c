@@ -57,7 +57,7 @@ static ptx_state run(struct operation *operation, uint64_t budget)
     context->used_room += room_of(operation, ptx_grid_resident(grid));
     team_forget_targets();
     if (state != PTX_PROGRESSED) /* one wake-up for all that it had to send */
-        memory_ring_owners();
+        memory_wake_owners();
     operation->triggered = ptx_grid_triggered(grid);
     if (state == PTX_FAULTED)
         context_fault(context, result_of(ptx_grid_error(grid)), ptx_grid_error(grid)->message);

@@ -22,7 +22,7 @@ enum { PAGE = 4096, WORD_PAGES = 64, HEADER_BYTES = 256 };
 _Static_assert(sizeof(struct memory_header) <= HEADER_BYTES, "the bitmap follows the header");
 
 static LIST_HEAD(, memory) memories;
-static SLIST_HEAD(, memory) to_ring;
+static SLIST_HEAD(, memory) to_wake;
 
 static uint64_t bitmap_bytes(uint64_t bytes)
 {
@@ -85,7 +85,7 @@ CUresult memory_create(struct context *device, uint64_t bytes, unsigned handle_t
                                              .gpu = device ? device->gpu : NO_GPU,
                                              .host = machine.host,
                                              .handle_types = handle_types,
-                                             .bell = bell_own_locator()};
+                                             .wakeup = wakeup_own_locator()};
     make_shared_lock(&memory->header->lock);
     memory->charged = device;
     if (device)
@@ -113,7 +113,7 @@ struct memory *memory_import(int descriptor)
     int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     memory = copy < 0 ? NULL : map_memory(copy, header.bytes);
     if (memory)
-        memory->bell = bell_open(&header.bell);
+        memory->wakeup = wakeup_open(&header.wakeup);
     return memory;
 }
 
@@ -138,15 +138,15 @@ void memory_release(struct memory *memory) // NOLINT(misc-no-recursion): a team 
 {
     if (!memory || --memory->references)
         return;
-    if (memory->must_ring)
-        memory_ring_owners();
+    if (memory->must_wake)
+        memory_wake_owners();
     if (memory->team)
         team_free(memory->team);
     uint64_t bytes = memory->header->bytes;
     if (memory->charged)
         memory->charged->used_bytes -= bytes;
     LIST_REMOVE(memory, link);
-    bell_close(memory->bell);
+    wakeup_close(memory->wakeup);
     munmap(memory->header, data_offset(bytes) + bytes);
     close(memory->locator.descriptor);
     free(memory);
@@ -240,17 +240,17 @@ void memory_set(struct memory *memory, uint64_t offset, uint64_t bytes, uint32_t
 
 void memory_note_store(struct memory *memory)
 {
-    if (!memory->bell || memory->must_ring)
+    if (!memory->wakeup || memory->must_wake)
         return;
-    memory->must_ring = true;
-    SLIST_INSERT_HEAD(&to_ring, memory, ring_link);
+    memory->must_wake = true;
+    SLIST_INSERT_HEAD(&to_wake, memory, wake_link);
 }
 
-void memory_ring_owners(void)
+void memory_wake_owners(void)
 {
-    for (struct memory *memory; (memory = SLIST_FIRST(&to_ring));) {
-        SLIST_REMOVE_HEAD(&to_ring, ring_link);
-        memory->must_ring = false;
-        bell_ring(memory->bell);
+    for (struct memory *memory; (memory = SLIST_FIRST(&to_wake));) {
+        SLIST_REMOVE_HEAD(&to_wake, wake_link);
+        memory->must_wake = false;
+        wakeup_send(memory->wakeup);
     }
 }

@@ -5,7 +5,7 @@
 #ifndef SIM_MEMORY_H
 #define SIM_MEMORY_H
 
-#include "bell.h"
+#include "wakeup.h"
 
 #include <cuda.h>
 #include <pthread.h>
@@ -23,9 +23,9 @@ struct memory_header {
     int gpu; /* NO_GPU for a multicast object, whose contents are its table of bindings */
     int host;
     unsigned handle_types;
-    struct locator bell;  /* of the process that made it */
-    atomic_bool revoked;  /* its owner has called cuMemFree */
-    pthread_mutex_t lock; /* for filling pages */
+    struct locator wakeup; /* of the process that made it */
+    atomic_bool revoked;   /* its owner has called cuMemFree */
+    pthread_mutex_t lock;  /* for filling pages */
 };
 
 /* One process's view. It has one for each memfd, however often that is imported. */
@@ -38,11 +38,11 @@ struct memory {
     uint64_t *patterns;       /* for each page not yet filled */
     char *data;
     struct context *charged; /* NULL if imported */
-    struct bell *bell;
+    struct wakeup *wakeup;
     struct team *team; /* of a multicast object */
-    bool must_ring;
+    bool must_wake;
     LIST_ENTRY(memory) link;
-    SLIST_ENTRY(memory) ring_link;
+    SLIST_ENTRY(memory) wake_link;
 };
 
 /* Each of these gives one reference. A NULL `device` makes a multicast object. */
@@ -66,6 +66,6 @@ void fill_pattern(char *address, uint64_t bytes, uint32_t pattern);
 
 /* Notes that the memory may be stored to; then wakes the owners of all that was noted. */
 void memory_note_store(struct memory *memory);
-void memory_ring_owners(void);
+void memory_wake_owners(void);
 
 #endif

@@ -83,7 +83,7 @@ void cudasim_native_fault(struct context *context, const char *reason)
     context_fault(context, CUDA_ERROR_ASSERT, reason);
 }
 
-struct locator cudasim_native_bell(void)
+struct locator cudasim_native_wakeup(void)
 {
-    return bell_own_locator();
+    return wakeup_own_locator();
 }

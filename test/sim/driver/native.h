@@ -1,9 +1,9 @@
-/* Kernels written in C, in place of NCCL's and PyTorch's. To streams, graphs and implicit waits such
- * a kernel is like any other; it takes no room on the GPU, and the meter does not see it. */
+/* Kernels written in C, in place of NCCL's and PyTorch's. To streams, graphs and implicit waits
+ * such a kernel is like any other; it takes no room on the GPU, and the meter does not see it. */
 #ifndef SIM_NATIVE_H
 #define SIM_NATIVE_H
 
-#include "bell.h"
+#include "wakeup.h"
 
 #include <cuda.h>
 #include <stddef.h>
@@ -15,7 +15,7 @@ struct context;
 /* Both are called under the driver's lock, so they must not block or call the driver. */
 struct native_kernel {
     /* Each run has its own copy of the parameters, in which it may keep its place. A waiting kernel
-     * is called again when the process's bell rings. */
+     * is called again when the process is woken. */
     enum native_state (*advance)(void *parameters, struct context *context);
 
     /* Told of each copy of the parameters that a run or a graph takes (1) or gives up (-1). */
@@ -34,6 +34,6 @@ bool cudasim_native_store(struct context *context, CUdeviceptr to, const void *f
 /* For `advance`: as a failed assertion in a kernel. */
 void cudasim_native_fault(struct context *context, const char *reason);
 
-struct locator cudasim_native_bell(void); /* this process's, after cuInit */
+struct locator cudasim_native_wakeup(void); /* this process's, after cuInit */
 
 #endif

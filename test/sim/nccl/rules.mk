@@ -22,7 +22,7 @@ $(call objects,$(SIM_NCCL_USERS)) $(SIM_NCCL_USERS:%=$(BUILD)/lint/%.ok): | $(NC
 $(call objects,test/sim/nccl/arithmetic.c): FILE_FLAGS := -O3 -fno-trapping-math $(SIM_PTX_VECTORS)
 
 # No -Bsymbolic: as in the real one, its calls to its own public functions can be interposed.
-$(SIM_NCCL): $(SIM_NCCL_OBJECTS) $(call objects,$(addprefix test/sim/driver/,base.c bell.c machine.c)) \
+$(SIM_NCCL): $(SIM_NCCL_OBJECTS) $(call objects,$(addprefix test/sim/driver/,base.c wakeup.c machine.c)) \
              $(SIM_CUDA) test/sim/nccl/exports.map
 	$(LINK) -shared $(filter-out %.map,$^) -Wl,-soname,$(@F),--version-script=test/sim/nccl/exports.map \
 	    -Wl,-rpath,'$$ORIGIN',-z,nodelete,--no-undefined -ljansson -ldl -lm

@@ -20,7 +20,7 @@ struct world_header {
     atomic_bool complete;
     struct {
         atomic_bool taken;
-        struct locator bell;
+        struct locator wakeup;
     } ranks[MAX_RANKS];
 };
 
@@ -138,7 +138,7 @@ ncclResult_t world_join(struct world *world, const atomic_bool *stop)
             InvalidUsage, "this rank counts %d ranks, and another %d", world->size, size);
     REQUIRE(!atomic_exchange(&shared->ranks[world->rank].taken, true), InvalidUsage,
             "rank %d has joined already", world->rank);
-    shared->ranks[world->rank].bell = cudasim_native_bell();
+    shared->ranks[world->rank].wakeup = cudasim_native_wakeup();
     if (++shared->joined == world->size) {
         shared->complete = true;
         world_wake_hosts(world);
@@ -149,7 +149,7 @@ ncclResult_t world_join(struct world *world, const atomic_bool *stop)
 void world_leave(struct world *world)
 {
     for (int rank = 0; rank < MAX_RANKS; rank++)
-        bell_close(world->bells[rank]);
+        wakeup_close(world->bells[rank]);
     if (world->shared)
         munmap(world->shared, world->bytes);
 }
@@ -185,7 +185,7 @@ ncclResult_t world_exchange(struct world *world, const void *own, void *all, siz
 void world_wake_kernel(struct world *world, int rank)
 {
     if (!world->bells[rank])
-        world->bells[rank] = bell_open(&world->shared->ranks[rank].bell);
+        world->bells[rank] = wakeup_open(&world->shared->ranks[rank].wakeup);
     if (world->bells[rank])
-        bell_ring(world->bells[rank]);
+        wakeup_send(world->bells[rank]);
 }

@@ -4,7 +4,7 @@
 #define SIM_NCCL_WORLD_H
 
 #include "entry.h"
-#include "test/sim/driver/bell.h"
+#include "test/sim/driver/wakeup.h"
 
 enum { MAX_RANKS = 128, NOTE_BYTES = 64, SLICE_BYTES = 128 << 10, SLOTS = 2 };
 
@@ -34,7 +34,7 @@ struct world {
     int rank, size;
     struct world_header *shared;
     size_t bytes;
-    struct bell *bells[MAX_RANKS];
+    struct wakeup *bells[MAX_RANKS];
 };
 
 /* An id works until its process ends or forgets it. */

@@ -214,6 +214,8 @@ void ptx_write_part(const ptx_access *access, const ptx_range *range, int target
         return;
     uintptr_t shift = (uintptr_t)destination(range, target)->host - range->base;
     uint32_t bytes = access->bytes;
+    foreach (lane, ptx_noncoherent_waiters ? lanes : 0)
+        ptx_note_store((void *)(access->address[lane] + shift), bytes);
     for (uint32_t at = 0; at < bytes; at += element_bytes, elements >>= 1) {
         foreach (lane, elements & 1 ? lanes : 0)
             transfer((void *)(access->address[lane] + shift + at), &access->data[lane * bytes + at],

@@ -1,5 +1,5 @@
-/* A warp's access to memory, and the four parties to it: the checks (access.c), delayed stores
- * (delay.c), spin detection (spin.c) and the meter (meter.c). */
+/* A warp's access to memory, and the five parties to it: the checks (access.c), delayed stores
+ * (delay.c), races (race.c), spin detection (spin.c) and the meter (meter.c). */
 #ifndef SIM_PTX_ACCESS_H
 #define SIM_PTX_ACCESS_H
 
@@ -72,7 +72,7 @@ void ptx_write_part(const ptx_access *access, const ptx_range *range, int target
 /* A global store of a hostile grid: lands now, later, or in pieces. */
 void ptx_store_later(ptx_warp *warp, const ptx_instruction *in, const ptx_access *access,
                      const ptx_range *range);
-/* Lands the block's stores that the access may touch. */
+/* Lands the stores that the access may touch and that the block must see. */
 void ptx_land_overlapping(ptx_block *block, const ptx_access *access);
 /* What a fence, or the release half of an access, does at the instruction's scope. */
 void ptx_release(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes);
@@ -83,6 +83,14 @@ void ptx_land_due(ptx_grid *grid);
 bool ptx_land_when_idle(ptx_grid *grid, bool even_stubborn);
 void ptx_land_all(ptx_block *block);
 void ptx_delayed_free(ptx_block *block);
+
+/* race.c */
+
+/* After a weak load from global memory. It may fault the grid. */
+void ptx_check_weak_load(ptx_warp *warp, const ptx_instruction *in, const ptx_access *access,
+                         const ptx_range *range);
+/* For each store that lands while there are ptx_noncoherent_waiters. */
+void ptx_note_store(const void *host, uint32_t bytes);
 
 /* spin.c */
 

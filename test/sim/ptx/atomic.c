@@ -70,6 +70,8 @@ static void update_range(ptx_warp *warp, const ptx_instruction *in, ptx_access *
                 old = compare_and_swap(memory, access->bytes, expected, desired);
             } while (old != expected);
             changed |= desired != old;
+            if (ptx_noncoherent_waiters)
+                ptx_note_store(memory, access->bytes);
         }
         memcpy(&access->data[lane * access->bytes], &old, access->bytes);
         if (in->result_count)

@@ -95,6 +95,7 @@ static void reach(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
         ptx_fault(warp, in, lane, PTX_ERR_ILLEGAL, "barrier %u %s", id, problem);
         return;
     }
+    warp->weak_loads_kept = 0;
     warp->barrier = in;
     warp->barrier_id = id;
     warp->barrier_threads = threads;

@@ -2,7 +2,8 @@
  *
  * A store that has not landed belongs to its block. It lands before any access of that block that
  * may overlap it, so the block sees its own stores and each location stays coherent. It also lands
- * at a fence that orders it, when the block exits, and in any case after a while. */
+ * at a fence of system scope that orders it, when the block exits, and in any case after a while.
+ * After a fence of GPU scope it is still held, but all blocks on that GPU then count as its own. */
 #include "access.h"
 
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ typedef struct {
     int owner;      /* which of a multicast range's targets it is for */
     int patience;   /* idle runs that a stubborn store sits out, once nothing else is held */
     bool published; /* ordered before any later fence in the block */
+    bool fenced;    /* at GPU scope */
 } held_store;
 
 struct ptx_delayed {
@@ -41,6 +43,8 @@ static void land(ptx_block *block, uint32_t index)
     ptx_grid *grid = block->warps[0].grid;
     ptx_delayed *delayed = block->delayed;
     held_store store = delayed->stores[index];
+    grid->fenced_stores -= store.fenced;
+    ptx_fenced_stores -= store.fenced;
     for (uint32_t rest = store.lanes, lanes; rest; rest &= ~lanes) {
         const ptx_range *range = ptx_find_again(grid, block, store.access, rest, &lanes);
         if (!range || !range->writable) {
@@ -137,13 +141,31 @@ void ptx_store_later(ptx_warp *warp, const ptx_instruction *in, const ptx_access
     }
 }
 
-void ptx_land_overlapping(ptx_block *block, const ptx_access *access)
+static void land_within(ptx_block *block, uint64_t low, uint64_t high, bool only_fenced)
 {
     for (uint32_t i = held_count(block); i-- > 0;) {
         const held_store *store = &block->delayed->stores[i];
-        if (store->low < access->high && access->low < store->high)
+        if (store->low < high && low < store->high && (store->fenced || !only_fenced))
             land(block, i);
     }
+}
+
+static void land_fenced_on_device(const ptx_grid *running, uint64_t low, uint64_t high)
+{
+    for (ptx_grid *grid = ptx_fenced_stores ? ptx_grids : NULL; grid; grid = grid->next) {
+        if (grid->launch.device != running->launch.device || !grid->fenced_stores)
+            continue;
+        if (grid != running)
+            grid->range_count = grid->last_range = 0; /* they lasted only as long as its run */
+        for (uint32_t b = 0; b < grid->resident; b++)
+            land_within(grid->blocks[b], low, high, true);
+    }
+}
+
+void ptx_land_overlapping(ptx_block *block, const ptx_access *access)
+{
+    land_fenced_on_device(block->warps[0].grid, access->low, access->high);
+    land_within(block, access->low, access->high, false);
 }
 
 void ptx_publish_in_block(ptx_block *block, uint32_t warps)
@@ -152,18 +174,28 @@ void ptx_publish_in_block(ptx_block *block, uint32_t warps)
         block->delayed->stores[i].published |= warps >> block->delayed->stores[i].warp & 1;
 }
 
-/* A fence of GPU scope is treated as one of system scope. */
+/* A fence of system scope also orders what its thread may have seen of other blocks' stores. */
 void ptx_release(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes)
 {
     ptx_block *block = warp->block;
     ptx_publish_in_block(block, 1U << warp->index);
     if (in->modifiers & MOD_CTA)
         return;
-    for (uint32_t i = held_count(block); i-- > 0;)
-        if (block->delayed->stores[i].published)
+    for (uint32_t i = held_count(block); i-- > 0;) {
+        held_store *store = &block->delayed->stores[i];
+        if (store->published && in->modifiers & MOD_SYS) {
             land(block, i);
+        } else if (store->published && !store->fenced) {
+            store->fenced = true;
+            warp->grid->fenced_stores++;
+            ptx_fenced_stores++;
+        }
+    }
+    if (!(in->modifiers & MOD_SYS))
+        return;
+    land_fenced_on_device(warp->grid, 0, UINT64_MAX);
     atomic_thread_fence(memory_order_release);
-    if (warp->meter && in->modifiers & MOD_SYS)
+    if (warp->meter)
         ptx_meter_system_fence(warp, lanes);
 }
 

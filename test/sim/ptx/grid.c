@@ -10,6 +10,9 @@ enum {
     LAGGARDS = 8,   /* one warp in this many of a hostile grid is seldom chosen */
 };
 
+ptx_grid *ptx_grids;
+uint32_t ptx_fenced_stores, ptx_noncoherent_waiters;
+
 static void *garbage(size_t bytes)
 {
     enum { LINE = 64 };
@@ -52,6 +55,20 @@ static void shuffle_blocks(ptx_grid *grid)
     while (common_divisor(grid->block_stride, grid->block_count) != 1);
 }
 
+static bool has_noncoherent_loads(const ptx_program *program)
+{
+    for (uint32_t pc = 0; pc < program->length; pc++)
+        if (program->code[pc].modifiers & MOD_NONCOHERENT)
+            return true;
+    return false;
+}
+
+static void end_dependence(ptx_grid *grid)
+{
+    ptx_noncoherent_waiters -= grid->awaits_with_noncoherent_loads;
+    grid->launch.dependent = grid->awaits_with_noncoherent_loads = false;
+}
+
 ptx_grid *ptx_grid_create(ptx_kernel *kernel, const ptx_launch *launch, ptx_error *error)
 {
     const ptx_kernel_info *info = ptx_kernel_describe(kernel);
@@ -74,6 +91,10 @@ ptx_grid *ptx_grid_create(ptx_kernel *kernel, const ptx_launch *launch, ptx_erro
     grid->random = launch->seed;
     if (launch->seed)
         shuffle_blocks(grid);
+    grid->awaits_with_noncoherent_loads = launch->dependent && has_noncoherent_loads(program);
+    ptx_noncoherent_waiters += grid->awaits_with_noncoherent_loads;
+    grid->next = ptx_grids;
+    ptx_grids = grid;
     ptx_meter_attach(grid);
     return grid;
 }
@@ -132,6 +153,13 @@ void ptx_grid_free(ptx_grid *grid)
         free_block(grid, grid->blocks[b]);
     if (grid->meter)
         ptx_meter_detach(grid, false);
+    ptx_grid **link = &ptx_grids;
+    while (*link != grid)
+        link = &(*link)->next;
+    *link = grid->next;
+    ptx_fenced_stores -= grid->fenced_stores;
+    end_dependence(grid);
+    free(grid->early_stores);
     free(grid->parameters.host);
     free(grid->blocks);
     free(grid->queue);
@@ -291,7 +319,7 @@ bool ptx_grid_triggered(const ptx_grid *grid)
 
 void ptx_grid_release(ptx_grid *grid)
 {
-    grid->launch.dependent = false;
+    end_dependence(grid);
     for (uint32_t b = 0; b < grid->resident; b++)
         for (uint32_t index = 0; index < grid->warps_per_block; index++)
             grid->blocks[b]->warps[index].at_dependency = 0;

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MAX_WARPS = 32, BARRIERS = 16, MAX_ACCESS_BYTES = 16, CACHED_RANGES = 128 };
+enum { MAX_WARPS = 32, BARRIERS = 16, MAX_ACCESS_BYTES = 16, CACHED_RANGES = 128, WEAK_LOADS = 32 };
 
 /* Where the other state spaces appear among generic addresses. */
 #define WINDOW_BYTES (UINT64_C(1) << 32)
@@ -33,6 +33,18 @@ typedef struct {
     uint64_t novelty; /* counts reads that were not repeats */
 } ptx_spin;
 
+/* What one thread last got from a weak load (race.c). */
+typedef struct {
+    const ptx_instruction *in;
+    uint64_t address;
+    uint32_t lane;
+    uint8_t data[MAX_ACCESS_BYTES];
+} ptx_weak_load;
+
+typedef struct {
+    uintptr_t low, high; /* host addresses */
+} ptx_stretch;
+
 struct ptx_warp {
     ptx_row *registers;
     const ptx_row *constants;
@@ -52,6 +64,8 @@ struct ptx_warp {
     uint8_t *frames; /* local memory, lane after lane */
     ptx_spin spin;
     ptx_warp_meter *meter;
+    uint32_t weak_loads_kept; /* a set; a store or a barrier empties it */
+    ptx_weak_load weak_loads[WEAK_LOADS];
 };
 
 typedef struct {
@@ -89,7 +103,17 @@ struct ptx_grid {
     uint32_t range_count, last_range;
     ptx_error error;
     ptx_grid_meter *meter;
+    ptx_grid *next;         /* in ptx_grids */
+    uint32_t fenced_stores; /* held, though a fence of GPU scope has followed them (delay.c) */
+    /* While a dependent grid that has ld.global.nc waits, it keeps what others store (race.c). */
+    bool awaits_with_noncoherent_loads;
+    ptx_stretch *early_stores;
+    size_t early_store_count;
 };
+
+/* All grids of this process, and counts that spare most accesses a walk through them. */
+extern ptx_grid *ptx_grids;
+extern uint32_t ptx_fenced_stores, ptx_noncoherent_waiters;
 
 /* Visits the members of a set of lanes or warps. clang-format knows this name for a loop. */
 #define foreach(lane, lanes)                                                                       \

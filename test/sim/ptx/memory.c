@@ -35,6 +35,8 @@ static void read_range(ptx_warp *warp, const ptx_instruction *in, ptx_access *ac
                        const ptx_range *range)
 {
     ptx_read(access, range);
+    if (is_global(access) && !(in->modifiers & MOD_STRONG))
+        ptx_check_weak_load(warp, in, access, range);
     if (range->base <= SHARED_WINDOW)
         ptx_spin_on_read(warp, in, access, in->modifiers & MOD_STRONG);
 }
@@ -130,7 +132,7 @@ static void do_nothing(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
 #define SCALAR_ACCESS (MOD_SEMANTICS | MOD_HINT | MOD_GLOBAL)
 
 const ptx_form ptx_memory_forms[] = {
-    {"ld", load, STORABLE, "Ra", ACCESS | MOD_SPACE, .role = ROLE_MEMORY},
+    {"ld", load, STORABLE, "Ra", ACCESS | MOD_SPACE | MOD_NONCOHERENT, .role = ROLE_MEMORY},
     {"ldu", load, STORABLE, "Ra", MOD_GLOBAL | MOD_V2 | MOD_V4, .role = ROLE_MEMORY},
     {"st", store, STORABLE, "aS", ACCESS | MOD_SPACE, .role = ROLE_MEMORY},
     {"multimem.st", store, ONLY(F32) | HALVES, "aS", ACCESS | MOD_GLOBAL, MULTICASTS,

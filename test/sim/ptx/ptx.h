@@ -1,7 +1,7 @@
 /* A PTX interpreter, as the stand-in driver sees it.
  *
- * Nothing here blocks, sleeps or starts a thread. Calls on one module, its kernels and their
- * grids must not overlap: the driver serialises them. The meter (meter.h) has its own lock. */
+ * Nothing here blocks, sleeps or starts a thread. Calls must not overlap, since a GPU's grids
+ * see each other's stores: the driver serialises them. The meter (meter.h) has its own lock. */
 #ifndef SIM_PTX_H
 #define SIM_PTX_H
 
@@ -19,7 +19,7 @@ typedef enum {
     PTX_ERR_INVALID,   /* PTX that cannot be parsed, or an unknown instruction */
     PTX_ERR_ADDRESS,   /* unmapped, out of bounds, no right, or a misused multicast address */
     PTX_ERR_ALIGNMENT,
-    PTX_ERR_ILLEGAL, /* a misused barrier, or a global access before griddepcontrol.wait */
+    PTX_ERR_ILLEGAL, /* a misused barrier, a racing load, or an access before griddepcontrol.wait */
     PTX_ERR_TRAP
 } ptx_code;
 

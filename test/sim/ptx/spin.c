@@ -36,6 +36,7 @@ static void forget(ptx_warp *warp)
 void ptx_spin_reset(ptx_warp *warp)
 {
     forget(warp);
+    warp->weak_loads_kept = 0;
     warp->grid->effects++;
 }
 

@@ -1,10 +1,12 @@
 /* Decodes every kernel in the fatbins or PTX files named, for each version of the PTX. A form that
- * the interpreter lacks then shows even if no test launches its kernel. */
-#include "test/sim/ptx/program.h"
+ * the interpreter lacks then shows even if no test launches its kernel. After --print, it
+ * prints the PTX instead. */
+#include "test/sim/ptx/module.h"
 
 #include <err.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 static char *read_file(const char *path)
@@ -21,7 +23,7 @@ static char *read_file(const char *path)
 }
 
 /* Returns how many kernels it decoded. */
-static int decode(const char *path, const char *image, int architecture)
+static int decode(const char *path, const char *image, int architecture, bool prints)
 {
     ptx_error error;
     ptx_module *module = ptx_module_load(image, architecture, &error);
@@ -30,7 +32,9 @@ static int decode(const char *path, const char *image, int architecture)
     if (!module)
         errx(1, "%s: %s", path, error.message);
     int count = ptx_module_kernel_count(module);
-    for (int i = 0; i < count; i++) {
+    if (prints)
+        puts(module->text);
+    for (int i = 0; !prints && i < count; i++) {
         const char *name = ptx_module_kernel_name(module, i);
         ptx_kernel *kernel = ptx_module_kernel(module, name, &error);
         if (!kernel || !ptx_kernel_program(kernel, &error))
@@ -43,15 +47,17 @@ static int decode(const char *path, const char *image, int architecture)
 int main(int argc, char **argv)
 {
     static const int architectures[] = {75, 80, 90};
-    for (int i = 1; i < argc; i++) {
+    const bool prints = argc > 1 && strcmp(argv[1], "--print") == 0;
+    for (int i = 1 + prints; i < argc; i++) {
         char *image = read_file(argv[i]);
         int kernels = 0;
         for (size_t a = 0; a < COUNT_OF(architectures); a++)
-            kernels += decode(argv[i], image, architectures[a]);
+            kernels += decode(argv[i], image, architectures[a], prints);
         free(image);
         if (!kernels)
             errx(1, "%s holds no kernel", argv[i]);
-        printf("%s: decoded %d kernels\n", argv[i], kernels);
+        if (!prints)
+            printf("%s: decoded %d kernels\n", argv[i], kernels);
     }
     return 0;
 }

@@ -49,6 +49,48 @@ static void a_flag_overtakes_data_unless_a_fence_orders_them(void **state)
     assert_true(stale_messages("bar.sync 0;" FLAG) > 0);
     assert_true(stale_messages("fence.acq_rel.sys;" FLAG) > 0);
     assert_true(stale_messages("fence.acq_rel.cta; bar.sync 0;" FLAG) > 0);
+    assert_true(stale_messages("fence.acq_rel.gpu; bar.sync 0;" FLAG) > 0);
+    assert_true(stale_messages("bar.sync 0; @p0 st.release.gpu.u32 [peer], 1;") > 0);
+}
+
+#define AWAIT(label, address)                                                                      \
+    label ": ld.acquire.sys.u32 r0, [" address "]; setp.eq.u32 p1, r0, 0; @p1 bra " label ";"
+
+/* Three grids: the first writes the data and tells the second, which is on the same device. That
+ * tells the third, which is not. The data is read by the second, or else by the third. */
+static int stale_relays(const char *first_fence, const char *second_fence)
+{
+    static const char check[] = "ld.u32 r1, [0x10000100]; setp.eq.u32 p0, r1, 0;" FAIL_IF("p0");
+    char first[256], second[384], third[256];
+    int failures = 0;
+
+    snprintf(first, sizeof first,
+             "st.u32 [own+256], 1; %s red.relaxed.gpu.add.u32 [own], 1;" AWAIT("end", "own+4"),
+             first_fence);
+    snprintf(second, sizeof second, AWAIT("go", "own") "%s red.relaxed.sys.add.u32 [peer], 1;",
+             second_fence ?: check);
+    snprintf(third, sizeof third, AWAIT("go", "own") "%s st.relaxed.sys.u32 [peer+4], 1;",
+             second_fence ? check : "");
+    for (uint64_t seed = 1; seed <= SEEDS; seed++) {
+        ptx_grid *writer = start((kernel){first, .seed = seed});
+        while (!memory[0][0])
+            assert_int_not_equal(ptx_grid_run(writer, 1, 1000), PTX_FAULTED);
+        finish(start((kernel){second, .seed = seed}));
+        finish(start((kernel){third, .seed = seed, .device = 1}));
+        finish(writer);
+        failures += memory[0][WORDS - 1] || memory[1][WORDS - 1];
+        reset(NULL);
+    }
+    return failures;
+}
+
+static void a_fence_of_gpu_scope_serves_its_own_gpu_and_a_wider_one_passes_that_on(void **state)
+{
+    (void)state;
+    assert_int_equal(stale_relays("fence.acq_rel.gpu;", NULL), 0);
+    assert_true(stale_relays("fence.acq_rel.cta;", NULL) > 0);
+    assert_int_equal(stale_relays("fence.acq_rel.gpu;", "fence.acq_rel.sys;"), 0);
+    assert_true(stale_relays("fence.acq_rel.gpu;", "fence.acq_rel.gpu;") > 0);
 }
 
 /* Six rounds over two stages: push the round's number, await it, clear. */
@@ -72,6 +114,7 @@ static void a_late_clear_destroys_a_push_unless_a_fence_stands_between(void **st
     (void)state;
     assert_int_equal(broken_exchanges("fence.acq_rel.sys; bar.sync 0;"), 0);
     assert_true(broken_exchanges("bar.sync 0;") > SEEDS / 4);
+    assert_true(broken_exchanges("fence.acq_rel.gpu; bar.sync 0;") > SEEDS / 4);
 }
 
 static int torn_stores(const char *store)
@@ -176,6 +219,7 @@ int hostility_tests(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(a_flag_overtakes_data_unless_a_fence_orders_them),
+        TEST(a_fence_of_gpu_scope_serves_its_own_gpu_and_a_wider_one_passes_that_on),
         TEST(a_late_clear_destroys_a_push_unless_a_fence_stands_between),
         TEST(a_vector_tears_between_its_elements_only),
         TEST(a_thread_always_sees_its_own_latest_store),

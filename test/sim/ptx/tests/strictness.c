@@ -1,6 +1,7 @@
 /* What must be refused, and with which sentence. */
 #include "harness.h"
 
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
@@ -82,6 +83,60 @@ static void a_global_access_before_the_wait_faults(void **state)
     expect_error(ptx_grid_error(grid), PTX_ERR_ILLEGAL, "before griddepcontrol.wait");
 }
 
+/* The word changes after the loop has gone round for a while. */
+static void a_weak_poll_faults_unless_something_may_order_its_loads(void **state)
+{
+    static const struct {
+        const char *poll;
+        ptx_state outcome;
+    } cases[] = {
+        {"ld.u32 r0, [own];", PTX_FAULTED},
+        {"ld.global.cv.v2.u32 {r1, r0}, [own+8];", PTX_FAULTED},
+        {"ld.global.nc.u32 r0, [own];", PTX_FAULTED},
+        {"ld.acquire.sys.u32 r1, [peer]; ld.u32 r0, [own];", PTX_FAULTED},
+        {"ld.relaxed.sys.u32 r0, [own];", PTX_FINISHED},
+        {"ld.volatile.u32 r0, [own];", PTX_FINISHED},
+        {"bar.sync 0; ld.u32 r0, [own];", PTX_FINISHED},
+        {"st.release.sys.u32 [peer], 1; ld.u32 r0, [own];", PTX_FINISHED},
+    };
+    foreach (item, cases) {
+        char body[256];
+        snprintf(body, sizeof body, "wait: %s setp.eq.u32 p0, r0, 0; @p0 bra wait;", item->poll);
+        ptx_grid *grid = start((kernel){body, .threads = 32});
+        ptx_grid_run(grid, 1, 100);
+        memory[0][0] = memory[0][3] = 1;
+        if (settle(grid) != item->outcome)
+            fail_msg("the wrong outcome from: %s", item->poll);
+        if (item->outcome == PTX_FAULTED)
+            expect_error(ptx_grid_error(grid), PTX_ERR_ILLEGAL, "a weak load races");
+        reset(state);
+    }
+}
+
+/* The prerequisite writes the first 32 words, after the dependent grid has started. */
+static void a_noncoherent_load_of_the_prerequisites_output_faults(void **state)
+{
+    static const struct {
+        const char *body;
+        ptx_state outcome;
+    } cases[] = {
+        {"griddepcontrol.wait; ld.global.nc.u32 r0, [own+124];", PTX_FAULTED},
+        {"griddepcontrol.wait; ld.global.nc.u32 r0, [own+128];", PTX_FINISHED},
+        {"griddepcontrol.wait; ld.global.u32 r0, [own+124];", PTX_FINISHED},
+    };
+    foreach (item, cases) {
+        ptx_grid *grid = start((kernel){item->body, .dependent = true});
+        assert_int_equal(settle(grid), PTX_SPINNING);
+        finish(start((kernel){"st.u32 [mine], 1;", .threads = 32}));
+        ptx_grid_release(grid);
+        assert_int_equal(settle(grid), item->outcome);
+        if (item->outcome == PTX_FAULTED)
+            expect_error(ptx_grid_error(grid), PTX_ERR_ILLEGAL, "a non-coherent load");
+        finish(start((kernel){.body = item->body}));
+        reset(state);
+    }
+}
+
 static void launch_bounds_are_enforced(void **state)
 {
     (void)state;
@@ -134,6 +189,8 @@ int strictness_tests(void)
         TEST(bad_text_is_refused_by_name),
         TEST(bad_accesses_and_barriers_fault),
         TEST(a_global_access_before_the_wait_faults),
+        TEST(a_weak_poll_faults_unless_something_may_order_its_loads),
+        TEST(a_noncoherent_load_of_the_prerequisites_output_faults),
         TEST(launch_bounds_are_enforced),
         TEST(a_fatbin_gives_its_newest_ptx_that_the_device_can_run),
     };

@@ -1,4 +1,4 @@
-#include "bell.h"
+#include "wakeup.h"
 
 #include "base.h"
 
@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static struct bell *own;
+static struct wakeup *own;
 static struct locator own_locator;
 
 struct locator locator_of(int descriptor)
@@ -32,62 +32,63 @@ int locator_open(const struct locator *locator)
     return open(path, O_RDWR | O_CLOEXEC);
 }
 
-static struct bell *map_bell(int descriptor)
+static struct wakeup *map_wakeup(int descriptor)
 {
-    void *bell = mmap(NULL, sizeof(struct bell), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-    return bell == MAP_FAILED ? NULL : bell;
+    void *wakeup =
+        mmap(NULL, sizeof(struct wakeup), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    return wakeup == MAP_FAILED ? NULL : wakeup;
 }
 
-bool bell_set_up(void)
+bool wakeup_set_up(void)
 {
-    int descriptor = memfd_create("cudasim-bell", MFD_CLOEXEC);
+    int descriptor = memfd_create("cudasim-wakeup", MFD_CLOEXEC);
     if (descriptor < 0)
         return false;
-    own = ftruncate(descriptor, sizeof *own) ? NULL : map_bell(descriptor);
+    own = ftruncate(descriptor, sizeof *own) ? NULL : map_wakeup(descriptor);
     own_locator = locator_of(descriptor);
     if (!own)
         close(descriptor);
     return own;
 }
 
-struct bell *bell_own(void)
+struct wakeup *wakeup_own(void)
 {
     return own;
 }
 
-struct locator bell_own_locator(void)
+struct locator wakeup_own_locator(void)
 {
     return own_locator;
 }
 
-struct bell *bell_open(const struct locator *locator)
+struct wakeup *wakeup_open(const struct locator *locator)
 {
     int descriptor = locator->inode == own_locator.inode ? -1 : locator_open(locator);
     if (descriptor < 0)
         return NULL;
-    struct bell *bell = map_bell(descriptor);
+    struct wakeup *wakeup = map_wakeup(descriptor);
     close(descriptor);
-    return bell;
+    return wakeup;
 }
 
-void bell_close(struct bell *bell)
+void wakeup_close(struct wakeup *wakeup)
 {
-    if (bell)
-        munmap(bell, sizeof *bell);
+    if (wakeup)
+        munmap(wakeup, sizeof *wakeup);
 }
 
-void bell_ring(struct bell *bell)
+void wakeup_send(struct wakeup *wakeup)
 {
-    bell->rings++;
-    if (bell->sleeping && atomic_exchange(&bell->sleeping, 0))
-        syscall(SYS_futex, &bell->rings, FUTEX_WAKE, 1, NULL, NULL, 0);
+    wakeup->count++;
+    if (wakeup->sleeping && atomic_exchange(&wakeup->sleeping, 0))
+        syscall(SYS_futex, &wakeup->count, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
-void bell_wait(struct bell *bell, uint32_t rings, int64_t nanoseconds)
+void wakeup_wait(struct wakeup *wakeup, uint32_t count, int64_t nanoseconds)
 {
     const int64_t second = 1000 * MILLISECOND;
     struct timespec limit = {nanoseconds / second, nanoseconds % second};
-    bell->sleeping = 1;
-    syscall(SYS_futex, &bell->rings, FUTEX_WAIT, rings, nanoseconds < 0 ? NULL : &limit, NULL, 0);
-    bell->sleeping = 0;
+    wakeup->sleeping = 1;
+    syscall(SYS_futex, &wakeup->count, FUTEX_WAIT, count, nanoseconds < 0 ? NULL : &limit, NULL, 0);
+    wakeup->sleeping = 0;
 }

@@ -1,0 +1,10 @@
+.PHONY: test-accesses
+TESTS += test-accesses
+
+ifneq ($(NVCC),)
+test-accesses: $(BUILD)/test/ptx-decode-all $(BUILD)/obj/kernels/gpu/kernels.fatbin
+	ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest test/accesses
+else
+test-accesses:
+	@echo "SKIPPED: the check of the kernels' PTX needs nvcc, which was not found"
+endif

@@ -27,7 +27,7 @@ def emulate(build, clean_env):
 
 
 def test_the_kernels_give_the_reference_bits(emulate):
-    assert emulate("unit/test_cpu_kernels", "* in NEON").count("OK ]") == 3
+    assert emulate("unit/test_cpu_kernels", "* in NEON").count("OK ]") == 4
 
 
 def test_the_callers_flush_to_zero_changes_no_bit(emulate):

@@ -15,6 +15,11 @@ ALGORITHMS = ("one-shot", "two-shot")
 DATA = "types values shapes reuse buffers graphs rmsnorm"
 
 
+def need_isa(isa):
+    if not ISA_FLAGS.get(isa, set()) <= set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip(f"this CPU lacks {isa}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Gpus:
     """A simulated machine, and the mode that must come about on it."""
@@ -68,8 +73,7 @@ class Conformance:
         assert done.returncode == 0
 
     def on_cpu(self, arguments, algorithm="auto", isa="auto"):
-        if not ISA_FLAGS.get(isa, set()) <= set(Path("/proc/cpuinfo").read_text().split()):
-            pytest.skip(f"this CPU lacks {isa}")
+        need_isa(isa)
         self.passes(f"--expect-sharing cpu {arguments}", algorithm, ONEHOP_CPU_ISA=isa)
 
     def simulator(self):

@@ -135,10 +135,19 @@ onehop_status failing_call(const rank *self, const call *one)
     return onehop_comm_status(self->comm);
 }
 
-const char *rank_name(int number)
-{
-    static _Thread_local char name[24];
+static const call too_large = {ALL_REDUCE, (size_t)1 << 34, ONEHOP_BF16};
 
-    snprintf(name, sizeof name, "rank %d", number);
-    return name;
+void connect_to_decline(rank *self)
+{
+    onehop_config config = rank_config(self);
+
+    config.fallback = ONEHOP_FALLBACK_DECLINE;
+    CHECK_OK(self, rank_try_connect(self, &config));
+    if (call_route(self, &too_large) != ONEHOP_PATH_DECLINED)
+        rank_skip(self, "this world declines no call");
+}
+
+void decline_a_call(const rank *self)
+{
+    CHECK_STATUS(self, call_start(self, &too_large), ONEHOP_ERR_UNSUPPORTED, "declined");
 }

@@ -6,7 +6,6 @@
 #include "test/support/device.h"
 #include "test/support/team.h"
 
-#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 #define EXIT_SKIPPED 77
@@ -37,7 +36,8 @@ typedef struct {
 extern const suite_test types_tests[], values_tests[], shapes_tests[], huge_tests[], reuse_tests[],
     epochs_tests[], buffers_tests[], graphs_tests[], full_graphs_tests[], workload_tests[],
     rmsnorm_tests[], groups_tests[], input_tests[], mismatch_tests[], failures_tests[],
-    aftermath_tests[], fallback_tests[], worlds_tests[];
+    aftermath_tests[], fallback_tests[], worlds_tests[], refusals_tests[], order_tests[],
+    structs_tests[];
 
 typedef enum { EFFORT_QUICK, EFFORT_NORMAL, EFFORT_WIDE } effort_level;
 
@@ -102,7 +102,10 @@ void queue_run(call_queue *queue);
 
 /* Makes a call that cannot succeed, and gives its error. If it was enqueued, it must leave NaN. */
 onehop_status failing_call(const rank *self, const call *one);
-/* "rank 3", valid until this thread's next use. */
-const char *rank_name(int number);
+/* Collective: a new communicator whose fallback is ONEHOP_FALLBACK_DECLINE. It
+ * skips the test if that would decline nothing, as where ranks share a GPU. */
+void connect_to_decline(rank *self);
+/* Makes a call that such a communicator declines. */
+void decline_a_call(const rank *self);
 
 #endif

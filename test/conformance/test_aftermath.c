@@ -41,13 +41,15 @@ static void so_is_rank_0_in_a_barrier(rank *self)
     lose(self, 0, true);
 }
 
-#define MOST_CALLS 128
+#define MOST_CALLS 160
 
 /* Each kernel, and each way in which it finds its outputs. */
 static int list_calls(const rank *self, call *calls)
 {
     static const onehop_dtype floats[] = {ONEHOP_BF16, ONEHOP_F16,    ONEHOP_F32,
                                           ONEHOP_F64,  ONEHOP_F8E4M3, ONEHOP_F8E5M2};
+    static const onehop_dtype integers[] = {ONEHOP_I8,  ONEHOP_U8,  ONEHOP_I32,
+                                            ONEHOP_U32, ONEHOP_I64, ONEHOP_U64};
     static const norm_form forms[] = {
         {128, .fp8_dtype = ONEHOP_F8E4M3, .fp8_scale = 1},
         {100, OVER_INPUT, OVER_RESIDUAL, .fp8_dtype = ONEHOP_F8E5M2, .fp8_scale = 1},
@@ -63,6 +65,8 @@ static int list_calls(const rank *self, call *calls)
             calls[count++] = (call){kind, 64, floats[i], .in_place = i % 2};
             calls[count++] = (call){kind, 1 + 18 * i, floats[i], ONEHOP_MAX, .misalign = 1 + i};
         }
+        for (int i = kind % 2; i < LENGTH(integers); i += 2)
+            calls[count++] = (call){kind, 16 + i / 2, integers[i], .misalign = (kind + i) % 3};
         calls[count++] = (call){kind, bytes_for_rounds(self, 2) / 4 + 4, ONEHOP_F32};
     }
     for (int i = 0; i < 3; i++)
@@ -90,10 +94,7 @@ static void replay_after_an_abort(rank *self, const char *algorithm, bool midway
     connect_with(self, "ONEHOP_ALGORITHM", algorithm);
     int count = list_calls(self, calls);
     calls_place(self, calls, count);
-    graph_begin(self);
-    calls_submit(self, calls, count);
-    graph made = graph_end(self);
-    graph_instantiate(self, &made);
+    graph made = calls_capture(self, calls, count);
     calls_fill(self, calls, count);
     if (aborts) {
         sleep_ms(midway ? SETTLE_MS : 0);

@@ -32,14 +32,6 @@ static void check_blames(const rank *self, onehop_status actual, onehop_status e
     CHECK(self, rank_info(self).failed_rank == blamed);
 }
 
-/* For a rank that makes no call: the failure reaches it all the same. */
-static onehop_status relayed_failure(const rank *self)
-{
-    while (onehop_comm_status(self->comm) == ONEHOP_OK)
-        sleep_ms(1);
-    return onehop_comm_status(self->comm);
-}
-
 /* Another thread's action, after a delay. */
 typedef struct {
     const rank *self;
@@ -62,26 +54,13 @@ static void start_later(later *plan)
     CHECK(plan->self, pthread_create(&plan->thread, NULL, act_later, plan) == 0);
 }
 
-/* Collective: whether any rank says yes. */
-static bool any_rank(const rank *self, bool mine)
-{
-    bool any = false;
-
-    for (int number = 0; number < self->world_size; number++)
-        any |= rank_share(self, number, mine);
-    return any;
-}
-
-/* The timeout bounds creation too, which takes longer on a busy machine. */
 static void connect_with_short_timeout(rank *self)
 {
-    for (int timeout_ms = SHORT_TIMEOUT_MS; timeout_ms < 60000; timeout_ms *= 2) {
-        onehop_config config = rank_config(self);
-        config.timeout_ms = timeout_ms;
-        if (!any_rank(self, rank_try_connect(self, &config)))
-            return;
-    }
-    rank_fail(self, "no timeout was long enough to create a communicator");
+    onehop_config config = rank_config(self);
+
+    config.join_timeout_ms = config.timeout_ms;
+    config.timeout_ms = SHORT_TIMEOUT_MS;
+    CHECK_OK(self, rank_try_connect(self, &config));
 }
 
 static void a_rank_that_never_joins_is_named_at_the_timeout(rank *self)
@@ -105,9 +84,9 @@ static void a_rank_that_skips_a_call_is_named_at_the_timeout(rank *self)
     connect_with_short_timeout(self);
     calls_place(self, &one, 1);
     calls_fill(self, &one, 1);
-    check_blames(self,
-                 self->number == last_rank(self) ? relayed_failure(self) : failing_call(self, &one),
-                 ONEHOP_ERR_TIMEOUT, last_rank(self));
+    check_blames(
+        self, self->number == last_rank(self) ? rank_await_failure(self) : failing_call(self, &one),
+        ONEHOP_ERR_TIMEOUT, last_rank(self));
 }
 
 static void resume_last_rank(const rank *self)
@@ -151,9 +130,9 @@ static void an_abort_from_another_thread_releases_every_wait(rank *self)
     call one = prepared_call(self);
     if (self->number == 0)
         start_later(&abort);
-    check_blames(self,
-                 self->number == last_rank(self) ? relayed_failure(self) : failing_call(self, &one),
-                 ONEHOP_ERR_ABORTED, 0);
+    check_blames(
+        self, self->number == last_rank(self) ? rank_await_failure(self) : failing_call(self, &one),
+        ONEHOP_ERR_ABORTED, 0);
     if (self->number == 0)
         pthread_join(abort.thread, NULL);
 }
@@ -179,7 +158,7 @@ static void abort_and_destroy_need_no_peer(rank *self)
     }
     rank_meet(self);
     if (self->number != 0)
-        check_blames(self, relayed_failure(self), ONEHOP_ERR_ABORTED, 0);
+        check_blames(self, rank_await_failure(self), ONEHOP_ERR_ABORTED, 0);
 }
 
 static void a_rank_that_leaves_fails_only_the_calls_that_it_missed(rank *self)

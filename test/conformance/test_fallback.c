@@ -43,10 +43,7 @@ static void connect_across_hosts(rank *self)
 static void run_and_replay(rank *self, call *calls, int count, uint64_t through_nccl)
 {
     calls_run(self, calls, count);
-    graph_begin(self);
-    calls_submit(self, calls, count);
-    graph replayed = graph_end(self);
-    graph_instantiate(self, &replayed);
+    graph replayed = calls_capture(self, calls, count);
     for (int replay = 0; replay < 2; replay++) {
         calls_fill(self, calls, count);
         graph_launch(self, &replayed);

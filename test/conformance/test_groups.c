@@ -67,8 +67,53 @@ static void a_group_enqueues_nothing_before_its_end(rank *self)
 static void a_group_cannot_end_before_it_starts(rank *self)
 {
     CHECK_STATUS(self, onehop_group_end(), ONEHOP_ERR_ARGUMENT, "onehop_group_start");
+    CHECK_STATUS(self, onehop_group_cancel(), ONEHOP_ERR_ARGUMENT, "onehop_group_start");
     CHECK_OK(self, onehop_group_start());
     CHECK_OK(self, onehop_group_end());
+}
+
+/* Only rank 0 makes the group, so anything that was left of it would put it out of step. A CPU call
+ * runs at once, and cannot be cancelled. */
+static void a_cancelled_group_leaves_no_trace(rank *self)
+{
+    call calls[] = {{ALL_REDUCE, 64, ONEHOP_F32}, {ALL_REDUCE, 64, ONEHOP_F32}};
+    const uint64_t before = rank_info(self).calls;
+
+    calls_place(self, calls, LENGTH(calls));
+    calls_fill(self, calls, LENGTH(calls));
+    if (self->number == 0) {
+        CHECK_OK(self, onehop_group_start());
+        CHECK_OK(self, onehop_barrier(self->comm));
+        CHECK_OK(self, onehop_group_start());
+        if (self->cuda) {
+            CHECK_OK(self, call_start(self, &calls[0]));
+            CHECK_OK(self, onehop_external_start(self->comm, self->stream));
+            CHECK_STATUS(self, onehop_all_reduce_rmsnorm(NULL, self->comm, self->stream),
+                         ONEHOP_ERR_ARGUMENT);
+        }
+        CHECK_OK(self, onehop_group_cancel());
+        CHECK_STATUS(self, onehop_group_end(), ONEHOP_ERR_ARGUMENT, "onehop_group_start");
+    }
+    CHECK_OK(self, onehop_group_start());
+    CHECK_OK(self, call_start(self, &calls[1]));
+    CHECK_OK(self, onehop_barrier(self->comm));
+    CHECK_OK(self, onehop_group_end());
+    calls_check(self, &calls[1], 1);
+    call_check_untouched(self, &calls[0]);
+    CHECK(self, rank_info(self).calls == before + 1);
+}
+
+static void a_group_may_take_barriers_in_any_order(rank *self)
+{
+    rank twin = rank_twin(self, self->cuda);
+
+    rank_connect(&twin);
+    CHECK_OK(self, onehop_group_start());
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(self, onehop_barrier((self->number + i) % 2 ? twin.comm : self->comm));
+    CHECK_OK(self, onehop_group_end());
+    rank_disconnect(&twin);
+    device_close(&twin);
 }
 
 const suite_test groups_tests[] = {
@@ -76,5 +121,7 @@ const suite_test groups_tests[] = {
     TEST(nested_groups_hold_many_calls_and_barriers, 0),
     TEST(a_group_enqueues_nothing_before_its_end, NEEDS_GPU),
     TEST(a_group_cannot_end_before_it_starts, 0),
+    TEST(a_cancelled_group_leaves_no_trace, 0),
+    TEST(a_group_may_take_barriers_in_any_order, 0),
     {0},
 };

@@ -9,9 +9,10 @@ import sys
 import invariance
 import numpy as np
 import pytest
-from invariance import WORLD_SIZES, pairwise
+from invariance import WORLD_SIZES
 from matrix import ALGORITHMS
 from ml_dtypes import bfloat16
+from numpy_reference import SUM, pairwise, reduced
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -43,20 +44,16 @@ def bits(array):
     return array.tobytes()
 
 
-def expected_sum(parts, dtype):
-    return pairwise(np.add, parts.astype(np.float32)).astype(dtype)
-
-
 @pytest.mark.parametrize(("parts", "weight"), CASES)
 def test_the_inputs_tell_other_orders_and_roundings_apart(parts, weight):
-    expected = bits(expected_sum(parts, weight.dtype))
+    expected = bits(reduced(SUM, parts, weight.dtype))
     wide = parts.astype(np.float32)
     assert bits(functools.reduce(np.add, wide).astype(weight.dtype)) != expected
     for ranks in WORLD_SIZES[1:3]:
         in_turn = [functools.reduce(np.add, own) for own in np.split(wide, ranks)]
         assert bits(pairwise(np.add, in_turn).astype(weight.dtype)) != expected
-        rounded = [expected_sum(own, bfloat16) for own in np.split(wide, ranks)]
-        assert bits(expected_sum(np.array(rounded), weight.dtype)) != expected
+        rounded = [reduced(SUM, own, bfloat16) for own in np.split(wide, ranks)]
+        assert bits(reduced(SUM, np.array(rounded), weight.dtype)) != expected
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -76,7 +73,7 @@ def test_16_parts_give_one_answer_on_any_number_of_ranks(suite, tmp_path, device
     worlds = pickle.loads(results.read_bytes())
     assert [len(ranks) for ranks in worlds.values()] == list(WORLD_SIZES)
     for index, (parts, weight) in enumerate(CASES):
-        expected = expected_sum(parts, weight.dtype)
+        expected = reduced(SUM, parts, weight.dtype)
         exact = expected.astype(np.float64)
         exact *= weight.astype(np.float64) / np.sqrt((exact**2).mean(-1, keepdims=True) + 1e-6)
         first_norm = worlds[1][0][index][2]

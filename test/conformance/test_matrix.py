@@ -52,13 +52,16 @@ def test_72_ranks_on_the_cpu(suite):
 )
 def test_each_sharing_mode_and_algorithm(suite, seed, gpus, algorithm):
     sizes = f"{QUICK} --max-buffer-bytes {'192K' if gpus.sms else '96K'}"
-    suite.on_gpus(gpus, f"-n 3 {sizes} {DATA} epochs/*wraps mismatch/*counts*", algorithm, seed)
+    more = "order/a_call* epochs/*wraps mismatch/*counts*"
+    suite.on_gpus(gpus, f"-n 3 {sizes} {DATA} {more}", algorithm, seed)
 
 
 @pytest.mark.parametrize("gpus", MODES[2:], ids=str)
 def test_failures_between_processes(suite, gpus):
     departures = "failures/*killed* failures/*leaves* failures/abort*"
-    tests = "groups input mismatch failures" if gpus == NVSWITCH else departures
+    tests = (
+        "groups input structs order refusals mismatch failures" if gpus == NVSWITCH else departures
+    )
     suite.on_gpus(gpus, f"-n 3 {SMALL} {tests}")
 
 

@@ -133,10 +133,7 @@ static void a_graph_replayed_after_a_failure_gives_nan(rank *self)
 
     connect_as_expected(self);
     calls_place(self, calls, LENGTH(calls));
-    graph_begin(self);
-    calls_submit(self, calls, 2);
-    graph made = graph_end(self);
-    graph_instantiate(self, &made);
+    graph made = calls_capture(self, calls, 2);
     calls_fill(self, calls, LENGTH(calls));
     CHECK_STATUS(self, failing_call(self, &calls[2]), ONEHOP_ERR_MISMATCH);
 

@@ -108,6 +108,16 @@ static void partial_sums_go_before_the_norm_at_any_size(rank *self)
     queue_run(&queue);
 }
 
+/* A GPU lane keeps 64 KiB of rows in shared memory, and then uses it again for the next rows. With
+ * one lane, as on a GPU of two SMs, this takes several such passes. */
+static void a_lane_may_take_its_rows_in_several_passes(rank *self)
+{
+    for (int turn = 0; turn < (int)by_effort(2, 3, 9); turn++) {
+        call one = norm_call(2 + 9 * turn, 5, 8200 - 8 * turn);
+        calls_run(self, &one, 1);
+    }
+}
+
 /* In fp32 the canonical NaN is also the word that marks an empty slot. */
 static void a_nan_spoils_its_own_row_and_no_other(rank *self)
 {
@@ -223,6 +233,7 @@ const suite_test rmsnorm_tests[] = {
     TEST(every_optional_field_and_aliasing_form_is_right, 0),
     TEST(batches_of_any_number_of_rows_are_right, 0),
     TEST(partial_sums_go_before_the_norm_at_any_size, 0),
+    TEST(a_lane_may_take_its_rows_in_several_passes, 0),
     TEST(a_nan_spoils_its_own_row_and_no_other, 0),
     TEST(a_row_has_the_same_bits_in_any_batch_and_on_every_rank, 0),
     TEST(the_cpu_agrees_within_one_unit_in_the_last_place, NEEDS_GPU | NEEDS_ONE_HOST),

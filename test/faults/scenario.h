@@ -9,8 +9,6 @@
 #include "test/support/team.h"
 #include "test/support/variables.h"
 
-#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
-
 typedef struct {
     onehop_status status; /* of creation */
     onehop_sharing sharing;

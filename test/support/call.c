@@ -427,6 +427,15 @@ void calls_submit(rank *self, const call *calls, int count)
     rank_drive(self, start_batch, &(batch){calls, count});
 }
 
+graph calls_capture(rank *self, const call *calls, int count)
+{
+    graph_begin(self);
+    calls_submit(self, calls, count);
+    graph made = graph_end(self);
+    graph_instantiate(self, &made);
+    return made;
+}
+
 void calls_run(rank *self, call *calls, int count)
 {
     calls_place(self, calls, count);

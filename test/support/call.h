@@ -7,7 +7,7 @@
 #ifndef TEST_SUPPORT_CALL_H
 #define TEST_SUPPORT_CALL_H
 
-#include "test/support/rank.h"
+#include "test/support/device.h"
 #include "test/support/values.h"
 
 /* Calls are written with their first few fields only. */
@@ -115,6 +115,8 @@ void calls_run(rank *self, call *calls, int count);
 void calls_place(rank *self, call *calls, int count);
 /* Collective: writes new inputs, poison in the outputs, and the guards. */
 void calls_fill(const rank *self, call *calls, int count);
+/* Collective: captures placed calls, and instantiates the graph. */
+graph calls_capture(rank *self, const call *calls, int count);
 /* Makes the calls, which must be accepted, through rank_drive. It does not wait for the stream. */
 void calls_submit(rank *self, const call *calls, int count);
 /* Waits for the stream. The communicator must be well, the outputs right and all else untouched. */
@@ -134,10 +136,11 @@ size_t call_bytes(const call *one);
 onehop_rmsnorm call_rmsnorm(const call *one);
 /* A copy of a buffer, for the caller to free. */
 void *call_read(const rank *self, const call *one, buffer_role role);
-/* After a failed GPU call: every floating-point output is NaN, and the guards are whole. */
+/* After a failed GPU call: every output is NaN or an extreme integer, and the guards are whole. */
 void call_check_failed(const rank *self, const call *one);
 /* After a refused call: every byte is as call_fill left it. */
 void call_check_untouched(const rank *self, const call *one);
+bool call_is_untouched(const rank *self, const call *one);
 
 /* "all-reduce of 17 bf16, sum, in place", valid until this thread's next use. */
 const char *call_describe(const call *one);

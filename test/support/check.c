@@ -171,36 +171,52 @@ void calls_check(const rank *self, const call *calls, int count)
         check_call(self, &calls[i]);
 }
 
+/* NaN, a signed type's lowest value, or an unsigned type's highest. */
+static void check_spoilt(const rank *self, const call *one, buffer_role role, onehop_dtype dtype,
+                         const char *image)
+{
+    const buffer *output = &one->buffers[role];
+    const bool is_float = number_types[dtype].mantissa_bits;
+    const bool is_signed = dtype == ONEHOP_I8 || dtype == ONEHOP_I32 || dtype == ONEHOP_I64;
+    const uint64_t top = sign_bit(dtype);
+    const uint64_t expected = is_float ? top - 1 : is_signed ? top : top | (top - 1);
+
+    for (size_t at = 0; output->present && at < output->bytes / number_types[dtype].bytes; at++) {
+        const uint64_t found = number_load(dtype, image + output->offset, at);
+        if (is_float ? !number_is_nan(dtype, found) : found != expected)
+            fail_element(self, one, role, at, expected, found);
+    }
+}
+
 void call_check_failed(const rank *self, const call *one)
 {
-    static const buffer_role outputs[] = {OUTPUT, RESIDUAL_OUT, OUTPUT_FP8};
     char *image = read_copy(self, one->memory, one->footprint);
 
-    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++) {
-        const buffer *output = &one->buffers[outputs[i]];
-        onehop_dtype dtype = outputs[i] == OUTPUT_FP8 ? one->norm.fp8_dtype : one->dtype;
-        /* The library sees several tensors as bytes. */
-        if (!output->present || !number_types[dtype].mantissa_bits || one->kind == ALL_GATHER_MANY)
-            continue;
-        for (size_t at = 0; at < output->bytes / number_types[dtype].bytes; at++) {
-            uint64_t found = number_load(dtype, image + output->offset, at);
-            if (!number_is_nan(dtype, found))
-                fail_element(self, one, outputs[i], at, sign_bit(dtype) - 1, found);
-        }
-    }
+    /* The library sees several tensors as bytes. */
+    for (int tensor = 0; tensor < tensor_count(one); tensor++)
+        check_spoilt(self, one, OUTPUT + 2 * tensor,
+                     one->kind == ALL_GATHER_MANY ? ONEHOP_U8 : one->dtype, image);
+    check_spoilt(self, one, RESIDUAL_OUT, one->dtype, image);
+    check_spoilt(self, one, OUTPUT_FP8, one->norm.fp8_dtype, image);
     check_guards(self, one, image);
     free(image);
 }
 
-void call_check_untouched(const rank *self, const call *one)
+bool call_is_untouched(const rank *self, const call *one)
 {
     char *before = malloc(one->footprint);
     char *after = read_copy(self, one->memory, one->footprint);
 
     CHECK(self, before);
     image_write(self, one, before);
-    if (memcmp(before, after, one->footprint))
-        rank_fail(self, "%s: a refused call changed its buffers", call_describe(one));
+    const bool is_same = memcmp(before, after, one->footprint) == 0;
     free(before);
     free(after);
+    return is_same;
+}
+
+void call_check_untouched(const rank *self, const call *one)
+{
+    if (!call_is_untouched(self, one))
+        rank_fail(self, "%s: a call that was not to run changed its buffers", call_describe(one));
 }

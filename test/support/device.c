@@ -113,6 +113,20 @@ void device_read(const rank *self, void *host, const void *memory, size_t bytes)
     copy(self, host, memory, bytes, false);
 }
 
+rank stream_open(const rank *self)
+{
+    rank moved = *self;
+
+    CHECK_CU(self, StreamCreate, (CUstream *)&moved.stream, CU_STREAM_NON_BLOCKING);
+    return moved;
+}
+
+void stream_close(const rank *moved)
+{
+    device_wait(moved);
+    CHECK_CU(moved, StreamDestroy, moved->stream);
+}
+
 /* The global mode is the strictest: it fails the capture if any thread allocates or waits. */
 void graph_begin(const rank *self)
 {

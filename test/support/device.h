@@ -29,6 +29,10 @@ void device_write(const rank *self, void *memory, const void *host, size_t bytes
 void device_read(const rank *self, void *host, const void *memory, size_t bytes);
 void device_wait(const rank *self);
 
+/* For GPUs: the same rank on a stream of its own, which stream_close waits for and destroys. */
+rank stream_open(const rank *self);
+void stream_close(const rank *moved);
+
 /* For GPUs, and collective but for the launch. */
 typedef struct {
     void *captured, *executable;

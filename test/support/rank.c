@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -65,10 +66,15 @@ void rank_meet(const rank *self)
 
 uint64_t rank_share(const rank *self, int from, uint64_t value)
 {
-    if (self->number == from)
-        self->shared->shared_value = value;
+    return rank_most(self, self->number == from ? value : 0);
+}
+
+uint64_t rank_most(const rank *self, uint64_t value)
+{
+    state_of(self)->value = value;
     rank_meet(self);
-    value = self->shared->shared_value;
+    for (int number = 0; number < self->world_size; number++)
+        value = MAX(value, self->shared->ranks[number].value);
     rank_meet(self);
     return value;
 }
@@ -170,6 +176,21 @@ onehop_info rank_info(const rank *self)
 
     CHECK_OK(self, onehop_comm_info(self->comm, &info));
     return info;
+}
+
+onehop_status rank_await_failure(const rank *self)
+{
+    while (onehop_comm_status(self->comm) == ONEHOP_OK)
+        sleep_ms(1);
+    return onehop_comm_status(self->comm);
+}
+
+const char *rank_name(int number)
+{
+    static _Thread_local char name[24];
+
+    snprintf(name, sizeof name, "rank %d", number);
+    return name;
 }
 
 rank rank_twin(const rank *self, bool cuda)

@@ -10,6 +10,8 @@
 
 #include "onehop.h"
 
+#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
+
 typedef enum {
     LAYOUT_PROCESSES,
     LAYOUT_THREADS,
@@ -64,6 +66,8 @@ void rank_check_status(const rank *self, const char *file, int line, onehop_stat
 void rank_meet(const rank *self);
 /* Collective: rank `from`'s value. */
 uint64_t rank_share(const rank *self, int from, uint64_t value);
+/* Collective: the largest of the ranks' values. */
+uint64_t rank_most(const rank *self, uint64_t value);
 /* Collective: sets a variable, or unsets it with NULL. Ranks of one process get rank 0's value. */
 void rank_setenv(const rank *self, const char *name, const char *value);
 /* A new number on each call; ranks that call it in step get the same ones. */
@@ -78,6 +82,12 @@ void rank_connect(rank *self);
 /* Collective: aborts nothing, and destroys self->comm if there is one. */
 void rank_disconnect(rank *self);
 onehop_info rank_info(const rank *self);
+
+/* Waits until the communicator has failed, as a rank that makes no call must, and gives the error.
+ */
+onehop_status rank_await_failure(const rank *self);
+/* "rank 3", valid until this thread's next use. */
+const char *rank_name(int number);
 
 /* This rank again, with a communicator, stream and memory of its own once connected.
  * End it with rank_disconnect and device_close. */

@@ -15,7 +15,7 @@ typedef struct {
     _Atomic rank_phase phase;
     atomic_bool was_killed;
     pid_t process; /* 0 once reaped, and for all but the first thread of a process */
-    uint64_t seeds, addresses;
+    uint64_t seeds, addresses, value;
     char message[1024];
     struct {
         rank *self;
@@ -29,7 +29,7 @@ typedef struct team_state {
     pthread_barrier_t barrier;
     rank_body *body; /* NULL: exit */
     _Alignas(max_align_t) char argument[TEAM_ARGUMENT_BYTES];
-    uint64_t identity, shared_value;
+    uint64_t identity;
     _Atomic int64_t killed_at_ns;
     atomic_bool was_late; /* the run is to be made again */
     char made_address[ONEHOP_ADDRESS_BYTES];

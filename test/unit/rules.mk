@@ -1,6 +1,8 @@
 # Every test_*.c here is a cmocka program, every test_*.py runs under pytest, and every
 # programs/*.c is a program for those to start. Python tests in long_*.py are for `make test-long`.
 
+include test/support/rules.mk
+
 UNIT_TESTS    := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 UNIT_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/programs/*.c))
 UNIT_PYTEST    = ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest
@@ -10,7 +12,8 @@ TESTS       += test-unit
 LONG_TESTS  += test-long-unit
 
 $(UNIT_TESTS): $(BUILD)/%: $(BUILD)/obj/%.o $(STATIC_LIB)
-	$(LINK) $^ -lcmocka -lm
+	$(LINK) $(filter %.o,$^) $(STATIC_LIB) $(SUPPORT_LIBS)
+$(filter $(BUILD)/test/unit/test_cpu_%,$(UNIT_TESTS)): $(SUPPORT_OBJECTS)
 
 $(UNIT_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(STATIC_LIB)
 	$(LINK) $^

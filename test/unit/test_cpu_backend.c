@@ -1,9 +1,12 @@
 /* What is the CPU back end's own: the caller's floating-point mode, ranks with different
- * instruction sets, and the smallest buffers. Ranks are threads. */
+ * instruction sets, and the smallest buffers. */
 #include <fenv.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "kernels/cpu/float_mode.h"
-#include "test/unit/cpu_world.h"
+#include "test/unit/cpu_ranks.h"
 
 #define RANKS 3
 
@@ -15,106 +18,125 @@
 #define FOREIGN_SET "avx512"
 #endif
 
-static void call_in_a_hostile_mode(member *self)
+static void call_in_a_hostile_mode(const rank *self, const call *one)
 {
     oh_float_mode before;
     oh_float_mode after;
 
-    fesetround(self->config.rank ? FE_UPWARD : FE_TOWARDZERO);
+    fesetround(self->number ? FE_UPWARD : FE_TOWARDZERO);
     feclearexcept(FE_ALL_EXCEPT);
     feenableexcept(FE_ALL_EXCEPT);
     OH_FLOAT_MODE_READ(before);
     before |= FLUSH_TO_ZERO;
     OH_FLOAT_MODE_WRITE(before);
-    call(self);
+    const onehop_status status = call_start(self, one);
     OH_FLOAT_MODE_READ(after);
     fesetenv(FE_DFL_ENV);
-    self->mode_kept = before == after;
+    CHECK_OK(self, status);
+    CHECK(self, before == after);
 }
 
-static void the_callers_float_mode_changes_no_bit_and_is_kept(void **state)
+ON_RANKS(the_callers_float_mode_changes_no_bit_and_is_kept, RANKS)
 {
-    (void)state;
-    create(RANKS, 0, ONEHOP_OK);
-    for (onehop_dtype dtype = ONEHOP_F16; dtype < OH_DTYPE_COUNT; dtype++) {
-        for (onehop_op op = 0; op < OH_OP_COUNT; op++) {
-            check_call((oh_shape){1000, OH_ALL_REDUCE, dtype, .op = op}, call_in_a_hostile_mode);
-            for (int rank = 0; rank < RANKS; rank++)
-                assert_true(world[rank].mode_kept);
-        }
+    static const collective kinds[] = {ALL_REDUCE, REDUCE_SCATTER_V, PARTIALS};
+
+    rank_connect(self);
+    for (int turn = 0; turn < LENGTH(kinds) * 6 * OP_COUNT * 2; turn++) {
+        const int way = turn / LENGTH(kinds);
+        call one = call_varied((call){kinds[turn % LENGTH(kinds)], way % 7 ? 1000 : 4,
+                                      ONEHOP_F16 + way % 6, way / 6 % OP_COUNT,
+                                      way < 6 * OP_COUNT ? VALUES_SPECIAL : VALUES_ORDINARY},
+                               turn);
+        calls_place(self, &one, 1);
+        calls_fill(self, &one, 1);
+        call_in_a_hostile_mode(self, &one);
+        calls_check(self, &one, 1);
     }
 }
 
-/* Threads share one environment, so the sets are put in by hand. */
-static void ranks_may_use_different_instruction_sets(void **state)
+static void run_many_calls(rank *self)
 {
-    (void)state;
-    create(RANKS, 0, ONEHOP_OK);
-    if (shm_of(0)->kernels == &oh_cpu_scalar)
-        skip();
-    shm_of(1)->kernels = &oh_cpu_scalar;
-    check_many_calls();
+    for (size_t count = 0; count < 30000; count += 1 + count / 2) {
+        call calls[PLAIN_KINDS];
+        for (collective kind = 0; kind < PLAIN_KINDS; kind++) {
+            const uint64_t bits = rank_next_seed(self);
+            calls[kind] = call_varied((call){kind, count, bits % TYPE_COUNT, (bits >> 8) % OP_COUNT,
+                                             bits >> 16 & 1 ? VALUES_SPECIAL : VALUES_ANY_BITS},
+                                      bits);
+        }
+        calls_run(self, calls, LENGTH(calls));
+    }
 }
 
-static void an_instruction_set_that_the_cpu_lacks_is_named(void **state)
+ON_RANKS(ranks_may_use_different_instruction_sets, RANKS)
 {
-    (void)state;
-    setenv("ONEHOP_CPU_ISA", FOREIGN_SET, 1);
-    create(RANKS, 0, ONEHOP_ERR_UNSUPPORTED);
-    for (int rank = 0; rank < RANKS; rank++)
-        assert_non_null(strstr(world[rank].error, "ONEHOP_CPU_ISA is " FOREIGN_SET));
+    rank_setenv(self, "ONEHOP_CPU_ISA", self->number == 1 ? "scalar" : "auto");
+    rank_connect(self);
+    if (self->number == 0 && shm_of(self)->kernels == &oh_cpu_scalar)
+        rank_skip(self, "this CPU has no other instruction set");
+    CHECK(self, (shm_of(self)->kernels == &oh_cpu_scalar) == (self->number == 1));
+    run_many_calls(self);
 }
 
-static void too_small_a_buffer_limit_is_refused_with_the_least_that_works(void **state)
+ON_RANKS(an_instruction_set_that_the_cpu_lacks_is_named, RANKS)
 {
-    onehop_info info = ONEHOP_INFO_INIT;
+    const onehop_config config = rank_config(self);
 
-    (void)state;
-    create(RANKS, 100, ONEHOP_ERR_ARGUMENT);
-    const char *advice = strstr(world[RANKS - 1].error, "at least ");
-    assert_non_null(advice);
-    const size_t least = strtoul(advice + strlen("at least "), NULL, 10);
-    create(RANKS, least - 1, ONEHOP_ERR_ARGUMENT);
-    create(RANKS, least, ONEHOP_OK);
-    assert_int_equal(onehop_comm_info(world[0].comm, &info), ONEHOP_OK);
-    assert_in_range(info.buffer_bytes, 1, least);
+    rank_setenv(self, "ONEHOP_CPU_ISA", FOREIGN_SET);
+    CHECK_STATUS(self, rank_try_connect(self, &config), ONEHOP_ERR_UNSUPPORTED,
+                 "ONEHOP_CPU_ISA is " FOREIGN_SET);
 }
 
-static void both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps(void **state)
+static onehop_status connect_within(rank *self, size_t max_buffer_bytes)
 {
-    const char *const algorithms[] = {"one-shot", "two-shot"};
-    char path[OH_PATH_BYTES];
+    onehop_config config = rank_config(self);
 
-    for (int i = 0; i < 2; i++) {
-        setenv("ONEHOP_ALGORITHM", algorithms[i], 1);
-        setenv("ONEHOP_FIRST_EPOCH", i ? "4294967295" : "4294967200", 1);
-        create(RANKS, sysconf(_SC_PAGESIZE), ONEHOP_OK);
-        oh_transport_shm.path(world[0].comm->state, &(oh_shape){.count = i ? 1 : 1 << 20}, path);
-        assert_non_null(strstr(path, algorithms[i]));
-        check_many_calls();
-        destroy(state);
+    config.max_buffer_bytes = max_buffer_bytes;
+    return rank_try_connect(self, &config);
+}
+
+ON_RANKS(too_small_a_buffer_limit_is_refused_with_the_least_that_works, RANKS)
+{
+    CHECK_STATUS(self, connect_within(self, 100), ONEHOP_ERR_ARGUMENT, "at least ");
+    const size_t least = strtoul(strrchr(onehop_last_error(), ' '), NULL, 10);
+    CHECK_STATUS(self, connect_within(self, least - 1), ONEHOP_ERR_ARGUMENT);
+    CHECK_OK(self, connect_within(self, least));
+    CHECK(self, rank_info(self).buffer_bytes && rank_info(self).buffer_bytes <= least);
+}
+
+ON_RANKS(both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps, RANKS)
+{
+    static const char *const algorithms[] = {"one-shot", "two-shot"};
+
+    for (int i = 0; i < LENGTH(algorithms); i++) {
+        rank_setenv(self, "ONEHOP_ALGORITHM", algorithms[i]);
+        rank_setenv(self, "ONEHOP_FIRST_EPOCH", i ? "4294967295" : "4294967200");
+        CHECK_OK(self, connect_within(self, sysconf(_SC_PAGESIZE)));
+        CHECK(self, strstr(call_path(self, &(call){ALL_REDUCE, i ? 1 : 1 << 20}), algorithms[i]));
+        run_many_calls(self);
     }
 }
 
 /* Past the size from which outputs bypass the caches. */
-static void large_outputs_are_exact(void **state)
+ON_RANKS(large_outputs_are_exact, RANKS)
 {
-    (void)state;
-    create(RANKS, 0, ONEHOP_OK);
-    for (oh_collective collective = 0; collective <= OH_REDUCE_SCATTER; collective++)
-        check_call((oh_shape){(1 << 19) + 9, collective, ONEHOP_U64, .op = ONEHOP_SUM}, call);
+    rank_connect(self);
+    for (collective kind = 0; kind < UNFUSED_KINDS; kind++) {
+        call one = call_varied((call){kind, (1 << 19) + 9, ONEHOP_U64}, kind);
+        calls_run(self, &one, 1);
+    }
 }
 
 /* An argument is a glob of the tests to run. */
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
-        TEST(the_callers_float_mode_changes_no_bit_and_is_kept),
-        TEST(ranks_may_use_different_instruction_sets),
-        TEST(an_instruction_set_that_the_cpu_lacks_is_named),
-        TEST(too_small_a_buffer_limit_is_refused_with_the_least_that_works),
-        TEST(large_outputs_are_exact),
-        TEST(both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps),
+        cmocka_unit_test(the_callers_float_mode_changes_no_bit_and_is_kept),
+        cmocka_unit_test(ranks_may_use_different_instruction_sets),
+        cmocka_unit_test(an_instruction_set_that_the_cpu_lacks_is_named),
+        cmocka_unit_test(too_small_a_buffer_limit_is_refused_with_the_least_that_works),
+        cmocka_unit_test(large_outputs_are_exact),
+        cmocka_unit_test(both_algorithms_are_exact_in_many_rounds_while_the_epoch_wraps),
     };
 
     if (argc > 1)

@@ -11,12 +11,37 @@
 #include <cmocka.h>
 
 #include "kernels/cpu/kernels.h"
-#include "test/unit/cpu_reference.h"
+#include "test/support/values.h"
 
 #define ROOM (128 << 10)
 #define MARGIN 128
 #define LONG_BYTES 36000 /* long enough to be walked in two halves */
 #define UNTOUCHED 0xa5
+
+static uint64_t random_state;
+
+static uint64_t random_bits(void)
+{
+    return scramble(random_state++);
+}
+
+static void fill(onehop_dtype dtype, char *buffer, size_t count, value_kind values)
+{
+    const value_source source = {values, dtype, random_bits(), 1};
+
+    for (size_t i = 0; i < count; i++)
+        number_store(dtype, buffer, i, value_at(&source, (int)(i / VALUES_PERIOD), i));
+}
+
+static uint64_t reduce_element(onehop_dtype dtype, onehop_op op, char *const *sources, int ranks,
+                               size_t index)
+{
+    uint64_t operands[ONEHOP_MAX_RANKS];
+
+    for (int rank = 0; rank < ranks; rank++)
+        operands[rank] = number_load(dtype, sources[rank], index);
+    return number_reduce(dtype, op, operands, ranks);
+}
 
 static const oh_cpu_kernels *kernels_or_skip(void **state)
 {
@@ -55,8 +80,8 @@ static void assert_elements(const char *what, onehop_dtype dtype, const char *ac
                             const uint64_t *expected, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        uint64_t bits = element(dtype, actual, i);
-        if (bits != expected[i] && !(is_nan(dtype, bits) && is_nan(dtype, expected[i])))
+        uint64_t bits = number_load(dtype, actual, i);
+        if (!number_same(dtype, bits, expected[i]))
             fail_msg("%s of %zu %s: element %zu is %#jx, not %#jx", what, count,
                      oh_dtype_name(dtype), i, (uintmax_t)bits, (uintmax_t)expected[i]);
     }
@@ -69,18 +94,19 @@ static size_t random_slack(void)
 }
 
 static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop_op op, int ranks,
-                       size_t count)
+                       size_t count, value_kind values)
 {
     static uint64_t expected[LONG_BYTES];
     char *sources[ONEHOP_MAX_RANKS];
     const size_t bytes = count * oh_dtype_bytes(dtype);
-    const bool wild = random_bits() % 2;
+    const value_source source = {values, dtype, random_bits(), ranks};
     oh_fold fold = {
         .sources = sources, .count = ranks, .bytes = bytes, .average = op == ONEHOP_AVG};
 
     for (int rank = 0; rank < ranks; rank++) {
         sources[rank] = place(rank + 1, bytes, random_slack());
-        fill(dtype, sources[rank], count, wild);
+        for (size_t i = 0; i < count; i++)
+            number_store(dtype, sources[rank], i, value_at(&source, rank, i));
     }
     for (size_t i = 0; i < count; i++)
         expected[i] = reduce_element(dtype, op, sources, ranks, i);
@@ -89,7 +115,7 @@ static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop
     fold.refill_stride = random_bits() % 4;
     const size_t refill_bytes = bytes + (ranks - 1) * fold.refill_stride;
     char *refill = place(ONEHOP_MAX_RANKS + 1, refill_bytes, random_slack());
-    fill(ONEHOP_U8, refill, refill_bytes, true);
+    fill(ONEHOP_U8, refill, refill_bytes, VALUES_ANY_BITS);
     fold.refill = refill;
     fold.stream = random_bits() % 2;
     fold.output = random_bits() % 4 ? place(0, bytes, random_slack()) : sources[fold.own];
@@ -106,6 +132,14 @@ static void check_fold(const oh_cpu_kernels *kernels, onehop_dtype dtype, onehop
     }
 }
 
+static value_kind any_values(void)
+{
+    static const value_kind kinds[] = {VALUES_ORDINARY, VALUES_ORDINARY, VALUES_SPECIAL,
+                                       VALUES_ANY_BITS};
+
+    return kinds[random_bits() % 4];
+}
+
 static void folds_give_the_reference_bits(void **state)
 {
     const oh_cpu_kernels *kernels = kernels_or_skip(state);
@@ -113,12 +147,24 @@ static void folds_give_the_reference_bits(void **state)
     for (onehop_dtype dtype = 0; dtype < OH_DTYPE_COUNT; dtype++) {
         for (onehop_op op = 0; op < OH_OP_COUNT; op++) {
             for (size_t count = 0; count < 1024; count += 1 + count / 16) {
-                check_fold(kernels, dtype, op, 2, count);
-                check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 7), count);
+                check_fold(kernels, dtype, op, 2, count, any_values());
+                check_fold(kernels, dtype, op, 1 + (int)(random_bits() % 7), count, any_values());
             }
             check_fold(kernels, dtype, op, 2,
-                       LONG_BYTES / oh_dtype_bytes(dtype) - random_bits() % 256);
-            check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333);
+                       LONG_BYTES / oh_dtype_bytes(dtype) - random_bits() % 256, any_values());
+            check_fold(kernels, dtype, op, ONEHOP_MAX_RANKS, 333, any_values());
+        }
+    }
+}
+
+static void any_number_of_sources_is_summed_pairwise(void **state)
+{
+    const oh_cpu_kernels *kernels = kernels_or_skip(state);
+
+    for (onehop_dtype dtype = ONEHOP_F16; dtype < OH_DTYPE_COUNT; dtype++) {
+        for (int ranks = 1; ranks <= ONEHOP_MAX_RANKS; ranks++) {
+            check_fold(kernels, dtype, ONEHOP_SUM, ranks, 7, VALUES_CANCELLING);
+            check_fold(kernels, dtype, ONEHOP_SUM, ranks, 150, VALUES_CANCELLING);
         }
     }
 }
@@ -131,14 +177,14 @@ static void copies_are_exact_at_every_length_and_alignment(void **state)
         for (int turn = 0; turn < 8; turn++) {
             char *from = place(0, bytes, random_slack());
             char *to = place(1, bytes, random_slack());
-            fill(ONEHOP_U8, from, bytes, true);
+            fill(ONEHOP_U8, from, bytes, VALUES_ANY_BITS);
             kernels->copy(to, from, bytes, turn % 2);
             assert_memory_equal(to, from, bytes);
             assert_margins_untouched(to, bytes);
 
             char *input = place(2, bytes, random_slack());
             char *output = place(3, bytes, random_slack());
-            fill(ONEHOP_U8, input, bytes, true);
+            fill(ONEHOP_U8, input, bytes, VALUES_ANY_BITS);
             kernels->relay(output, to, input, bytes, turn % 2);
             assert_memory_equal(output, from, bytes);
             assert_memory_equal(to, input, bytes);
@@ -161,7 +207,7 @@ static void normalize_plainly(const onehop_rmsnorm *norm, char *sum, normalized 
 
     for (size_t i = 0; i < norm->hidden_size; i++) {
         row->z[i] = reduce_element(dtype, ONEHOP_SUM, terms, norm->residual_in ? 2 : 1, i);
-        float z = (float)value_of(dtype, row->z[i]);
+        float z = (float)number_value(dtype, row->z[i]);
         squares[i % 64] += z * z;
     }
     for (int half = 32; half; half /= 2)
@@ -169,10 +215,11 @@ static void normalize_plainly(const onehop_rmsnorm *norm, char *sum, normalized 
             squares[i] += squares[i + half];
     const float r = 1 / sqrtf(squares[0] / (float)norm->hidden_size + norm->epsilon);
     for (size_t i = 0; i < norm->hidden_size; i++) {
-        float weight = (float)value_of(dtype, element(dtype, norm->weight, i)) + norm->weight_bias;
-        row->y[i] = nearest(dtype, (float)value_of(dtype, row->z[i]) * r * weight);
+        float weight =
+            (float)number_value(dtype, number_load(dtype, norm->weight, i)) + norm->weight_bias;
+        row->y[i] = number_round(dtype, (float)number_value(dtype, row->z[i]) * r * weight);
         row->fp8[i] =
-            nearest(norm->fp8_dtype, (float)value_of(dtype, row->y[i]) / *norm->fp8_scale);
+            number_round(norm->fp8_dtype, (float)number_value(dtype, row->y[i]) / *norm->fp8_scale);
     }
 }
 
@@ -186,7 +233,8 @@ static void check_normalize(const oh_cpu_kernels *kernels, onehop_dtype dtype, s
 
     for (int i = 0; i < 5; i++) {
         buffers[i] = place(i, bytes, random_slack());
-        fill(dtype, buffers[i], hidden_size, i == 1 && choices & 64);
+        fill(dtype, buffers[i], hidden_size,
+             i == 1 && choices & 64 ? VALUES_SPECIAL : VALUES_ORDINARY);
     }
     const onehop_rmsnorm norm = {
         .hidden_size = hidden_size,
@@ -237,6 +285,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         IN_EACH_SET(folds_give_the_reference_bits),
+        IN_EACH_SET(any_number_of_sources_is_summed_pairwise),
         IN_EACH_SET(copies_are_exact_at_every_length_and_alignment),
         IN_EACH_SET(rmsnorm_gives_the_reference_bits),
     };

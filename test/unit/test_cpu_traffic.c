@@ -1,47 +1,45 @@
 /* The bytes that a rank moves through shared memory, counted by standing between the back end and
  * its kernels. The table that this prints is the one in docs/cpu.md. */
-#include <sys/resource.h>
+#include <math.h>
+#include <stdio.h>
+#include <sys/param.h>
 
-#include "test/unit/cpu_world.h"
+#include "test/unit/cpu_ranks.h"
 
 #define MESSAGE_BYTES (2 << 20) /* of the larger buffer */
 
-typedef struct {
-    size_t read, written;
-} traffic;
-
+/* Each rank is a process. */
+static const oh_shm *counted;
 static const oh_cpu_kernels *real;
-static traffic moved[ONEHOP_MAX_RANKS];
-static _Thread_local int own_rank;
+static size_t bytes_read, bytes_written;
 
-static void tally(size_t *total, const char *address, size_t bytes)
+static void count_if_shared(size_t *total, const char *address, size_t bytes)
 {
-    const oh_shm *shm = shm_of(own_rank);
-
-    if ((uintptr_t)address - (uintptr_t)shm->memory < world_size * shm->region_bytes)
+    if ((uintptr_t)address - (uintptr_t)counted->memory <
+        counted->world_size * counted->region_bytes)
         *total += bytes;
 }
 
 static void counted_copy(char *to, const char *from, size_t bytes, bool stream)
 {
-    tally(&moved[own_rank].read, from, bytes);
-    tally(&moved[own_rank].written, to, bytes);
+    count_if_shared(&bytes_read, from, bytes);
+    count_if_shared(&bytes_written, to, bytes);
     real->copy(to, from, bytes, stream);
 }
 
 static void counted_relay(char *output, char *slot, const char *input, size_t bytes, bool stream)
 {
-    tally(&moved[own_rank].read, slot, bytes);
-    tally(&moved[own_rank].written, slot, bytes);
+    count_if_shared(&bytes_read, slot, bytes);
+    count_if_shared(&bytes_written, slot, bytes);
     real->relay(output, slot, input, bytes, stream);
 }
 
 static void counted_sum(const oh_fold *fold)
 {
     for (int source = 0; source < fold->count; source++) {
-        tally(&moved[own_rank].read, fold->sources[source], fold->bytes);
+        count_if_shared(&bytes_read, fold->sources[source], fold->bytes);
         if (fold->leave != OH_LEAVE_UNCHANGED)
-            tally(&moved[own_rank].written, fold->sources[source], fold->bytes);
+            count_if_shared(&bytes_written, fold->sources[source], fold->bytes);
     }
     real->fold[ONEHOP_U32][ONEHOP_SUM](fold);
 }
@@ -54,101 +52,71 @@ static const oh_cpu_kernels counting = {
     .relay = counted_relay,
 };
 
-static void counted_call(member *self)
+static void connect_and_count(rank *self)
 {
-    own_rank = self->config.rank;
-    oh_shm *shm = shm_of(own_rank);
-    const uint32_t epoch = shm->epoch;
-
-    moved[own_rank] = (traffic){0};
-    shm->kernels = &counting;
-    call(self);
-    const size_t headers = (size_t)(shm->epoch - epoch) * (world_size - 1) * OH_SHM_LINE_BYTES;
-    moved[own_rank].read += headers;
-    moved[own_rank].written += headers;
-}
-
-/* Rank r's input at index i is i + r. */
-static uint32_t expected_at(oh_collective collective, int rank, size_t count, size_t index)
-{
-    if (collective == OH_ALL_GATHER)
-        return index % count + index / count;
-    const size_t first = collective == OH_REDUCE_SCATTER ? rank * count : 0;
-    return world_size * (first + index) + world_size * (world_size - 1) / 2;
+    rank_connect(self);
+    counted = shm_of(self);
+    real = counted->kernels;
+    shm_of(self)->kernels = &counting;
 }
 
 /* The most that any rank reads or writes, in messages. */
-static double count_traffic(oh_collective collective)
+static double count_traffic(rank *self, collective kind)
 {
-    static uint32_t send[MESSAGE_BYTES / sizeof(uint32_t) + ONEHOP_MAX_RANKS];
-    const size_t part = MESSAGE_BYTES / sizeof *send / world_size;
-    const size_t count = collective == OH_ALL_REDUCE ? part * world_size : part;
-    const size_t recv_count = collective == OH_REDUCE_SCATTER ? part : part * world_size;
-    size_t most = 0;
+    const size_t part = MESSAGE_BYTES / sizeof(uint32_t) / self->world_size;
+    const uint32_t epoch = counted->epoch;
 
-    for (size_t i = 0; i < sizeof send / sizeof *send; i++)
-        send[i] = i;
-    for (int rank = 0; rank < world_size; rank++) {
-        world[rank].shape = (oh_shape){count, collective, ONEHOP_U32, .op = ONEHOP_SUM};
-        world[rank].send = (char *)(send + rank);
-        world[rank].recv = malloc(recv_count * oh_dtype_bytes(ONEHOP_U32));
-    }
-    on_every_rank(counted_call, ONEHOP_OK);
-    for (int rank = 0; rank < world_size; rank++) {
-        for (size_t i = 0; i < recv_count; i += 61)
-            assert_int_equal(((uint32_t *)world[rank].recv)[i],
-                             expected_at(collective, rank, count, i));
-        free(world[rank].recv);
-        most = moved[rank].read > most ? moved[rank].read : most;
-        most = moved[rank].written > most ? moved[rank].written : most;
-    }
-    return (double)most / MESSAGE_BYTES;
+    bytes_read = bytes_written = 0;
+    calls_run(self, &(call){kind, kind == ALL_REDUCE ? part * self->world_size : part, ONEHOP_U32},
+              1);
+    const size_t headers =
+        (size_t)(counted->epoch - epoch) * (self->world_size - 1) * OH_SHM_LINE_BYTES;
+    return (double)rank_most(self, MAX(bytes_read, bytes_written) + headers) / MESSAGE_BYTES;
 }
 
 /* No algorithm can bring a rank less than the lower bound: all of the message but its own part. */
+static void count_each_collective(rank *self, const void *unused)
+{
+    const collective order[] = {ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL};
+    double messages[LENGTH(order)];
+
+    (void)unused;
+    connect_and_count(self);
+    for (int i = 0; i < LENGTH(order); i++) {
+        const double least = (order[i] == ALL_REDUCE ? 2 : 1) * (1 - 1.0 / self->world_size);
+        messages[i] = count_traffic(self, order[i]);
+        if (messages[i] < least || messages[i] > 1.01 * least)
+            rank_fail(self, "%s on %d ranks moves %g messages, not %g", call_kinds[order[i]].name,
+                      self->world_size, messages[i], least);
+    }
+    if (self->number == 0)
+        printf("%5d %10.3f %14.3f %10.3f %10.3f\n", self->world_size, messages[0], messages[1],
+               messages[2], messages[3]);
+}
+
 static void traffic_stays_within_1_percent_of_the_least_possible(void **state)
 {
     const int sizes[] = {2, 3, 4, 8, 16, 32, 64};
-    const oh_collective order[] = {OH_ALL_REDUCE, OH_REDUCE_SCATTER, OH_ALL_GATHER};
 
-    print_message("ranks all-reduce reduce-scatter all-gather\n");
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
-        double messages[3];
-
-        create(sizes[i], 0, ONEHOP_OK);
-        real = shm_of(0)->kernels;
-        for (int j = 0; j < 3; j++) {
-            const double least = (order[j] == OH_ALL_REDUCE ? 2 : 1) * (1 - 1.0 / world_size);
-            messages[j] = count_traffic(order[j]);
-            if (messages[j] < least || messages[j] > 1.01 * least)
-                fail_msg("%s on %d ranks moves %g messages, not %g", oh_collective_name(order[j]),
-                         world_size, messages[j], least);
-        }
-        print_message("%5d %10.3f %14.3f %10.3f\n", world_size, messages[0], messages[1],
-                      messages[2]);
-        destroy(state);
-    }
+    (void)state;
+    print_message("ranks all-reduce reduce-scatter all-gather all-to-all\n");
+    for (int i = 0; i < LENGTH(sizes); i++)
+        team_run_once((world_spec){.ranks = sizes[i]}, count_each_collective, NULL, 0);
 }
 
-static void the_count_shows_that_one_shot_would_grow_with_the_world(void **state)
+ON_RANKS(the_count_shows_that_one_shot_would_grow_with_the_world, 8)
 {
-    (void)state;
-    setenv("ONEHOP_ALGORITHM", "one-shot", 1);
-    create(8, 0, ONEHOP_OK);
-    real = shm_of(0)->kernels;
-    assert_float_equal(count_traffic(OH_ALL_REDUCE), 7, 0.05);
+    rank_setenv(self, "ONEHOP_ALGORITHM", "one-shot");
+    connect_and_count(self);
+    CHECK(self, fabs(count_traffic(self, ALL_REDUCE) - 7) < 0.05);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(traffic_stays_within_1_percent_of_the_least_possible),
-        TEST(the_count_shows_that_one_shot_would_grow_with_the_world),
+        cmocka_unit_test(traffic_stays_within_1_percent_of_the_least_possible),
+        cmocka_unit_test(the_count_shows_that_one_shot_would_grow_with_the_world),
     };
-    struct rlimit files;
 
-    /* Every rank's sockets are in this one process. */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -18,14 +18,15 @@ typedef struct {
     call *calls;
     int count;
     bool is_graph, grouped, ends_in_barrier;
-    call *echo; /* NULL, or the call that follows `calls` */
+    bool starts_with_refusal; /* of one more call, on every rank */
+    call *echo;               /* NULL, or the call that follows `calls` */
     graph recorded;
 } segment;
 
 typedef struct {
     rank *self;
     const program *given;
-    dice roll; /* in step on all ranks */
+    random_source rng; /* in step on all ranks */
     void *other_stream, *event;
     size_t spent_bytes;
     int call_count, segment_count;
@@ -84,6 +85,11 @@ static void start_segment(rank *self, void *argument)
 {
     const segment *part = argument;
 
+    if (part->starts_with_refusal)
+        CHECK_STATUS(self,
+                     onehop_all_reduce(NULL, NULL, 1 + self->number, ONEHOP_F32, ONEHOP_SUM,
+                                       self->comm, self->stream),
+                     ONEHOP_ERR_ARGUMENT);
     if (part->grouped)
         CHECK_OK(self, onehop_group_start());
     for (const call *one = part->calls; one < part->calls + part->count; one++)
@@ -98,18 +104,20 @@ static void start_segment(rank *self, void *argument)
 
 static void draw_batch(player *play)
 {
-    dice *roll = &play->roll;
+    random_source *rng = &play->rng;
 
     play->call_count = 0;
-    play->segment_count = 1 + (int)below(roll, MOST_SEGMENTS);
+    play->segment_count = 1 + (int)below(rng, MOST_SEGMENTS);
     for (segment *part = play->segments; part < play->segments + play->segment_count; part++) {
-        *part = (segment){&play->calls[play->call_count], 1 + (int)below(roll, MOST_SEGMENT_CALLS)};
-        part->grouped = one_in(roll, 4);
-        part->is_graph = play->self->cuda && one_in(roll, 3);
-        part->ends_in_barrier = !part->is_graph && one_in(roll, 12);
+        *part = (segment){&play->calls[play->call_count], 1 + (int)below(rng, MOST_SEGMENT_CALLS)};
+        part->grouped = one_in(rng, 4);
+        part->is_graph = play->self->cuda && one_in(rng, 3);
+        part->ends_in_barrier = !part->is_graph && one_in(rng, 12);
+        /* One thread makes all calls in groups, which a refusal would cancel. */
+        part->starts_with_refusal = one_in(rng, 16) && play->self->layout != LAYOUT_ONE_THREAD;
         for (int i = 0; i < part->count; i++)
-            play->calls[play->call_count++] = call_draw(play->self, play->given->most_bytes, roll);
-        if (one_in(roll, 2))
+            play->calls[play->call_count++] = call_draw(play->self, play->given->most_bytes, rng);
+        if (one_in(rng, 2))
             draw_echo(play, part);
     }
     calls_place(play->self, play->calls, play->call_count);
@@ -130,12 +138,15 @@ static void open_other_stream(player *play)
     CHECK_CU(play->self, EventCreate, (CUevent *)&play->event, CU_EVENT_DISABLE_TIMING);
 }
 
-static void change_streams(player *play)
+/* Without the event, only the library orders the next call after those on the old stream. */
+static void change_streams(player *play, bool with_event)
 {
     void *old = play->self->stream;
 
-    CHECK_CU(play->self, EventRecord, play->event, old);
-    CHECK_CU(play->self, StreamWaitEvent, play->other_stream, play->event, 0);
+    if (with_event) {
+        CHECK_CU(play->self, EventRecord, play->event, old);
+        CHECK_CU(play->self, StreamWaitEvent, play->other_stream, play->event, 0);
+    }
     play->self->stream = play->other_stream;
     play->other_stream = old;
 }
@@ -147,7 +158,7 @@ static void close_other_stream(player *play)
 }
 #else
 #define open_other_stream(play) ((void)0)
-#define change_streams(play) ((void)0)
+#define change_streams(play, with_event) ((void)0)
 #define close_other_stream(play) ((void)0)
 #endif
 
@@ -163,7 +174,8 @@ static void note_segment(const player *play, const segment *part, bool moved, bo
     }
     counts->in_graphs += part->is_graph ? part->count : 0;
     counts->in_groups += part->grouped ? part->count : 0;
-    counts->after_events += moved;
+    counts->on_other_streams += moved;
+    counts->after_refusals += part->starts_with_refusal;
     counts->late += late;
 }
 
@@ -171,16 +183,17 @@ static void note_segment(const player *play, const segment *part, bool moved, bo
 static void play_segment(player *play, segment *part)
 {
     rank *self = play->self;
-    const bool late = one_in(&play->roll, self->cuda ? 8 : 40);
-    dice own = {play->roll.state + 1 + self->number};
+    const bool late = one_in(&play->rng, self->cuda ? 8 : 40);
+    random_source own = {play->rng.state + 1 + self->number};
     const bool moves = self->cuda && one_in(&own, 4);
 
     if (self->number == 0)
         note_segment(play, part, moves, late);
-    if (late && (int)(scramble(play->roll.state) % self->world_size) == self->number)
+    if (late && (int)(scramble(play->rng.state) % self->world_size) == self->number)
         sleep_ms(one_in(&own, 12) ? LONG_DELAY_MS : 1);
     if (moves)
-        change_streams(play);
+        change_streams(play,
+                       one_in(&own, 3) || call_route(self, part->calls) == ONEHOP_PATH_DECLINED);
     if (part->is_graph && (self->layout == LAYOUT_ONE_THREAD || !one_in(&own, 5)))
         graph_launch(self, &part->recorded);
     else
@@ -206,8 +219,8 @@ static void check_segment(player *play, const segment *part)
 
 static void play_batch(player *play)
 {
-    const int first = (int)below(&play->roll, play->segment_count);
-    const int step = one_in(&play->roll, 2) ? 1 : play->segment_count - 1;
+    const int first = (int)below(&play->rng, play->segment_count);
+    const int step = one_in(&play->rng, 2) ? 1 : play->segment_count - 1;
     rank *self = play->self;
 
     calls_fill(self, play->calls, play->call_count);
@@ -222,14 +235,14 @@ void program_run(rank *self, const void *argument)
     const program *given = argument;
     player play = {self, given, {~given->world.seed}};
 
-    program_connect(self, given, &play.roll);
+    program_connect(self, given, &play.rng);
     if (self->cuda)
         open_other_stream(&play);
     while (play.spent_bytes < BUDGET_BYTES(self->cuda)) {
         draw_batch(&play);
         do
             play_batch(&play);
-        while (play.spent_bytes < BUDGET_BYTES(self->cuda) && one_in(&play.roll, 2));
+        while (play.spent_bytes < BUDGET_BYTES(self->cuda) && one_in(&play.rng, 2));
         for (int i = 0; i < play.segment_count; i++)
             if (play.segments[i].is_graph)
                 graph_destroy(self, &play.segments[i].recorded);

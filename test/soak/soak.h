@@ -2,7 +2,7 @@
 #ifndef TEST_SOAK_SOAK_H
 #define TEST_SOAK_SOAK_H
 
-#include "test/soak/dice.h"
+#include "test/soak/random.h"
 #include "test/support/call.h"
 
 #define KIB ((size_t)1 << 10)
@@ -12,7 +12,8 @@
 /* What has been run and found right. A call counts once, however many ranks make it. */
 typedef struct {
     uint64_t calls, kinds[ALL_KINDS], paths[PATHS], sizes[SIZE_CLASSES];
-    uint64_t in_graphs, in_groups, after_events, late, reserved, misaligned, in_place;
+    uint64_t in_graphs, in_groups, on_other_streams, after_refusals, late, reserved, misaligned,
+        in_place;
     uint64_t programs, layouts[LAYOUT_ONE_THREAD + 1], sharings[ONEHOP_SHARING_HOST + 1];
     uint64_t multicast, several_hosts, wrapping, crowded, worlds[ONEHOP_MAX_RANKS + 1];
 } tally;
@@ -36,12 +37,12 @@ typedef struct {
 
 program program_draw(uint64_t seed, bool cuda);
 /* Collective: creates self->comm, in the program's mode. */
-void program_connect(rank *self, const program *given, dice *roll);
+void program_connect(rank *self, const program *given, random_source *rng);
 
 /* calls.c */
 
 /* The same call on every rank. `most_bytes` is for all ranks together. */
-call call_draw(const rank *self, size_t most_bytes, dice *roll);
+call call_draw(const rank *self, size_t most_bytes, random_source *rng);
 
 /* batch.c. A rank_body, whose argument is a program. */
 void program_run(rank *self, const void *argument);

@@ -4,17 +4,9 @@ import re
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-
-
-def output(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from commands import QUICK_BUILD, ROOT, output
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +92,7 @@ def test_the_archive_installs_without_nvcc_says_so_and_serves_the_cpu(clean_env,
     archive = output("make", "-s", "dist", f"BUILD={tmp_path}", cwd=ROOT).split()[-1]
     output("tar", "-xf", archive, cwd=tmp_path)
     source = archive.removesuffix(".tar.gz")
-    settings = ["NVCC=", "CFLAGS=-O0", "BUILD=build", f"DESTDIR={tmp_path}", "PREFIX="]
+    settings = [*QUICK_BUILD, f"DESTDIR={tmp_path}", "PREFIX="]
     printed = output("make", "install", *settings, cwd=source)
     assert "CPU back end only" in printed
     bench = [tmp_path / "bin/onehop-bench", "-n", "2", "--elements", "64"]

@@ -23,7 +23,7 @@ class Bug:
     check: Check
     symptom: str  # a regular expression for the check's output
     # Globs for the kernels that get the bug. Never all_gather_small, which creation runs: a bug
-    # must be caught by its check, and not by the proof of the links.
+    # must be caught by its check, and not by the test of the links.
     kernels: str = field(default="", kw_only=True)
 
 
@@ -31,11 +31,16 @@ def scenario(name):
     return Check("faults", name)
 
 
-def on_gpus(test, algorithm="one-shot"):
-    """As test_matrix.py runs it with multicast."""
-    seed = {"one-shot": 5, "two-shot": 6}[algorithm]
-    options = f"--device cuda -n 3 --effort quick --max-buffer-bytes 96K --seed {seed}"
-    return Check("conformance", test, options, f"CUDASIM_SEED={seed} ONEHOP_ALGORITHM={algorithm}")
+def on_gpus(test, ranks=3, seed=5, buffer="96K", settings=""):
+    """The defaults are those of test_matrix.py's run with multicast."""
+    options = f"--device cuda -n {ranks} --effort quick --max-buffer-bytes {buffer} --seed {seed}"
+    settings = f"CUDASIM_SEED={seed} ONEHOP_ALGORITHM=one-shot {settings}"
+    return Check("conformance", test, options, settings)
+
+
+def on_two_sms(test):
+    machine = "CUDASIM_MACHINE=nvl16 CUDASIM_SMS=2 ONEHOP_MULTICAST=0"
+    return on_gpus(test, seed=3, buffer="192K", settings=machine)
 
 
 def on_cpu(test, settings=""):
@@ -43,8 +48,10 @@ def on_cpu(test, settings=""):
 
 
 LANE = "kernels/gpu/lane.cuh"
+PTX = "kernels/gpu/ptx.cuh"
 STEPS = "kernels/gpu/steps.cuh"
 RMSNORM = "kernels/gpu/rmsnorm.cuh"
+CORE = "host/core"
 CUDA = "host/transport/cuda"
 SHM = "host/transport/shm"
 
@@ -53,6 +60,7 @@ MULTICAST_ROUNDS = scenario("many rounds are right in any order of multicast sto
 BACK_TO_BACK = scenario("dependent launches are right however early they start")
 SIDE_WORDS = scenario("side words are right however late they come")
 MIXED = on_gpus("reuse/large_and_small_calls_alternate_with_one_rank_late")
+ONE_REFUSAL = "refusals/a_call_that_one_rank_refuses_is_a_mismatch"
 RESERVED = on_gpus("values/gathers_move_every_nan_and_reserved_word_unchanged")
 
 F32_ROUNDS = "*_shot_f32"
@@ -62,6 +70,7 @@ GATHERS = "all_gather_any all_gather_whole"
 WRONG = r"should be 0x\w+, and is"
 HUNG = "did not take part in a call"
 BROKEN = f"{WRONG}|{HUNG}|but rank"
+RACE = "a weak load races"
 NO_ERROR = r'got "success"|should be 0x7f'
 
 # fmt: off
@@ -135,6 +144,36 @@ BUGS = [
         "__syncthreads();\n\n        Vector sums", "Vector sums",
         on_gpus("rmsnorm/batches_of_any_number_of_rows_are_right"), WRONG,
         kernels="rmsnorm_bf16"),
+    Bug("RMSNorm starts a pass with no block barrier", RMSNORM,
+        "return;\n        __syncthreads();", "return;",
+        on_two_sms("rmsnorm/a_lane_may_take_its_rows_in_several_passes"), WRONG,
+        kernels="rmsnorm_f32"),
+    Bug("a slot is polled with a weak load", PTX,
+        "ld.relaxed.sys.global.v4.b32", "ld.global.v4.b32",
+        ROUNDS, RACE, kernels=F32_ROUNDS),
+    Bug("a side word is polled with a weak load", PTX,
+        "ld.relaxed.sys.global.b32", "ld.global.b32",
+        SIDE_WORDS, RACE, kernels=GATHERS),
+    Bug("RMSNorm's inbox is polled with a weak load", PTX,
+        "ld.relaxed.gpu.global.v4.b32", "ld.global.v4.b32",
+        on_gpus("rmsnorm/hidden_sizes_from_1_to_16384_are_right"), RACE,
+        kernels="rmsnorm_bf16_small*"),
+    Bug("the input is read with a non-coherent load", PTX,
+        "ld.global.v4.b32", "ld.global.nc.v4.b32",
+        on_gpus("order/a_call_may_read_the_output_of_the_one_before"), "a non-coherent load",
+        kernels="all_reduce_any"),
+    Bug("the fence between rounds has GPU scope", PTX,
+        "fence.acq_rel.sys", "fence.acq_rel.gpu",
+        ROUNDS, BROKEN, kernels=F32_ROUNDS),
+    Bug("the ranks are added from left to right", "kernels/gpu/reduce.cuh",
+        """pairwise<First, N / 2>(present, leaf, combine);
+        if (present > First + N / 2)
+            total = combine(total, pairwise<First + N / 2, N / 2>(present, leaf, combine));""",
+        """pairwise<First, N - 1>(present, leaf, combine);
+        if (present > First + N - 1)
+            total = combine(total, leaf(First + N - 1));""",
+        on_gpus("values/sums_are_pairwise_and_round_once", ranks=7, seed=7, buffer="128K"), WRONG,
+        kernels="one_shot_f32*"),
 
     Bug("peers may push before a buffer's fill has run", f"{CUDA}/connect.c",
         "return OH_CU(StreamSynchronize, cuda->stream);", "return ONEHOP_OK;",
@@ -152,24 +191,35 @@ BUGS = [
     Bug("a count of 0 sends no header", f"{CUDA}/launch.c",
         "oh_plan_call(", "if (!call->shape.count) return ONEHOP_OK;\n    oh_plan_call(",
         on_gpus("mismatch/different_counts_are_an_error"), f"{NO_ERROR}|{HUNG}"),
+    Bug("a refused call is not launched", f"{CORE}/group.c",
+        "if (comm->order)\n            oh_enqueue(comm, &call);", "if (comm->order)\n            ;",
+        on_gpus(ONE_REFUSAL), f"{NO_ERROR}|{HUNG}"),
+    Bug("a call on another stream does not wait", f"{CORE}/order.h",
+        "if (id != order->stream_id || (order->captured && order->mixing))", "if (false)",
+        on_gpus("order/calls_and_graphs_keep_their_order_across_streams"), f"{BROKEN}|at the same time"),
     Bug("a cudaIpc buffer is freed under its importers", f"{CUDA}/sharing.c",
         "shared->mode == ONEHOP_SHARING_IPC || ", "",
         scenario("ranks may leave in any order with cudaIpc"), "ILLEGAL_ADDRESS"),
 
     Bug("CPU: a slot is read before it is handed over", f"{SHM}/collectives.c",
-        "OH_TRY(oh_shm_exchange(shm));\n        if (round",
-        "oh_shm_send_all(shm);\n        if (round",
+        "OH_TRY(oh_shm_exchange(shm));\n        if (round >=",
+        "oh_shm_send_all(shm);\n        if (round >=",
         on_cpu("reuse/a_random_run_of_calls_is_right"), BROKEN),
     Bug("CPU: epochs are compared by size", f"{SHM}/shm.h",
         "memory_order_acquire) == epoch", "memory_order_acquire) >= epoch",
         on_cpu("epochs/calls_are_right_as_the_epoch_wraps"), BROKEN),
-    Bug("CPU: only counts are compared", f"{SHM}/trade.h",
-        "header->kind == shm->kind && ", "",
+    Bug("CPU: only counts are compared", f"{SHM}/exchange.h",
+        "header->kind == shm->call.kind && ", "",
         on_cpu("mismatch/different_types_or_operations_are_an_error"), NO_ERROR),
     Bug("CPU: a wait overlooks a departure", f"{SHM}/wait.c",
-        "left && !arrived", "false",
-        # With hubs, their own look at departures would make up for it.
+        "left && (is_behind || is_silent)", "false",
         on_cpu("failures/a_rank_that_leaves_fails_only_the_calls_that_it_missed",
                "ONEHOP_ALGORITHM=one-shot"), HUNG),
+    Bug("CPU: a refused call does not take its turn", f"{CORE}/group.c",
+        "launch(comm, &call, false);\n        comm->has_told", ";\n        comm->has_told",
+        on_cpu(ONE_REFUSAL), NO_ERROR),
+    Bug("CPU: roots are not compared", f"{CORE}/call.h",
+        "(shape->hidden_size | shape->root) << 14", "shape->hidden_size << 14",
+        on_cpu("mismatch/different_roots_are_an_error"), NO_ERROR),
 ]
 # fmt: on

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from bugs import BF16, BUGS, F32_ROUNDS, GATHERS, SHM
+from bugs import BF16, BUGS, F32_ROUNDS, GATHERS
 from planting import PROGRAMS, Copy
 
 NVCC = os.environ.get("NVCC", "")
@@ -28,7 +28,7 @@ def controls(copy):
 
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
 def test_is_caught(bug, copy, controls, clean_env):
-    if not NVCC and not bug.file.startswith(SHM):
+    if not NVCC and not bug.name.startswith("CPU"):
         pytest.skip("nvcc was not found")
     control = copy.run(controls[bug.check.program], bug.check, clean_env)
     assert control.returncode == 0, f"{bug.check} fails without the bug"

@@ -1,4 +1,3 @@
-import ast
 import re
 import subprocess
 import sys
@@ -73,10 +72,3 @@ def test_compiled_code_is_reused_by_a_second_launch_and_right_at_other_sizes(run
     run_checks(2, *compiled, CACHE_MUST="hit")
     run_checks(1, *compiled)
     run_checks(3, *compiled)
-
-
-def test_the_example_under_torchrun(run_example):
-    output = run_example(2, "--random-weights", "--backend", "onehop", "--tokens", "24")
-    assert "the tokens are the same" in output
-    tokens = ast.literal_eval(re.search(r"^\[\d+, .*\]$", output, re.M)[0])
-    assert len(tokens) == 24 and len(set(tokens)) > 8

@@ -16,7 +16,7 @@ open_library = ctypes.CDLL.__init__
 
 
 def open_stand_in(self, name, *arguments, **keywords):
-    if name and Path(os.fsdecode(name)).name.startswith("libcudart.so"):
+    if name and Path(os.fsdecode(name)).name.startswith("libcudart."):
         name = str(SIMULATOR / "libcudart.so.13")
     open_library(self, name, *arguments, **keywords)
 

@@ -21,7 +21,7 @@ endif
 # The programs are the ones that the other tests run, less their debugging information, with the
 # libraries that a bare machine lacks.
 $(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CHECK_DROP_IN)) \
-                  $(IMPORTABLE) $(wildcard test/torch/ranks/*.py)
+                  $(IMPORTABLE) $(wildcard test/torch/ranks/*.py) examples/tensor_parallel.py
 	rm -rf $(@D) && mkdir -p $(@D)/lib
 	install -s $(GPU_CHECK_PROGRAMS) $(@D)
 	ldd $(GPU_CHECK_PROGRAMS) | awk '$$1 ~ /^lib(cmocka|jansson|hwloc|udev)/ { print $$3 }' | sort -u | \
@@ -33,6 +33,7 @@ ifneq ($(NVCC),)
 endif
 	install -D -m 644 -t $(@D)/python/onehop $(IMPORTABLE)
 	install -D -m 644 -t $(@D)/python/checks test/torch/ranks/*.py
+	install -m 644 -t $(@D)/python examples/tensor_parallel.py
 	install $< $@
 
 TEST_BUILDS += $(GPU_CHECK)/run

@@ -18,6 +18,7 @@ def folder(build, tmp_path_factory):
 def one_gpu(build, clean_env):
     if not (build / "sim/libcuda.so.1").exists():
         pytest.skip("this build has no simulated driver")
+    clean_env.pop("TORCH_PYTHON", None)
     return clean_env | {"LD_LIBRARY_PATH": str(build / "sim"), "CUDASIM_MACHINE": "h100x1"}
 
 
@@ -45,7 +46,7 @@ def test_every_step_passes_or_says_why_it_is_skipped(folder, one_gpu, tmp_path):
 
     skipped = {name for name, verdict in verdicts.items() if verdict == "SKIP"}
     expected = {"probe/nvidia-smi", "one-process/multicast", "sanitizer", "huge", "drop-in/torch"}
-    expected.add("pytorch")
+    expected |= {"pytorch", "example"}  # test/engines runs these two.
     assert {name for name in skipped if "/fabric/" not in name} == expected
     assert verdicts["processes/fabric/one-shot"] == "SKIP"
     assert verdicts["processes/ipc/two-shot"] == verdicts["benchmark/2-ranks"] == "PASS"

@@ -1,0 +1,73 @@
+"""examples/tensor_parallel.py on simulated GPUs, alone and as a step of `make gpu-check`."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.timeout(900)
+
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/tensor_parallel.py"
+
+
+@pytest.fixture
+def run(build, clean_env, simulated_gpus, tmp_path):
+    python = os.environ.get("TORCH_PYTHON", str(build / "torch-env/bin/python"))
+    env = clean_env | simulated_gpus(build / "engines/onehop") | {"TORCH_PYTHON": python}
+
+    def run(*command, status=0, **variables):
+        done = subprocess.run(
+            [
+                "timeout",
+                "-k",
+                "5",
+                "850",
+                *(python if word == "python" else word for word in command),
+            ],
+            env=env | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""} | variables,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print(done.stdout)
+        assert done.returncode == status
+        return done.stdout
+
+    return run
+
+
+def test_distilgpt2_generates_its_tokens_with_every_call_in_our_kernels(run):
+    torchrun = "python", "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    options = "--device", "cuda", "--tokens", "6"
+    output = run(*torchrun, "--nproc-per-node", "2", EXAMPLE, *options, CUDASIM_NCCL_COUNTS="1")
+    assert "two computers is the shortest path between two computers\n" in output
+    assert "the tokens are the same" in output
+    # With the warm-up, 7 steps: each has two all-reduces in each of 6 layers, and a gather.
+    assert f"calls: {7 * (2 * 6 + 1)} on onehop, 0 left to others" in output
+    assert not re.search("NCCL count: nccl(AllReduce|AllGather)", output)
+
+
+@pytest.fixture
+def gpu_check(run, build, tmp_path):
+    """With no network, and no model in the cache."""
+
+    def check(*steps, **keywords):
+        command = build / "gpu-check/run", "--scaled-down", "--report", "report", *steps
+        return run(*command, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"), **keywords)
+
+    return check
+
+
+def test_gpu_checks_steps_for_pytorch_on_one_gpu(gpu_check):
+    output = gpu_check("pytorch", "example", CUDASIM_MACHINE="h100x1")
+    assert re.search("PASS +example/random-model .* 25 on onehop, 0 left to others", output)
+    assert "3 passed, 0 failed, 0 skipped" in output
+
+
+def test_gpu_check_fails_if_one_result_is_corrupted(gpu_check, tmp_path):
+    output = gpu_check("example", status=1, CUDASIM_FAIL="kernelResult@6")
+    assert re.search("FAIL +example/random-model", output)
+    assert re.search("other tokens|logits differ", (tmp_path / "report").read_text())

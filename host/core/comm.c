@@ -158,8 +158,7 @@ onehop_status onehop_comm_create(const onehop_config *config, onehop_comm **comm
         free(made);
         return status;
     }
-    oh_log_counts_at_exit(made);
-    oh_fork_add(made);
+    oh_process_add(made);
     *comm = made;
     return ONEHOP_OK;
 }
@@ -231,8 +230,8 @@ onehop_status onehop_comm_destroy(onehop_comm *comm)
     drain(comm);
     const onehop_status status = has_untold_failure(comm) ? onehop_comm_status(comm) : ONEHOP_OK;
     snprintf(message, sizeof message, "%s", onehop_last_error());
+    oh_process_remove(comm);
     oh_log_counts(comm);
-    oh_fork_remove(comm);
     if (comm->order)
         finish_after_graphs(comm);
     else

@@ -34,9 +34,8 @@ struct onehop_comm {
         void *launch_stream;
     } group;
     oh_world world;
-    char name[64]; /* for the log, or "" */
-    onehop_comm *next_logged;
-    onehop_comm *next_alive; /* for fork.c */
+    char name[64];           /* for the log, or "" */
+    onehop_comm *next_alive; /* for process.c */
 };
 
 /* fallback.c. Collective: creates the transport, and what takes the calls that it will not. */
@@ -48,11 +47,11 @@ void oh_externals_start(onehop_comm *comm, const oh_shape *shape);
 void oh_externals_end(oh_externals *externals);
 void oh_externals_close(oh_externals *externals);
 
-/* fork.c. In a forked child, the health of each communicator on the list becomes this one, which
+/* process.c. In a forked child, the health of each communicator on the list becomes this one, which
  * has failed. So the check that every call makes anyway keeps the child off its parent's memory. */
 extern oh_health oh_inherited;
-void oh_fork_add(onehop_comm *comm);
-void oh_fork_remove(onehop_comm *comm);
+void oh_process_add(onehop_comm *comm);
+void oh_process_remove(onehop_comm *comm);
 
 static inline onehop_status oh_check_comm(const onehop_comm *comm)
 {
@@ -68,9 +67,6 @@ static inline onehop_status oh_check_comm(const onehop_comm *comm)
 void oh_log_first_use(const onehop_comm *comm, const oh_call *call) __attribute__((cold));
 /* Adds to the info's `calls` and `path_calls`. */
 void oh_count_calls(onehop_comm *comm, onehop_info *info);
-/* With ONEHOP_LOG=info, the counts are logged once: by oh_log_counts, or else when the process
- * exits. */
-void oh_log_counts_at_exit(onehop_comm *comm);
 void oh_log_counts(onehop_comm *comm);
 
 /* Gives the count as it was. Only the calling thread writes it, so this needs no locked add. */

@@ -1,8 +1,5 @@
 /* Which paths the calls took: the counts, and the log. */
 #include <inttypes.h>
-#include <pthread.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 #include "base/text.h"
 #include "core/comm.h"
@@ -34,7 +31,7 @@ void oh_count_calls(onehop_comm *comm, onehop_info *info)
     info->path_calls[ONEHOP_PATH_DECLINED] += comm->external;
 }
 
-static void log_counts(onehop_comm *comm)
+void oh_log_counts(onehop_comm *comm)
 {
     onehop_info info = ONEHOP_INFO_INIT;
 
@@ -45,49 +42,4 @@ static void log_counts(onehop_comm *comm)
                comm->name, *comm->name ? ": " : "", info.path_calls[ONEHOP_PATH_ONE_SHOT],
                info.path_calls[ONEHOP_PATH_TWO_SHOT], info.path_calls[ONEHOP_PATH_NCCL],
                info.path_calls[ONEHOP_PATH_DECLINED]);
-}
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static onehop_comm *logged;
-static _Atomic pid_t owner; /* a forked child leaves the list, and its lock, alone */
-
-static void log_all(void)
-{
-    if (owner != getpid())
-        return;
-    pthread_mutex_lock(&lock);
-    for (; logged; logged = logged->next_logged)
-        log_counts(logged);
-    pthread_mutex_unlock(&lock);
-}
-
-/* The driver has started by now, so this runs before its own clean-up at exit. */
-void oh_log_counts_at_exit(onehop_comm *comm)
-{
-    pid_t nobody = 0;
-
-    if (!oh_logs(OH_LOG_INFO))
-        return;
-    if (atomic_compare_exchange_strong(&owner, &nobody, getpid()))
-        atexit(log_all);
-    if (owner != getpid())
-        return;
-    pthread_mutex_lock(&lock);
-    comm->next_logged = logged;
-    logged = comm;
-    pthread_mutex_unlock(&lock);
-}
-
-void oh_log_counts(onehop_comm *comm)
-{
-    if (owner == getpid()) {
-        onehop_comm **link = &logged;
-        pthread_mutex_lock(&lock);
-        while (*link && *link != comm)
-            link = &(*link)->next_logged;
-        if (*link)
-            *link = comm->next_logged;
-        pthread_mutex_unlock(&lock);
-    }
-    log_counts(comm);
 }

@@ -9,6 +9,10 @@
 
 #define OH_NCCL_OLDEST 21800
 #define OH_NCCL_FIRST_WITH_FP8 22400
+/* Before this, NCCL's kernel reaches into the buffers of a peer in its process. That faults on
+ * memory from a pool or a virtual mapping, and needs its calls to be the only ones that wait for
+ * each other. */
+#define OH_NCCL_FIRST_SAFE_IN_ONE_PROCESS 22300
 
 static inline bool oh_nccl_reduces_fp8(int version, int architecture)
 {

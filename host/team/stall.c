@@ -121,6 +121,13 @@ void oh_team_set_nccl_progress(oh_team *self, const oh_nccl_progress *progress)
     pthread_mutex_unlock(&self->lock);
 }
 
+void oh_team_report(oh_team *self)
+{
+    pthread_mutex_lock(&self->lock);
+    oh_broadcast_report(self);
+    pthread_mutex_unlock(&self->lock);
+}
+
 bool oh_team_all_refused(oh_team *self, uint32_t number)
 {
     bool all = true;
@@ -158,14 +165,19 @@ static bool is_needed(const oh_team *self, const oh_wait *wait, int rank)
 }
 
 /* Our own calls and the exchanges see for themselves whether a rank sent its part before it left.
- * For NCCL's calls its goodbye says so. A rank that was cut off said nothing, and may have exited
- * after its side of the call. So it is lost only if the call stays stuck while every other rank
- * has made it, and keeps answering. An external call need not involve it at all. */
+ * For NCCL's calls its last report says so, which comes with a goodbye or at exit. A rank that was
+ * killed made none, and may have ended its side of the call. So it is lost only if the call stays
+ * stuck while every other rank has made it, and keeps answering. An external call need not involve
+ * it at all. */
 static bool has_lost(const oh_team *self, const oh_wait *wait, int rank)
 {
+    const bool has_ended_call =
+        (int32_t)(report_of(self, rank)->nccl.ended - self->report.nccl.ended) > 0 &&
+        !is_needed(self, wait, rank);
+
     if (atomic_load(&self->health.left[rank]) == OH_SAID_GOODBYE)
         return (is_fallback(wait) || wait->kind == OH_WAIT_EXTERNAL) && is_needed(self, wait, rank);
-    return !is_present(self, rank) && is_fallback(wait) &&
+    return !is_present(self, rank) && is_fallback(wait) && !has_ended_call &&
            self->stalls[wait->kind].rounds > DOUBT_ROUNDS;
 }
 
@@ -360,21 +372,16 @@ static finding examine(const oh_team *self, const oh_wait *wait, int64_t now)
     return found;
 }
 
-/* An external call may be queued behind the caller's own work, so with nobody to name it is most
- * likely not waiting at all. */
-static bool warn(const oh_team *self, const oh_wait *wait, int64_t now)
+static void warn(const oh_team *self, const oh_wait *wait, int64_t now)
 {
     const finding found = examine(self, wait, now);
     char whom[32] = "in NCCL";
 
-    if (found.culprit < 0 && wait->kind == OH_WAIT_EXTERNAL)
-        return false;
     if (found.culprit >= 0)
         snprintf(whom, sizeof whom, "for rank %d", found.culprit);
     oh_log(OH_LOG_WARN, self->rank,
            "a call has waited over " OH_SECONDS_FORMAT " %s, and waits on: %s",
            OH_SECONDS(self->warn_ms), whom, found.text);
-    return true;
 }
 
 static void time_out(const oh_team *self, const oh_wait *wait, int64_t now, oh_outcome *error)
@@ -382,8 +389,6 @@ static void time_out(const oh_team *self, const oh_wait *wait, int64_t now, oh_o
     const finding found = examine(self, wait, now);
     const double seconds = OH_SECONDS(self->health.timeout_ms);
 
-    if (wait->kind == OH_WAIT_EXTERNAL && (found.culprit < 0 || !oh_is_call(wait->call)))
-        return;
     *error = (oh_outcome){found.is_mismatch ? ONEHOP_ERR_MISMATCH : ONEHOP_ERR_TIMEOUT,
                           .culprit = found.culprit};
     if (found.is_mismatch)
@@ -403,7 +408,7 @@ static void time_out(const oh_team *self, const oh_wait *wait, int64_t now, oh_o
 
 static bool has_lasted(const oh_stall *stall, int64_t now, int64_t limit_ms)
 {
-    return limit_ms != ONEHOP_FOREVER && (now - stall->since) / MS >= limit_ms;
+    return limit_ms != ONEHOP_FOREVER && (now - stall->counts_from) / MS >= limit_ms;
 }
 
 /* The first question comes early enough for its answer to serve the warning and the timeout. A
@@ -442,7 +447,7 @@ static void judge(oh_team *self, const oh_wait *wait, oh_outcome *error, int *lo
 
     /* What is seen only once may have been read from a device while it changed. */
     if (stall->id != wait->id || !stall->since) {
-        *stall = (oh_stall){wait->id, .since = now};
+        *stall = (oh_stall){wait->id, .since = now, .counts_from = now};
         self->report.waiting &= ~(1U << wait->kind);
         return;
     }
@@ -453,6 +458,11 @@ static void judge(oh_team *self, const oh_wait *wait, oh_outcome *error, int *lo
         return;
     update_report(self);
     ask_if_due(self, wait, now);
+    /* An external call may be queued behind the caller's own work, or be many replays in a row. So
+     * with nobody to name it is not waiting. One without a shape need not involve that rank. */
+    if (wait->kind == OH_WAIT_EXTERNAL && examine(self, wait, now).culprit < 0)
+        stall->counts_from = now;
+    const bool may_time_out = wait->kind != OH_WAIT_EXTERNAL || oh_is_call(wait->call);
 
     for (int rank = self->world_size - 1; rank >= 0; rank--)
         if (has_lost(self, wait, rank))
@@ -465,10 +475,11 @@ static void judge(oh_team *self, const oh_wait *wait, oh_outcome *error, int *lo
     if (stall->sightings >= SIGHTINGS) {
         error->status = ONEHOP_ERR_MISMATCH;
         error->culprit = oh_find_odd_rank(calls, self->world_size, error->text, sizeof error->text);
-    } else if (*lost < 0 && has_lasted(stall, now, self->health.timeout_ms)) {
+    } else if (*lost < 0 && may_time_out && has_lasted(stall, now, self->health.timeout_ms)) {
         time_out(self, wait, now, error);
     } else if (!stall->has_warned && has_lasted(stall, now, self->warn_ms)) {
-        stall->has_warned = warn(self, wait, now);
+        stall->has_warned = true;
+        warn(self, wait, now);
     }
 }
 

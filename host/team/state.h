@@ -43,8 +43,9 @@ typedef struct {
 typedef struct {
     uint64_t id;
     int64_t since, next_question;
-    int sightings; /* of a mismatch, in a row */
-    int rounds;    /* of questions that every rank answered, since one was cut off */
+    int64_t counts_from; /* toward the warning and the timeout */
+    int sightings;       /* of a mismatch, in a row */
+    int rounds;          /* of questions that every rank answered, since one was cut off */
     bool has_warned;
 } oh_stall;
 

@@ -155,6 +155,8 @@ typedef struct {
 } oh_nccl_progress;
 
 void oh_team_set_nccl_progress(oh_team *team, const oh_nccl_progress *progress);
+/* Sends that, and the recorded calls, to every peer. A goodbye does so too. */
+void oh_team_report(oh_team *team);
 /* Whether every rank has said that this call of the fallback's is a refused one. */
 bool oh_team_all_refused(oh_team *team, uint32_t number);
 

@@ -72,6 +72,8 @@ typedef struct {
     /* On a GPU, after `drain`, if graphs will keep the state: leaves the peers now, and makes every
      * replay give NaN. `destroy` follows later, on any thread. */
     void (*leave)(void *state);
+    /* The fallback's, for a process that exits with no destroy. It makes no call to the driver. */
+    void (*at_exit)(void *state);
     /* Needs no peer. Unless it is the fallback, closes the team, now or once the peers have
      * left. */
     void (*destroy)(void *state);

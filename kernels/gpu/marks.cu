@@ -21,6 +21,18 @@ extern "C" __global__ void oh_mark_start(oh_mark_arguments args)
         continue;
 }
 
+// A host that is stopped cannot pass on a peer's failure, while its GPU runs on and may take what
+// an aborted peer sends for data. So a call ends only under a lease, which a running host keeps
+// fresh.
+OH_DEVICE bool has_lease(const oh_mark_arguments &args)
+{
+    const uint32_t lease = ptx::poll_word(MARK(lease));
+    const uint32_t now = ptx::nanoseconds() >> OH_TICK_SHIFT;
+
+    ptx::push(MARK(clock), now);
+    return lease - now < OH_LONGEST_LEASE_TICKS;
+}
+
 extern "C" __global__ void oh_mark_end(oh_mark_arguments args)
 {
     static_assert(offsetof(oh_marks, ended) == 4 && offsetof(oh_marks, calls) == 8);
@@ -29,7 +41,10 @@ extern "C" __global__ void oh_mark_end(oh_mark_arguments args)
     if (threadIdx.x == 0) {
         const Vector seen = ptx::poll(args.marks);
         const uint64_t calls = static_cast<uint64_t>(seen.words[3]) << 32 | seen.words[2];
-        stopped = seen.words[0];
+        for (stopped = seen.words[0]; !has_lease(args) && !stopped;) {
+            ptx::sleep(100000);
+            stopped = ptx::poll_word(MARK(stop));
+        }
         ptx::push(MARK(running), 0u);
         ptx::push(MARK(ended), seen.words[1] + 1);
         ptx::push_count(MARK(calls), calls + !args.is_refused);

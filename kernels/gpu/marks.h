@@ -4,8 +4,13 @@
 
 #include "onehop.h"
 
+/* The device's clock, in ticks of about a millisecond, which wrap. */
+#define OH_TICK_SHIFT 20
+/* A lease that claims to last longer than this comes from a wrong guess at that clock. */
+#define OH_LONGEST_LEASE_TICKS 1280
+
 /* In host memory that the device maps. Refused calls take a number like any other, and numbers
- * wrap. The host writes `stop`, `hold` and `released`. */
+ * wrap. The host writes `stop`, `hold`, `released` and `lease`. */
 typedef struct {
     /* One vector, so that the end of a call costs one read across PCIe. */
     uint32_t stop;
@@ -19,6 +24,9 @@ typedef struct {
     uint32_t released;    /* the last refused call that every rank has refused too */
     uint32_t result_lost; /* a call has ended after `stop` */
     uint32_t hold;        /* such a call does not end while this is set */
+
+    uint32_t clock; /* as the end of a call last read it */
+    uint32_t lease; /* until this tick, a clear `stop` means that no peer has aborted NCCL */
 } oh_marks;
 
 typedef struct {

@@ -22,6 +22,15 @@ $(BUILD)/obj/%.fatbin: %.cu $(GPU_SOURCES)
 $(BUILD)/obj/%.fatbin.o: $(BUILD)/obj/%.fatbin kernels/gpu/embed.S
 	$(CC) -DFATBIN='"$<"' -DSYMBOL=oh_fatbin_$(notdir $*) -c kernels/gpu/embed.S -o $@
 
+# The fallback's kernels, for a driver that is older than the toolkit and so refuses its version of
+# PTX. ptxas checks that they use nothing newer than the version that they then claim.
+$(BUILD)/obj/kernels/gpu/marks.ptx.o: $(GPU_SOURCES) kernels/gpu/embed.S
+	@mkdir -p $(@D)
+	$(NVCC) $(NVCC_FLAGS) -arch=compute_75 -ptx kernels/gpu/marks.cu -o $(@:.o=)
+	sed -i 's/^\.version .*/.version 7.0/' $(@:.o=)
+	$(NVCC) -arch=sm_75 -cubin $(@:.o=) -o $(@:.o=.cubin)
+	$(CC) -DFATBIN='"$(@:.o=)"' -DSYMBOL=oh_ptx_marks -c kernels/gpu/embed.S -o $@
+
 $(BUILD)/kernels/compute_%.ptx: $(GPU_SOURCES)
 	@mkdir -p $(@D)
 	$(NVCC) $(NVCC_FLAGS) -arch=compute_$* -ptx kernels/gpu/kernels.cu -o $@
@@ -29,7 +38,7 @@ $(BUILD)/kernels/compute_%.ptx: $(GPU_SOURCES)
 $(BUILD)/kernels/kernels.fatbin: $(BUILD)/obj/kernels/gpu/kernels.fatbin
 	mkdir -p $(@D) && cp $< $@
 
-GPU_KERNEL_OBJECTS := $(BUILD)/obj/kernels/gpu/kernels.fatbin.o $(BUILD)/obj/kernels/gpu/marks.fatbin.o
+GPU_KERNEL_OBJECTS := $(addprefix $(BUILD)/obj/kernels/gpu/,kernels.fatbin.o marks.fatbin.o marks.ptx.o)
 
 .PHONY: kernels
 kernels: $(BUILD)/kernels/kernels.fatbin $(PTX_VERSIONS:%=$(BUILD)/kernels/compute_%.ptx)

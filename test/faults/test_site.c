@@ -3,26 +3,34 @@
 
 #define MACHINE(name) "CUDASIM_MACHINE=" name " "
 
-static CUresult old_version(int *version)
-{
-    *version = CUDA_VERSION - 1000;
-    return CUDA_SUCCESS;
-}
+#if CUDA_VERSION >= 13000
+#define OLD_DRIVER "CUDASIM_CUDA_VERSION=12040"
+#define CURE "driver 580"
+#else
+#define OLD_DRIVER "CUDASIM_CUDA_VERSION=11080"
+#define CURE "driver 550"
+#endif
 
 static void decline_with_an_old_driver(rank *self, const scenario *given)
 {
     onehop_config config = rank_config(self);
     call one = {ALL_REDUCE, 100, ONEHOP_F32};
-    const PFN_cuDriverGetVersion_v2020 real = oh_cu.DriverGetVersion;
 
-    if (self->number == 1)
-        oh_cu.DriverGetVersion = old_version;
     config.fallback = ONEHOP_FALLBACK_DECLINE;
     connect_as_expected(self, given, &config);
-    oh_cu.DriverGetVersion = real;
     calls_place(self, &one, 1);
     CHECK_STATUS(self, call_start(self, &one), ONEHOP_ERR_UNSUPPORTED, "rank 1: the driver is for",
-                 CUDA_VERSION >= 13000 ? "driver 580" : "driver 550");
+                 CURE);
+}
+
+static void fall_back_with_an_old_driver(rank *self, const scenario *given)
+{
+    call one = {ALL_REDUCE, 100, ONEHOP_I32};
+
+    connect_with_fallback(self, given);
+    CHECK(self, log_says("the PTX is newer than the driver"));
+    calls_run(self, &one, 1);
+    CHECK(self, rank_info(self).path_calls[ONEHOP_PATH_NCCL] == 1);
 }
 
 static CUstream green_stream;
@@ -119,8 +127,10 @@ const scenario site_scenarios[] = {
     {"site: NCCL_SHM_DISABLE rules out host memory", connect_and_call, 2,
      MACHINE("pcie-nop2p") "NCCL_SHM_DISABLE=1",
      FAILS_WITH(UNSUPPORTED, "NCCL_SHM_DISABLE is set")},
-    {"site: with an old driver every call falls back, and the cure is named",
-     decline_with_an_old_driver, 2, SHARES_BY(NONE)},
+    {"site: with an old driver every call is declined, and the cure is named",
+     decline_with_an_old_driver, 2, .own = {[1] = OLD_DRIVER}, SHARES_BY(NONE)},
+    {"site: with an old driver every call goes to NCCL, and the cure is named",
+     fall_back_with_an_old_driver, 2, .own = {[1] = OLD_DRIVER}, SHARES_BY(NONE, CURE)},
     {"site: kernels stay off a green context's stream", call_on_a_green_stream, 2, SHARES_BY(VMM)},
     {"site: a link that faults is named, with the cure, and no other is tried",
      connect_over_a_link_that_faults, 2,

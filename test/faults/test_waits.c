@@ -9,6 +9,7 @@
 
 #include "core/comm.h"
 #include "driver/nccl.h"
+#include "team/state.h"
 #include "test/faults/scenario.h"
 #include "transport/shm/shm.h"
 
@@ -225,9 +226,6 @@ static void name_a_stopped_rank(rank *self, const scenario *given)
         CHECK(self, kill(rank_process(self, 2), SIGCONT) == 0);
     }
     rank_meet(self);
-    /* The others have aborted NCCL, so nothing from it may pass for a result here. */
-    if (given->way == BY_NCCL)
-        CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_TIMEOUT);
     check_failure(self, ONEHOP_ERR_TIMEOUT, 2, "rank 2 does not answer", "");
     end(&work);
 }
@@ -246,6 +244,28 @@ static void stop_a_waiting_rank(rank *self, const scenario *given)
         sleep_ms(100);
     }
     run(&work);
+    end(&work);
+}
+
+/* Graphs that are replayed back to back look like this too: a call that all have made, and that
+ * outlasts the timeout. */
+static void pause_a_peer_of_a_busy_rank(rank *self, const scenario *given)
+{
+    job work = prepare(self, given);
+
+    CHECK_OK(self, onehop_comm_set_timeout(self->comm, self->number ? ONEHOP_FOREVER : 2500));
+    CHECK_STATUS(self, call_start(self, &work.call), ONEHOP_ERR_UNSUPPORTED);
+    CHECK_OK(self, onehop_external_start(self->comm, self->stream));
+    rank_meet(self);
+    if (self->number == 0) {
+        sleep_ms(2500);
+        stop(self, 1);
+        sleep_ms(1500);
+        CHECK(self, kill(rank_process(self, 1), SIGCONT) == 0);
+    }
+    rank_meet(self);
+    CHECK_OK(self, onehop_external_end(self->comm));
+    CHECK_OK(self, onehop_comm_status(self->comm));
     end(&work);
 }
 
@@ -405,6 +425,40 @@ static void outlast_the_root(rank *self, const scenario *given)
         rank_kill(self, self->number);
 }
 
+static PFN_cuLaunchKernelEx_v11060 real_launch;
+
+static CUresult launch_and_linger(const CUlaunchConfig *config, CUfunction kernel,
+                                  void **parameters, void **extra)
+{
+    const CUresult result = real_launch(config, kernel, parameters, extra);
+
+    oh_cu.LaunchKernelEx = real_launch;
+    await_log("a rank has left");
+    sleep_ms(1500);
+    return result;
+}
+
+/* Rank 1 is in the call and keeps answering, as if NCCL were slow. The root makes no destroy. */
+static void outlast_a_root_that_exits(rank *self, const scenario *given)
+{
+    call one = {BROADCAST, LARGE, ONEHOP_U8};
+
+    prepare(self, given);
+    calls_place(self, &one, 1);
+    calls_fill(self, &one, 1);
+    real_launch = oh_cu.LaunchKernelEx;
+    if (self->number == 1)
+        oh_cu.LaunchKernelEx = launch_and_linger;
+    CHECK_OK(self, call_start(self, &one));
+    calls_check(self, &one, 1);
+    if (self->number == 0) {
+        fputs("a rank has left\n", stderr);
+        rank_exit(self);
+    }
+    leave(self);
+    rank_kill(self, self->number);
+}
+
 static char *guarded_page;
 
 static void pause_the_hub(int number)
@@ -434,7 +488,7 @@ static void outlast_a_rank_that_the_hub_has_answered(rank *self, const scenario 
     calls_fill(self, &one, 1);
     if (self->number == 0) {
         guarded_page = shm->memory + 2 * shm->region_bytes;
-        signal(SIGSEGV, pause_the_hub);
+        sigaction(SIGSEGV, &(struct sigaction){.sa_handler = pause_the_hub}, NULL);
         CHECK(self, mprotect(guarded_page, 1, PROT_READ) == 0);
     }
     CHECK_OK(self, call_start(self, &one));
@@ -464,6 +518,37 @@ static void hold_the_stream(rank *self, const scenario *given)
     else
         leave(self);
     check_spoiled(&work);
+}
+
+/* A stopped process's GPU runs on, but the simulator's would stop with it. So one rank stops only
+ * the library's threads, by taking their lock. The other ranks abort NCCL meanwhile, and the one
+ * before it in the ring sends on what it has. */
+static void abort_beside_a_stopped_host(rank *self, const scenario *given)
+{
+    call one = {REDUCE_SCATTER, LARGE, ONEHOP_F32, .values = VALUES_SMALL};
+
+    prepare(self, given);
+    calls_run(self, &one, 1);
+    calls_fill(self, &one, 1);
+    pthread_mutex_t *lock = &self->comm->world.team->lock;
+    if (self->number != 0)
+        CHECK_OK(self, call_start(self, &one));
+    if (self->number == 2)
+        pthread_mutex_lock(lock);
+    rank_meet(self);
+    if (self->number == 0)
+        CHECK_OK(self, onehop_comm_abort(self->comm));
+    if (self->number == 1)
+        device_wait(self);
+    rank_meet(self);
+    if (self->number == 2) {
+        sleep_ms(500);
+        pthread_mutex_unlock(lock);
+    }
+    device_wait(self);
+    if (self->number != 0)
+        call_check_failed(self, &one);
+    check_failure(self, ONEHOP_ERR_ABORTED, 0, "rank 0 aborted", "");
 }
 
 /* Nobody asks for the status. Rank 1 hears of the failure too, but none of its calls is spoiled. */
@@ -535,6 +620,7 @@ const scenario wait_scenarios[] = {
     BARRIER("stopped time does not count", stop_a_waiting_rank, 2),
     KERNEL("stopped time does not count", stop_a_waiting_rank, 2),
     NCCL("stopped time does not count", stop_a_waiting_rank, 2),
+    EXTERNAL("time counts only while a peer is to blame", pause_a_peer_of_a_busy_rank, 2),
 
     CPU("the wait hook ends a wait", interrupt_a_wait, 2),
     BARRIER("the wait hook ends a wait", interrupt_a_wait, 2),
@@ -557,12 +643,14 @@ const scenario wait_scenarios[] = {
     KERNEL("the odd rank is named on all", name_the_odd_rank, 4),
 
     NCCL("a rank that has finished may leave", outlast_the_root, 3),
-    {"a rank that has finished may exit in NCCL", outlast_the_root, 3, SETTINGS, .way = BY_NCCL,
-     .call = "exit"},
+    NCCL("a rank that has finished may exit with no destroy", outlast_a_root_that_exits, 2),
+    {"a rank that has finished may be killed in NCCL", outlast_the_root, 3, SETTINGS,
+     .way = BY_NCCL, .call = "kill"},
     CPU("a rank that has finished may leave", outlast_a_rank_that_the_hub_has_answered, 3),
 
     KERNEL("a failed call holds its stream if asked", hold_the_stream, 3),
     NCCL("a failed call holds its stream if asked", hold_the_stream, 3),
+    NCCL("a stopped host gets no wrong sum from an abort", abort_beside_a_stopped_host, 3),
     KERNEL("destroy reports a spoiled call and no other", destroy_with_an_unread_failure, 3),
     NCCL("destroy reports a spoiled call and no other", destroy_with_an_unread_failure, 3),
     {0},

@@ -235,6 +235,12 @@ void rank_kill(const rank *self, int peer)
     CHECK(self, kill(rank_process(self, peer), SIGKILL) == 0);
 }
 
+void rank_exit(const rank *self)
+{
+    self->shared->ranks[self->number].was_killed = true;
+    exit(0);
+}
+
 void sleep_ms(int ms)
 {
     struct timespec left = {ms / 1000, ms % 1000 * 1000000L};

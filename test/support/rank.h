@@ -102,6 +102,8 @@ void rank_drive(rank *self, rank_action *action, void *argument);
  */
 pid_t rank_process(const rank *self, int peer);
 void rank_kill(const rank *self, int peer);
+/* Ends this rank's process by exit(), with no clean-up. The others go on as after a kill. */
+_Noreturn void rank_exit(const rank *self);
 
 void sleep_ms(int ms);
 

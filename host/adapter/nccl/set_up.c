@@ -13,10 +13,6 @@
 /* A cause is a rule's number, this one, or the next plus a status. */
 enum { SHARED_PROCESS = OH_MOST_RULES, FAILURE };
 
-/* Before this, NCCL's kernel reaches into the buffers of a peer in its process, which needs its own
- * calls to be the only ones that wait for each other. */
-#define FIRST_SAFE_IN_ONE_PROCESS 22300
-
 /* Keeps the first, with the last error as its reason. */
 static void keep_cause(oh_comm *comm, int cause)
 {
@@ -168,7 +164,7 @@ static bool are_all_here(oh_comm *comm, int size)
 
     if (!comm->set_up.cause)
         keep_failure(comm, oh_peers_find(&comm->set_up.presence, &comm->family.key, size, &peers));
-    if (peers.shares_process && oh_real.version < FIRST_SAFE_IN_ONE_PROCESS)
+    if (peers.shares_process && oh_real.version < OH_NCCL_FIRST_SAFE_IN_ONE_PROCESS)
         keep_cause(comm,
                    oh_fail(SHARED_PROCESS, "several ranks in one process need NCCL 2.23 or later"));
     if (peers.present == size || comm->set_up.is_multi_host)

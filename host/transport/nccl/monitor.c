@@ -14,6 +14,8 @@
 #define PERIOD_MS 25
 /* How long a peer that is stopped or unreachable may put off the abort: see await_peers. */
 #define SILENT_PEER_MS 2000
+/* See renew_lease. What is left of SILENT_PEER_MS is for an error to cross the network. */
+#define LEASE_TICKS 1024
 /* NCCL cannot say whether a caller inside it is stuck. One that is, only the abort releases. */
 #define STUCK_CALLER_MS 250
 /* These two decide no outcome: after them the monitor is left to end by itself. One that is still
@@ -86,8 +88,8 @@ static onehop_status ask_for_error(oh_nccl *self)
 
 /* An aborted kernel of NCCL's sends on garbage, which a peer's kernel takes for data. So the abort
  * waits until every peer has said that its marks will spoil the result. A stopped peer cannot say
- * so, and must not hold this rank's stream for ever: see oh_monitor_catch_up. A monitor that is
- * dismissed need not wait, since its rank has no kernel left. */
+ * so, and must not hold this rank's stream for ever, so the wait ends once that peer's lease has
+ * run out. A monitor that is dismissed need not wait, since its rank has no kernel left. */
 static void await_peers(oh_nccl *self)
 {
     const int64_t deadline = oh_deadline(SILENT_PEER_MS);
@@ -96,13 +98,23 @@ static void await_peers(oh_nccl *self)
         wait_until(self, oh_deadline(1));
 }
 
-/* The peers may have given up on a rank that was stopped, and aborted NCCL. Their error is then in
- * its sockets, and must be read before its caller is told that all is well. */
-void oh_monitor_catch_up(const oh_nccl *self)
+/* A lease runs from a moment at which no peer's error had come. The device's clock is known only
+ * from what it last wrote, which errs toward a shorter lease. */
+static void renew_lease(oh_nccl *self)
 {
-    if ((oh_now_ns() - self->last_look) / 1000000 > SILENT_PEER_MS / 2 &&
-        !oh_has_failed(self->world))
+    const uint32_t clock = MARK(self, clock);
+    const uint32_t now = (uint32_t)(oh_now_ns() >> OH_TICK_SHIFT);
+
+    if (clock != self->device_clock)
+        self->clock_offset = clock - now;
+    self->device_clock = clock;
+    if (now - self->caught_up_at >= LEASE_TICKS / 4) {
         oh_team_catch_up(self->world->team);
+        self->caught_up_at = now;
+    }
+    if (!oh_has_failed(self->world))
+        __atomic_store_n(&self->marks->lease, self->caught_up_at + self->clock_offset + LEASE_TICKS,
+                         __ATOMIC_RELAXED);
 }
 
 /* Under the lock. Returns after a failure or once dismissed, with whether NCCL must be aborted:
@@ -110,10 +122,7 @@ void oh_monitor_catch_up(const oh_nccl *self)
 static bool watch(oh_nccl *self)
 {
     while (self->world) {
-        const int64_t now = oh_now_ns();
-
-        oh_monitor_catch_up(self);
-        self->last_look = now;
+        renew_lease(self);
         look_for_stall(self);
         if (ask_for_error(self))
             oh_nccl_fail(self, ONEHOP_ERR_NCCL);
@@ -255,6 +264,16 @@ onehop_status oh_monitor_join(oh_nccl *self)
     announce(self, ONEHOP_OK, OH_MONITOR_JOINING);
     pthread_mutex_unlock(&self->lock);
     return await_join(self, self->world);
+}
+
+void oh_monitor_report(oh_nccl *self)
+{
+    oh_wait unused;
+
+    pthread_mutex_lock(&self->lock);
+    read_progress(self, &unused);
+    pthread_mutex_unlock(&self->lock);
+    oh_team_report(self->world->team);
 }
 
 /* The goodbye that follows will say how many calls this rank has ended. */

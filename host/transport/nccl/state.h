@@ -45,8 +45,7 @@ typedef struct oh_nccl {
     _Atomic uint64_t signature_count; /* of the latest of those calls */
     _Atomic uint32_t signature_kind;
 
-    /* The rest is for monitor.c, under the lock but for the first. */
-    _Atomic int64_t last_look; /* by oh_now_ns */
+    /* The rest is for monitor.c, under the lock. */
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -54,9 +53,10 @@ typedef struct oh_nccl {
     oh_nccl_id id;
     int rank, world_size;
     oh_nccl_progress progress;
-    const oh_world *world; /* NULL once the monitor is dismissed */
-    bool must_abort;       /* as of then */
-    bool is_detached;      /* nobody waits for the monitor, so it frees all this */
+    uint32_t device_clock, clock_offset, caught_up_at; /* in ticks */
+    const oh_world *world;                             /* NULL once the monitor is dismissed */
+    bool must_abort;                                   /* as of then */
+    bool is_detached; /* nobody waits for the monitor, so it frees all this */
     char refusal[OH_MESSAGE_BYTES];
 } oh_nccl;
 
@@ -71,8 +71,8 @@ static inline bool oh_nccl_claim(oh_nccl *self, oh_nccl_user user)
 onehop_status oh_monitor_start(oh_nccl *self, bool *started);
 /* Collective: returns once NCCL's communicator is made on all ranks, or refused on one. */
 onehop_status oh_monitor_join(oh_nccl *self);
-/* For a process that may just have been woken: makes sure that it knows of a peer's failure. */
-void oh_monitor_catch_up(const oh_nccl *self);
+/* Tells the peers how many calls this rank has ended. */
+void oh_monitor_report(oh_nccl *self);
 /* From here on the monitor touches neither the world nor the marks. */
 void oh_monitor_dismiss(oh_nccl *self, bool must_abort);
 /* Waits a while for it to end NCCL's communicator. Frees `self`, then or later. */

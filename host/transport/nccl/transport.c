@@ -3,11 +3,16 @@
 
 #include <stdlib.h>
 
-extern const unsigned char oh_fatbin_marks[];
+#include "base/nccl_settings.h"
 
+extern const unsigned char oh_fatbin_marks[], oh_ptx_marks[];
+
+/* A driver that is older than the build's toolkit takes nothing in the fatbin, and that is just
+ * when every call needs the fallback. */
 static onehop_status load_marks(oh_nccl *self)
 {
-    OH_TRY(OH_CU(ModuleLoadData, &self->module, oh_fatbin_marks));
+    if (oh_cu.ModuleLoadData(&self->module, oh_fatbin_marks) != CUDA_SUCCESS)
+        OH_TRY(OH_CU(ModuleLoadData, &self->module, oh_ptx_marks));
     OH_TRY(OH_CU(ModuleGetFunction, &self->mark_start, self->module, "oh_mark_start"));
     OH_TRY(OH_CU(ModuleGetFunction, &self->mark_end, self->module, "oh_mark_end"));
     OH_TRY(OH_CU(FuncLoad, self->mark_start));
@@ -36,6 +41,10 @@ static onehop_status prepare(oh_nccl *self, const oh_world *world, bool *started
     for (int peer = 0; peer < world->world_size; peer++)
         self->has_peer_in_process |= peer != world->rank && oh_team_same_process(world->team, peer);
     OH_TRY(oh_nccl_open(world->settings.nccl_library, &self->nccl));
+    if (self->has_peer_in_process && self->nccl.version < OH_NCCL_FIRST_SAFE_IN_ONE_PROCESS &&
+        !oh_nccl_number("NCCL_P2P_DIRECT_DISABLE", 0))
+        return oh_fail(ONEHOP_ERR_NCCL, "several ranks in one process need NCCL 2.23 or later, or "
+                                        "NCCL_P2P_DIRECT_DISABLE=1");
     OH_TRY(OH_CU(DeviceGet, &self->device, world->device));
     OH_TRY(OH_CU(DevicePrimaryCtxRetain, &context, self->device));
     self->context = context;
@@ -120,6 +129,11 @@ static void leave(void *state)
     __atomic_store_n(&self->marks->stop, 1, __ATOMIC_SEQ_CST);
 }
 
+static void at_exit(void *state)
+{
+    oh_monitor_report(state);
+}
+
 static void destroy(void *state)
 {
     oh_nccl *self = state;
@@ -132,7 +146,6 @@ static void poll_health(void *state)
     const oh_nccl *self = state;
 
     oh_pass_on_holding(self->world, &self->marks->hold);
-    oh_monitor_catch_up(self);
 }
 
 static void info(void *state, onehop_info *out)
@@ -148,6 +161,7 @@ const oh_transport oh_transport_nccl = {
     .drain = drain,
     .has_failed_call = has_failed_call,
     .leave = leave,
+    .at_exit = at_exit,
     .destroy = destroy,
     .run = oh_nccl_run,
     .hold = oh_nccl_hold,

@@ -63,6 +63,12 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     ptx_module *code = ptx_module_load(image, machine.architecture, &error);
     if (!code)
         return refuse_code(&error);
+    /* PTX 7 came with CUDA 11, 8 with 12, and 9 with 13. */
+    const bool is_too_new =
+        machine.cuda_version && ptx_module_major_version(code) + 4 > machine.cuda_version / 1000;
+    if (is_too_new)
+        ptx_module_free(code);
+    REQUIRE(!is_too_new, UNSUPPORTED_PTX_VERSION, "the PTX is newer than the driver");
     struct module *loaded = allocate(sizeof *loaded);
     loaded->code = code;
     *module = object_add(&loaded->object, MODULE, context_current(), unload);

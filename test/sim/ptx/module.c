@@ -44,8 +44,10 @@ static void index_function(ptx_module *module, ptx_lexer *lexer)
 
 static void index_statement(ptx_module *module, ptx_lexer *lexer)
 {
-    if (token_is(lexer->token, ".version") || token_is(lexer->token, ".address_size") ||
-        token_is(lexer->token, ".file")) {
+    if (ptx_accept(lexer, ".version")) {
+        module->major_version = (int)strtol(lexer->token.text, NULL, 10);
+        ptx_skip_line(lexer);
+    } else if (token_is(lexer->token, ".address_size") || token_is(lexer->token, ".file")) {
         ptx_skip_line(lexer);
     } else if (ptx_accept(lexer, ".target")) {
         if (strncmp(lexer->token.text, "sm_", 3) != 0)
@@ -93,6 +95,11 @@ ptx_module *ptx_module_load(const void *image, int architecture, ptx_error *erro
     }
     ptx_module_free(module);
     return NULL;
+}
+
+int ptx_module_major_version(const ptx_module *module)
+{
+    return module->major_version;
 }
 
 void ptx_module_free(ptx_module *module)

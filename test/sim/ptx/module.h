@@ -31,7 +31,7 @@ typedef struct {
 
 struct ptx_module {
     char *text;
-    int architecture;
+    int architecture, major_version;
     ptx_kernel *kernels;
     size_t kernel_count;
     ptx_function *functions;

@@ -54,6 +54,7 @@ typedef struct {
  * above `architecture` (90 for sm_90) is copied. Returns NULL and fills `error` on failure. */
 ptx_module *ptx_module_load(const void *image, int architecture, ptx_error *error);
 void ptx_module_free(ptx_module *module); /* after its grids */
+int ptx_module_major_version(const ptx_module *module);
 int ptx_module_kernel_count(const ptx_module *module);
 const char *ptx_module_kernel_name(const ptx_module *module, int index);
 

@@ -1,5 +1,6 @@
-/* The process's communicators, so that a forked child can disown them. */
+/* The process's communicators: a forked child disowns them, and an exit winds them up. */
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "core/comm.h"
 
@@ -25,23 +26,38 @@ static void disown_all(void)
     drop_lock();
 }
 
-static void watch_forks(void)
+/* Many programs exit with no destroy. A peer that is still in the last call must not take that for
+ * a death. */
+static void wind_up_all(void)
 {
+    take_lock();
+    for (onehop_comm *comm = alive; comm; comm = comm->next_alive) {
+        if (comm->fallback && !oh_has_failed(&comm->world))
+            comm->fallback->at_exit(comm->fallback_state);
+        oh_log_counts(comm);
+    }
+    drop_lock();
+}
+
+/* The driver has started by now, so its own clean-up at exit comes after ours. */
+static void watch_process(void)
+{
+    atexit(wind_up_all);
     pthread_atfork(take_lock, drop_lock, disown_all);
 }
 
-void oh_fork_add(onehop_comm *comm)
+void oh_process_add(onehop_comm *comm)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, watch_process);
     take_lock();
     comm->next_alive = alive;
     alive = comm;
     drop_lock();
 }
 
-void oh_fork_remove(onehop_comm *comm)
+void oh_process_remove(onehop_comm *comm)
 {
     onehop_comm **link = &alive;
 

@@ -47,7 +47,8 @@ def test_distilgpt2_generates_its_tokens_with_every_call_in_our_kernels(run):
     assert "the tokens are the same" in output
     # With the warm-up, 7 steps: each has two all-reduces in each of 6 layers, and a gather.
     assert f"calls: {7 * (2 * 6 + 1)} on onehop, 0 left to others" in output
-    assert not re.search("NCCL count: nccl(AllReduce|AllGather)", output)
+    # NCCL sees only the call with which each rank connects it at the start.
+    assert re.findall(r"NCCL count: (ncclAll\w+ \d+)", output) == ["ncclAllReduce 1"] * 2
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 #include "base/descriptors.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/deadline.h"
 #include "base/error.h"
 
 #define HELD_PORTS 32
@@ -120,7 +120,7 @@ static bool has_room(rlim_t limit, size_t count)
 
         while (listed < 256 && next < limit)
             numbers[listed++] = (struct pollfd){(int)next++, 0, 0};
-        poll(numbers, listed, 0);
+        oh_poll(numbers, listed, 0);
         while (listed--)
             if (numbers[listed].revents != POLLNVAL)
                 return false;

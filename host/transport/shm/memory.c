@@ -73,10 +73,10 @@ static onehop_status make_file(const oh_shm *shm, int *file)
     return ONEHOP_OK;
 }
 
-static void point_at(oh_shm *shm, oh_shm_slots *held, int peer, int home, int guest)
+static void point_at(oh_shm *shm, oh_shm_slots *held, int peer, int home, int other)
 {
     char *region = shm->memory + home * shm->region_bytes;
-    const int index = guest - (guest > home);
+    const int index = other - (other > home);
 
     held->headers[peer] = (oh_shm_header *)(region + sizeof(oh_shm_waiter)) + index;
     held->inlined[peer] = held->headers[peer]->data;

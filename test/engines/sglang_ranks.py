@@ -114,6 +114,13 @@ def llama_in_one_process(weights, tokens):
     return norm(x, weights["model.norm"])
 
 
+def check_sglang_chooses_flashinfer(me):
+    """It gives that up if it tries to make FlashInfer's workspace, which needs the real runtime."""
+    from onehop.sglang_layers import _their_choice
+
+    assert _their_choice(1) and "flashinfer.comm" in sys.modules
+
+
 def check_decode_steps(me):
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 

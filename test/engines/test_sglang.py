@@ -11,6 +11,7 @@ pytestmark = pytest.mark.timeout(1800)
 HERE = Path(__file__).resolve().parent
 # Its first custom all-reduce starts on the simulator. The second needs symmetric memory.
 SETTINGS = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2": "0"}
+SETTINGS |= {"SGLANG_IS_FLASHINFER_AVAILABLE": "false", "FLASHINFER_DISABLE_JIT": "1"}
 LOAD = """
 from sglang.srt.distributed import parallel_state
 from sglang.srt.plugins import load_plugins
@@ -24,6 +25,7 @@ print("its class is from", parallel_state.GroupCoordinator.__module__)
 def sglang(engine, build):
     def run(device, *arguments, plugins="onehop", **keywords):
         variables = SETTINGS | {"SGLANG_PLUGINS": plugins} | keywords
+        variables["FLASHINFER_WORKSPACE_BASE"] = str(build / "engines/cache")
         if device == "cpu":
             # PyPI has SGLang's kernels only in a build for CUDA, which needs a driver to load.
             variables |= {"SGLANG_USE_CPU_ENGINE": "1", "LD_LIBRARY_PATH": str(build / "sim")}
@@ -49,6 +51,12 @@ def test_a_dense_decode_step_on_8_h100s_is_all_on_onehop_and_fused(ranks):
     assert re.findall("onehop runs .*", output) == [
         "onehop runs group tp:0 of SGLang 1.0.1, on 8 GPUs"
     ]
+
+
+def test_onehop_comes_before_flashinfers_fusion(ranks):
+    options = {"SERVER_OPTIONS": "--flashinfer-allreduce-fusion-backend trtllm"}
+    checks = "decode_steps", "fusion_entry_points", "sglang_chooses_flashinfer"
+    ranks("cuda", 2, *checks, SGLANG_IS_FLASHINFER_AVAILABLE="true", **options)
 
 
 def test_that_step_fails_if_one_result_is_corrupted(ranks):
@@ -89,8 +97,9 @@ def test_a_whole_engine_on_two_cpu_ranks_generates_distilgpt2s_tokens(sglang):
 
 
 def test_a_group_that_onehop_cannot_serve_stops_the_start(ranks):
-    output = ranks("cuda", 2, "collectives", fails=True, ONEHOP_SHARING="none")
-    assert "onehop cannot take over SGLang 1.0.1" in output
+    old_driver = "cuModuleLoadData:CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
+    output = ranks("cuda", 2, "collectives", fails=True, CUDASIM_FAIL=old_driver)
+    assert re.search("onehop cannot take over SGLang 1.0.1: .*driver", output)
 
 
 def test_it_does_nothing_unless_it_is_named(sglang):

@@ -18,21 +18,29 @@ static void launch_two_communicators_in_opposite_orders(rank *self, const scenar
     rank twin = rank_twin(self, true);
     rank *faces[] = {self, &twin};
     call calls[2][CALLS];
+    graph graphs[2];
 
     for (int i = 0; i < 2; i++) {
         connect_and_call(faces[i], given);
         prepare_calls(faces[i], calls[i]);
+        graphs[i] = calls_capture(faces[i], calls[i], CALLS);
     }
     for (int turn = 0; turn < 2; turn++) {
         int i = (self->number + turn) % 2;
-        calls_submit(faces[i], calls[i], CALLS);
-        /* The first communicator's kernels take all the room that they can. */
+        /* The first communicator's kernels take all the room that they can. In a graph, no event
+         * stands between them to keep the next from starting early. */
+        if (turn == 0)
+            graph_launch(faces[i], &graphs[i]);
+        else
+            calls_submit(faces[i], calls[i], CALLS);
         for (int polls = 0; turn == 0 && polls < 100; polls++)
             CHECK(self, oh_cu.StreamQuery(faces[i]->stream) == CUDA_ERROR_NOT_READY);
         rank_meet(self);
     }
     for (int i = 0; i < 2; i++)
         calls_check(faces[i], calls[i], CALLS);
+    for (int i = 0; i < 2; i++)
+        graph_destroy(faces[i], &graphs[i]);
     rank_disconnect(&twin);
     device_close(&twin);
 }

@@ -35,6 +35,7 @@ static void *guarded(const void *initial)
     return memcpy(pages + page - guard_bytes - size, initial, size);
 }
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the initialiser is a list in braces */
 #define GUARDED(type, initialiser) guarded(&(type)initialiser)
 
 static void check_guard(const void *given, size_t size)

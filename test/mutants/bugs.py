@@ -123,7 +123,7 @@ BUGS = [
     Bug("our own multicast slot is read", LANE,
         "in_world & ~us & ~failed",
         "in_world & ~(multicast_address() && is_data_thread() ? 0 : us) & ~failed",
-        MIXED, BROKEN, kernels="one_shot_bf16*"),
+        BACK_TO_BACK, BROKEN, kernels="one_shot_bf16*"),
     Bug("headers are not compared", LANE,
         "if (difference) {", "if (difference == 0x12345678) {",
         on_gpus("mismatch/different_types_or_operations_are_an_error"), NO_ERROR,

@@ -6,7 +6,8 @@
 
 static PFN_cuLaunchKernelEx_v11060 real_launch;
 static PFN_cuMemsetD32Async_v3020 real_fill;
-static int delay_ms;
+static PFN_cuMemcpyHtoDAsync_v3020 real_copy;
+static int delay_ms, copy_delay_ms;
 static const rank *victim;
 
 static CUresult launch_late(const CUlaunchConfig *config, CUfunction kernel, void **parameters,
@@ -53,6 +54,19 @@ void delay_next_fill(int ms)
     delay_ms = ms;
     real_fill = oh_cu.MemsetD32Async;
     oh_cu.MemsetD32Async = fill_late;
+}
+
+static CUresult copy_late(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
+{
+    sleep_ms(copy_delay_ms);
+    return real_copy(to, from, bytes, stream);
+}
+
+void delay_every_copy(int ms)
+{
+    copy_delay_ms = ms;
+    real_copy = oh_cu.MemcpyHtoDAsync;
+    oh_cu.MemcpyHtoDAsync = copy_late;
 }
 
 /* It never returns, so it can stand in for a function of any type. */

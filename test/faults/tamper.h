@@ -7,6 +7,7 @@
 
 void delay_next_launch(int ms);
 void delay_next_fill(int ms);
+void delay_every_copy(int ms);
 void refuse_next_launch(void);
 /* Takes that back, if no launch has come. */
 void allow_launches(void);

@@ -16,8 +16,11 @@ static void connect_with_one_rank_late(rank *self, const scenario *given)
 static void connect_with_one_fill_late(rank *self, const scenario *given)
 {
     device_open(self, self->number);
-    if (self->number == 1)
+    if (self->number == 1) {
         delay_next_fill(400);
+        /* Or the wait for the next copy would run a pending fill before the peer can push. */
+        delay_every_copy(150);
+    }
     connect_and_call(self, given);
 }
 

@@ -67,6 +67,8 @@ F32_ROUNDS = "*_shot_f32"
 BF16 = "one_shot_bf16* reduce_scatter_bf16*"
 GATHERS = "all_gather_any all_gather_whole"
 
+LAUNCH = "onehop_status oh_cuda_launch(oh_cuda *cuda, const oh_call *call)\n{"
+
 WRONG = r"should be 0x\w+, and is"
 HUNG = "did not take part in a call"
 BROKEN = f"{WRONG}|{HUNG}|but rank"
@@ -177,7 +179,7 @@ BUGS = [
 
     Bug("peers may push before a buffer's fill has run", f"{CUDA}/connect.c",
         "return OH_CU(StreamSynchronize, cuda->stream);", "return ONEHOP_OK;",
-        scenario("a slow rank is not taken for a broken link"), "did not reach"),
+        scenario("no push reaches a buffer before its owner has filled it"), "did not reach"),
     Bug("a handle is used before its owner has filled the buffer", f"{CUDA}/connect.c",
         "onehop_status status = oh_agree(world, reset(cuda));",
         "onehop_status status = reset(cuda);",
@@ -189,7 +191,7 @@ BUGS = [
         "capacity / 2 / sharers", "capacity / 2",
         scenario("ranks on one small device share its room"), HUNG),
     Bug("a count of 0 sends no header", f"{CUDA}/launch.c",
-        "oh_plan_call(", "if (!call->shape.count) return ONEHOP_OK;\n    oh_plan_call(",
+        LAUNCH, f"{LAUNCH} if (!call->shape.count) return ONEHOP_OK;",
         on_gpus("mismatch/different_counts_are_an_error"), f"{NO_ERROR}|{HUNG}"),
     Bug("a refused call is not launched", f"{CORE}/group.c",
         "if (comm->order)\n            oh_enqueue(comm, &call);", "if (comm->order)\n            ;",

@@ -190,6 +190,11 @@ static onehop_status set_from_launcher(oh_address *address, const oh_join *join,
                        "%s put %d of the %d ranks on this host; across hosts, set "
                        "ONEHOP_ADDRESS=host:port and ONEHOP_TOKEN, or use onehop_make_address",
                        launcher->name, launcher->local_size, launcher->world_size);
+    if (launcher->is_orphan)
+        return oh_fail(ONEHOP_ERR_ARGUMENT,
+                       "the script that started this rank has ended, so its job cannot be told "
+                       "from another: have it wait for its ranks, or give them all the same "
+                       "ONEHOP_ADDRESS, such as a name");
     address->job = (oh_job){0, {launcher->parents[0], launcher->parents[1]}};
     if (launcher->parents[0])
         address->cure = "; these ranks count as one job only if one process starts them all, so "

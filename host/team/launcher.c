@@ -18,6 +18,7 @@
 typedef struct {
     int generations; /* 1 for the parent */
     pid_t pid;
+    pid_t child; /* the one that leads to us */
 } ancestor;
 
 static FILE *open_proc(pid_t pid, const char *file)
@@ -75,10 +76,10 @@ static bool shares_values(pid_t pid, const char *const *names)
  * environment cannot be read. */
 static ancestor find_origin(const char *const *names)
 {
-    ancestor found = {1, getppid()};
+    ancestor found = {1, getppid(), getpid()};
 
     while (found.pid > 0 && shares_values(found.pid, names))
-        found = (ancestor){found.generations + 1, oh_parent_of(found.pid)};
+        found = (ancestor){found.generations + 1, oh_parent_of(found.pid), found.pid};
     return found;
 }
 
@@ -90,6 +91,17 @@ static oh_digest identify_origin(const char *const *names)
     stat("/proc/self/ns/pid", &space);
     const uint64_t process[] = {space.st_ino, find_origin(names).pid};
     return oh_hash(process, sizeof process);
+}
+
+/* Orphans of all jobs get one parent. A process that starts a rank leaves it in its own process
+ * group, or in one that a child of its own leads. */
+static bool has_lost_origin(const char *const *names)
+{
+    const ancestor origin = find_origin(names);
+    const pid_t group = getpgid(origin.child);
+
+    return origin.pid > 0 && group != origin.child && group != getpgid(origin.pid) &&
+           oh_parent_of(group) != origin.pid;
 }
 
 /* Launchers */
@@ -390,7 +402,9 @@ onehop_status oh_launcher_detect(oh_launcher *launcher)
     if (!kind)
         return ONEHOP_OK;
     OH_TRY(read_launcher(kind, launcher));
-    if (kind->is_present == is_script)
+    if (kind->is_present == is_script) {
         look_past_wrapper(kind, launcher);
+        launcher->is_orphan = has_lost_origin(kind->variables);
+    }
     return ONEHOP_OK;
 }

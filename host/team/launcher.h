@@ -2,6 +2,7 @@
 #ifndef OH_TEAM_LAUNCHER_H
 #define OH_TEAM_LAUNCHER_H
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "base/digest.h"
@@ -15,6 +16,7 @@ typedef struct {
     /* Where no variable is sure to differ between jobs: the process that started this rank, and the
      * launcher around that, if it has only copied that launcher's rank. Else 0. */
     uint64_t parents[2];
+    bool is_orphan; /* that process has ended, so nothing tells this job from another */
 } oh_launcher;
 
 /* The innermost launcher wins. Fails on a malformed variable or an unknown launcher, naming it. */

@@ -128,6 +128,18 @@ def test_two_scripts_with_one_master_port_never_mix(start, rank_program):
     assert staggered(start, commands, variables) == [["aa", "aa"], ["bb", "bb"]]
 
 
+@pytest.mark.parametrize("has_address", [False, True])
+def test_ranks_that_outlive_their_script_need_an_address(start, rank_program, has_address):
+    """Those of two scripts would have one parent."""
+    later = 'while [ "$(cut -d " " -f 4 /proc/$$/stat)" = "$1" ]; do sleep 0.01; done; exec "$0"'
+    script = 'for rank in 0 1; do RANK=$rank sh -c "$1" "$0" $$ & done'
+    variables = {"WORLD_SIZE": 2, "MASTER_ADDR": uuid.uuid4().hex, "MASTER_PORT": 29500}
+    variables |= {"ONEHOP_ADDRESS": uuid.uuid4().hex} if has_address else {}
+    job = start(["sh", "-c", script, rank_program, later], variables)
+    output = "".join(job.communicate(timeout=60))
+    assert output.count("|yy" if has_address else "have it wait for its ranks") == 2, output
+
+
 @pytest.mark.parametrize("tcp", [False, True], ids=["a name", "a port"])
 def test_two_launched_jobs_at_one_address_never_mix(start, rank_program, tcp):
     script = 'export SLURM_STEP_ID=$3; SLURM_PROCID=$1 "$0" & read line; SLURM_PROCID=$2 "$0"; wait'

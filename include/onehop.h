@@ -17,12 +17,12 @@
  *           destroy, a replay's calls fail at once; the memory is freed with the last graph.
  * fork.     A child's calls on its parent's communicators are ONEHOP_ERR_ARGUMENT. It does not
  *           keep its parent's rank alive, and may create CPU communicators of its own.
- * Errors.   A call that is refused (ONEHOP_ERR_ARGUMENT, ONEHOP_ERR_UNSUPPORTED) leaves its output
- *           untouched. It does no harm if it is refused on all ranks; otherwise the ranks have made
- *           different calls, which is ONEHOP_ERR_MISMATCH. After any other error, here or on a
- *           peer, every call returns that first error, and the communicator can only be destroyed.
- *           A GPU call that fails after it was enqueued fills a floating-point output with NaN;
- *           onehop_comm_status tells why.
+ * Errors.   A refused call (ONEHOP_ERR_ARGUMENT, _UNSUPPORTED) leaves its output untouched. It does
+ *           no harm if all ranks refuse it, and is otherwise ONEHOP_ERR_MISMATCH. After any other
+ *           error, here or on a peer, every call returns that first error, and the communicator can
+ *           only be destroyed. A failed CPU call's output is undefined. A GPU call that fails after
+ *           it was enqueued leaves NaN in its output, or the lowest signed or highest unsigned
+ *           integer (bytes of 0xff). onehop_comm_status tells whether it failed, and why.
  * Structs.  Each starts with its size: start from its _INIT. Fields past that size take their
  *           defaults, so a program runs on any later library.
  */

@@ -18,7 +18,7 @@ MODULES = sorted(
 )
 # The checks that the simulator cannot run, each with its reason. Any other skip is a failure.
 NEEDS_HARDWARE = {}
-NEEDS_FOUR_RANKS = ["others/a_mesh_of_two_dimensions"]
+NEEDS_FOUR_RANKS = ["others/a_mesh_of_two_dimensions", "ordering/a_send_holds_up_no_other_pairs"]
 
 
 def verdicts(output, verdict):
@@ -35,7 +35,7 @@ def test_four_gpus_which_use_multicast(run_checks):
         "operators/*[!k]",
         "ordering/*stream*",
         "ordering/*captur*",
-        "ordering/*a_send*",
+        "ordering/*first_call_may_be_a_send*",
         *NEEDS_FOUR_RANKS,
     )
     assert not verdicts(run_checks(4, *checks, simulated=True), "SKIP")

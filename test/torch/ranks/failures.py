@@ -104,6 +104,8 @@ def check_a_call_that_one_rank_refused_is_a_mismatch(me):
     for bad in [
         lambda x, group: dist.all_gather_into_tensor(x, x, group),
         lambda x, group: dist.all_to_all_single(x, x, [1], [1], group),
+        lambda x, group: dist.all_to_all_single(x[0], x[0], group=group),
+        lambda x, group: group.all_gather_single_coalesced([x, x], [x[: 6 // me.size]]),
         lambda x, group: torch.ops.onehop.all_reduce(x, "mean", group.group_name),
     ]:
         with spare_group() as group:

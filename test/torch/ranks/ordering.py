@@ -1,12 +1,14 @@
 """The order of calls: queued on the CPU, on streams, in captures, and among Gloo's or NCCL's."""
 
 import functools
+import os
 import time
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from harness import Skipped, delay_stream, fold, raises, same
+from harness import Skipped, delay_stream, fold, logged, new_group, raises, same, wait_until
 
 
 def check_an_async_cpu_call_does_not_wait_for_peers(me):
@@ -212,4 +214,62 @@ def check_a_groups_first_call_may_be_a_send_between_two_of_its_ranks(me):
     dist.barrier()
     dist.all_reduce(table, group=group)
     same(table, fold(inputs))
+    dist.destroy_process_group(group)
+
+
+def check_a_send_holds_up_no_collective(me):
+    if me.size == 1:
+        raise Skipped("it needs 2 ranks")
+    group, sent, summed = new_group(), me.draw([2, 9]), me.draw([9])
+    message, tensor = me.mine(sent), me.mine(summed)
+    if me.rank < 2:  # The first holds the host until it is met.
+        (dist.recv if me.rank else dist.send)(message[0], 1 - me.rank, group)
+    work = dist.isend(message[1], 1, group) if me.rank == 0 else None
+    dist.all_reduce(tensor, group=group)
+    same(tensor, fold(summed))
+    dist.barrier(group)
+    if me.rank == 1:
+        dist.recv(message[1], 0, group)
+        same(message, sent[0])
+    if work:
+        work.wait()
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def check_a_send_holds_up_no_other_pairs(me):
+    if me.size < 3:
+        raise Skipped("it needs 3 ranks")
+    group, after, before = new_group(), (me.rank + 1) % me.size, (me.rank - 1) % me.size
+    token = me.empty([1])
+    if me.rank:
+        dist.recv(token, before, group)
+    dist.send(token, after, group)
+    if not me.rank:
+        dist.recv(token, before, group)
+    inputs, passed = me.draw([9]), me.empty([9])
+    for work in [dist.isend(me.mine(inputs), after, group), dist.irecv(passed, before, group)]:
+        work.wait()
+    same(passed, inputs[before])
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def check_a_send_that_is_not_met_names_its_peer(me):
+    me.need_gpu()
+    if me.size == 1:
+        raise Skipped("it needs 2 ranks")
+    group, inputs = dist.new_group(), me.draw([9])
+    tensor, transfer = me.mine(inputs), dist.recv if me.rank else dist.send
+    if me.rank < 2:
+        transfer(me.empty([1]), 1 - me.rank, group)
+    if me.rank == 0:
+        with mock.patch.dict(os.environ, ONEHOP_WARN_AFTER="600ms"), logged() as log:
+            transfer(tensor, 1, group)
+            wait_until(lambda: "rank 1 has yet to receive" in log())
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=100))
+    if me.rank == 1:
+        transfer(tensor, 0, group)
+        same(tensor, inputs[0])
+    dist.barrier()
     dist.destroy_process_group(group)

@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
-from harness import Skipped, close, fold, on_onehop, same
+from harness import Skipped, close, fold, logged, new_group, on_onehop, same
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -39,6 +39,19 @@ def check_a_large_call_is_right_whoever_runs_it(me):
     same(torch.ops.onehop.all_reduce(tensor), fold(inputs))
     dist.all_reduce(tensor)
     same(tensor, fold(inputs))
+
+
+def check_a_job_that_has_nccl_order_its_groups_is_left_to_nccl(me):
+    me.need_gpu()
+    with logged() as log:
+        group = new_group(NCCL_LAUNCH_ORDER_IMPLICIT="1")
+        assert me.rank or "NCCL_LAUNCH_ORDER_IMPLICIT" in log()
+    inputs = me.draw([9], torch.int32)
+    tensor = me.mine(inputs)
+    with on_onehop(0, group):
+        dist.all_reduce(tensor, group=group)
+    same(tensor, fold(inputs))
+    dist.destroy_process_group(group)
 
 
 def make_model(me):

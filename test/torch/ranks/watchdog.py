@@ -1,10 +1,12 @@
 """Failures on a GPU that leave the process alive. test_simulated.py has those that end it."""
 
 import contextlib
+import os
 import re
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,26 @@ def check_with_recovery_a_failure_is_raised_by_the_next_call(me):
         with raises(RuntimeError, "rank 1"):
             call()
     leave(group)
+
+
+def check_a_call_that_one_rank_refused_is_a_mismatch_on_a_gpu(me):
+    """The first is refused before the group has been set up there, and the second by NCCL."""
+    need_nccl(me)
+    tensor = me.empty([8])
+    for is_first in True, False:
+        with mock.patch.dict(os.environ, RECOVER):
+            group = dist.new_group() if is_first else new_group()
+            if me.rank == 1 and is_first:
+                with raises(RuntimeError, "onehop"):
+                    dist.all_gather_into_tensor(tensor, tensor, group)
+            elif me.rank == 1:
+                with raises(RuntimeError, "Unsupported tensor data type"):
+                    dist.all_reduce(me.empty([8], torch.int16), group=group)
+            with raises(dist.DistBackendError, "rank 1 had a call refused"):
+                dist.all_reduce(tensor, group=group)
+                torch.cuda.synchronize()
+                group.check()
+        leave(group)
 
 
 def check_with_no_handling_the_stream_is_held_until_abort(me):
@@ -135,6 +157,8 @@ def check_abort_returns_while_a_graph_holds_a_call_for_nccl(me):
 def check_abort_returns_while_a_first_send_holds_another_thread(me):
     need_nccl(me)
     group, tensor = new_group(TORCH_NCCL_ASYNC_ERROR_HANDLING="0"), me.empty([8])
+    backend = group._get_backend(me.device)
+    backend.eager_connect_single_device(me.device)  # as by device_id
 
     def transfer():
         with contextlib.suppress(RuntimeError):
@@ -147,9 +171,30 @@ def check_abort_returns_while_a_first_send_holds_another_thread(me):
         group.abort()
     dist.group.WORLD.monitored_barrier(timedelta(seconds=100))
     if me.rank == 1:  # onehop has told it of the abort, so it goes to NCCL itself.
-        [nccl] = group._get_backend(me.device)._gpus[me.device].others()
+        [nccl] = backend._gpus[me.device].others()
         nccl.recv([tensor], 0, 0)
     if me.rank == 0:
+        sender.join()
+    leave(group)
+
+
+def check_abort_returns_while_a_pairs_nccl_waits_for_its_peer(me):
+    need_nccl(me)
+    group, tensor = new_group(), me.empty([8])
+
+    def transfer():
+        with contextlib.suppress(RuntimeError):
+            dist.isend(tensor, 0, group)
+
+    sender = threading.Thread(target=transfer)
+    if me.rank == 1:
+        sender.start()
+        time.sleep(0.3)
+        group.abort()
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=100))
+    if me.rank == 0:
+        group._get_backend(me.device)._gpus[me.device]._other(0, 1)
+    if me.rank == 1:
         sender.join()
     leave(group)
 

@@ -190,7 +190,7 @@ class OnehopBackend(c10d.Backend):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> dist.Work:
-        for output, input in zip(outputs, inputs, strict=True):
+        for output, input in _paired(outputs, inputs):
             self._expect_whole("a reduce-scatter's input", input, output)
         inputs = [self._as_it_is_now(input, opts) for input in inputs]
         attempt = _reduce_scatter(outputs, inputs, opts.reduceOp)
@@ -231,7 +231,7 @@ class OnehopBackend(c10d.Backend):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> dist.Work:
-        for output, input in zip(outputs, inputs, strict=True):
+        for output, input in _paired(outputs, inputs):
             self._expect_whole("an all-gather's output", output, input)
 
         def attempt(on: Communicator) -> bool:
@@ -267,6 +267,7 @@ class OnehopBackend(c10d.Backend):
             )
 
         if not inputs or len(outputs) != self._size or {len(x) for x in outputs} != {len(inputs)}:
+            self._device(inputs[0].device if inputs else CPU).refuse()
             # Gloo says what is wrong.
             return self._cpu.gloo.allgather_coalesced(outputs, inputs, opts)
         for parts, input in zip(zip(*outputs, strict=True), inputs, strict=True):
@@ -358,6 +359,8 @@ class OnehopBackend(c10d.Backend):
         return self._call("alltoall", attempt, None, outputs, inputs, opts)
 
     def _counts(self, what: str, tensor: Tensor, splits: list[int]) -> list[int]:
+        if not tensor.dim():
+            raise BadArgument(f"onehop: an all-to-all's {what} has no dimension to share out")
         rows = len(tensor)
         splits = splits or [rows // self._size] * self._size
         if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
@@ -445,7 +448,7 @@ class OnehopBackend(c10d.Backend):
             self._batch[1].append(transfer)
             return None
         with _profiled(transfer.method, transfer.tensors):
-            work = self._device(transfer.tensors[0].device).transfer([transfer])
+            work = self._device(transfer.tensors[0].device).transfer(transfer)
         if self._batch:
             self._batch[0].append(work)
         return work
@@ -461,7 +464,9 @@ class OnehopBackend(c10d.Backend):
     def end_coalescing(self) -> dist.Work:
         (works, transfers), self._batch = self._batch or ([], []), None
         if transfers:
-            works.append(self._device(transfers[0].tensors[0].device).transfer(transfers))
+            gpu = self._device(transfers[0].tensors[0].device)
+            assert isinstance(gpu, Gpu)
+            works.append(gpu.transfer_batch(transfers))
         return Joined(works)
 
     # The group
@@ -483,12 +488,15 @@ class OnehopBackend(c10d.Backend):
             return None
         members = [(self._members.global_ranks or range(self._size))[rank] for rank in ranks]
         place = keys, ranks.index(self._rank), len(ranks)
-        return OnehopBackend(*place, opts._timeout, opts.group_name, members, opts)
+        part = OnehopBackend(*place, opts._timeout, opts.group_name, members, opts)
+        part._members.is_eager = self._members.is_eager
+        return part
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """A new group needs nothing of the ranks that are not in it."""
 
     def eager_connect_single_device(self, device: torch.device) -> None:
+        self._members.is_eager = True
         self.communicator(device)
 
     def register_abort_hook(self, number: int, hook: Callable[[], None]) -> None:
@@ -633,6 +641,12 @@ def _profiled(method: str, inputs: list[Tensor]) -> contextlib.AbstractContextMa
     name = name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
     event = f"onehop:{name.replace('alltoall', 'all_to_all')}"
     return torch._C._profiler._RecordFunctionFast(event, inputs)  # type: ignore[no-any-return]
+
+
+def _paired(outputs: list[Tensor], inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    if len(outputs) != len(inputs):
+        raise BadArgument(f"onehop: there are {len(outputs)} outputs for {len(inputs)} inputs")
+    return list(zip(outputs, inputs, strict=True))
 
 
 def _first(tensors: list[Tensor]) -> Tensor | None:

@@ -52,6 +52,7 @@ class Members:
     timeout: timedelta
     nccl_options: Any
     abort_hooks: dict[int, Callable[[], None]] = field(default_factory=dict)
+    is_eager: bool = False  # It was given a device_id.
 
     @property
     def label(self) -> str:
@@ -65,6 +66,10 @@ class Members:
             bool(setting("NCCL_ALGO", "NCCL_PROTO")) or setting("VLLM_BATCH_INVARIANT") == "1"
         )
         try:
+            if device != CPU and setting("NCCL_LAUNCH_ORDER_IMPLICIT") not in ("", "0"):
+                raise Unavailable(
+                    "NCCL_LAUNCH_ORDER_IMPLICIT orders its calls with those of other groups"
+                )
             communicator = Communicator.from_meeting(
                 self.meeting, key, device, self.name, self.timeout, is_pinned, self.label
             )
@@ -85,6 +90,13 @@ class Transfer(NamedTuple):
     method: str
     tensors: list[Tensor]
     place: tuple[int, ...]  # the peer and the tag, or only the tag
+
+    @property
+    def when_late(self) -> str:
+        peer = "any rank" if self.method == "recv_anysource" else f"rank {self.place[0]}"
+        if self.method == "send":
+            return f"{peer} has yet to receive"
+        return f"nothing has come from {peer}"
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -225,14 +237,11 @@ class Cpu:
                     return f"{text}, but rank {rank} called {theirs.partition(' ')[2]}"
         return text
 
-    def transfer(self, transfers: list[Transfer]) -> dist.Work:
-        """As on Gloo, these keep no order with the collectives."""
-        [(method, tensors, place)] = transfers
+    def transfer(self, transfer: Transfer) -> dist.Work:
+        """As on Gloo, it keeps no order with the collectives."""
         self._left += 1
-        work, copy_back = _hand_over(self.gloo, method, tensors, *place)
-        peer = "any rank" if method == "recv_anysource" else f"rank {place[0]}"
-        late = f"{peer} has yet to receive" if method == "send" else f"nothing has come from {peer}"
-        return GlooTransfer(work, f"{self._members.label}: {late}", copy_back)
+        work, copy_back = _hand_over(self.gloo, transfer.method, transfer.tensors, *transfer.place)
+        return GlooTransfer(work, f"{self._members.label}: {transfer.when_late}", copy_back)
 
     def counts(self) -> Counts:
         ours = self.communicator.counts().onehop - self._exchanges if self.communicator else 0
@@ -252,13 +261,15 @@ class Gpu:
     def __init__(self, members: Members, device: torch.device, key: str, gloo: Any) -> None:
         self._members, self._device, self._key, self._gloo = members, device, key, gloo
         self.communicator: Communicator | None = None
-        self._is_set_up = self._is_in_nccl = self._has_captured_nccl = False
-        self._left = 0
+        self._is_set_up = self._is_aborted = self._is_in_nccl = self._has_captured_nccl = False
+        self._left = self._early_refusals = 0
         is_urgent = getattr(members.nccl_options, "is_high_priority_stream", False)
         self._stream = torch.cuda.Stream(device, priority=-is_urgent)
         self._latest: Enqueued | None = None  # on that stream
         self._nccl: dict[tuple[int, ...], Any] = {}  # by its two ranks, or () for all
         self._running: deque[Enqueued] = deque()
+        self._pair_streams: dict[tuple[int, ...], torch.cuda.Stream] = {}
+        self._transfers: dict[Enqueued, contextlib.ExitStack] = {}  # on those, with their watches
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="onehop-gpu", daemon=True)
         self._watcher.start()
@@ -283,12 +294,14 @@ class Gpu:
             # Its first call holds the host until all ranks have made it, deaf to an abort.
             options, other = c10d.AllreduceOptions(), self._other()
             _run_elsewhere(other, "allreduce", [torch.zeros(1, device=self._device)], options)
+        for _ in range(self._early_refusals):
+            self.refuse()
 
     def _other(self, *pair: int) -> Any:
         """NCCL for all ranks, or for two. Collective over those the first time."""
         if not dist.is_nccl_available():
             return self._gloo
-        if pair not in self._nccl:
+        if (nccl := self._nccl.get(pair)) is None:
             members, meeting = self._members, self._members.meeting
             ranks = list(pair or range(meeting.size))
             options = dist.ProcessGroupNCCL.Options()
@@ -302,8 +315,11 @@ class Gpu:
             keys = dist.PrefixStore(f"{self._key} nccl {pair}", meeting.store)
             nccl = dist.ProcessGroupNCCL(keys, ranks.index(meeting.rank), len(ranks), options)
             self._nccl[pair] = nccl
+            if self._is_aborted:  # while that waited for the peers
+                self.abort()
+                raise OnehopError(f"{members.label}: the group has been aborted")
             nccl.eager_connect_single_device(self._device)
-        return self._nccl[pair]
+        return nccl
 
     def submit(self, job: Job, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Done:
         self.set_up()
@@ -333,28 +349,66 @@ class Gpu:
     def refuse(self) -> None:
         if self.communicator:
             self.communicator.refuse()
+        elif not self._is_set_up:
+            self._early_refusals += 1
 
     def snapshot(self, input: Tensor) -> Tensor:
         return input
 
     @contextlib.contextmanager
+    def _in_nccl(self) -> Iterator[None]:
+        self._has_captured_nccl |= torch.cuda.is_current_stream_capturing()
+        self._is_in_nccl = True
+        try:
+            yield
+        finally:
+            self._is_in_nccl = False
+
+    @contextlib.contextmanager
     def _external(self) -> Iterator[None]:
         self._left += not self.communicator
-        with self.communicator.external() if self.communicator else contextlib.nullcontext():
-            self._has_captured_nccl |= torch.cuda.is_current_stream_capturing()
-            self._is_in_nccl = True
-            try:
-                yield
-            finally:
-                self._is_in_nccl = False
+        external = self.communicator.external() if self.communicator else contextlib.nullcontext()
+        with external, self._in_nccl():
+            yield
 
     def leave(self, summary: str, method: str, *arguments: Any) -> None:
         self.check()
         other = self._other()
-        with self._external():
-            _run_elsewhere(other, method, *arguments)
+        try:
+            with self._external():
+                _run_elsewhere(other, method, *arguments)
+        except Exception:
+            self.refuse()  # NCCL may have refused it on this rank alone.
+            raise
 
-    def transfer(self, transfers: list[Transfer]) -> dist.Work:
+    def transfer(self, transfer: Transfer) -> dist.Work:
+        """As with NCCL, a pair's lone transfers have a communicator and a stream of their own, and
+        hold up nothing else, unless the group was given a device_id."""
+        if self._members.is_eager or not dist.is_nccl_available():
+            return self.transfer_batch([transfer])
+        self.check()
+        method, tensors, (peer, tag) = transfer
+        pair = tuple(sorted({self._members.meeting.rank, peer}))
+        if pair not in self._pair_streams:
+            self._pair_streams[pair] = torch.cuda.Stream(self._device)
+        stream = self._pair_streams[pair]
+        with contextlib.ExitStack() as watch:
+            watch.enter_context(watched(lambda: f"{self._members.label}: {transfer.when_late}"))
+            other = self._other(*pair)
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+            with torch.cuda.stream(stream), self._in_nccl():
+                work, copy_back = _hand_over(other, method, tensors, pair.index(peer), tag)
+                if work:
+                    work.wait()
+                if copy_back:
+                    copy_back()
+                call = Enqueued(stream, tensors)
+            if not call.is_captured:
+                self._transfers[call] = watch.pop_all()
+        self._left += 1
+        return StreamWork(call, tensors, self.check)
+
+    def transfer_batch(self, transfers: list[Transfer]) -> dist.Work:
         """A send concerns two ranks, so it cannot start NCCL for all. Until something else has,
         each pair has its own, and ranks start theirs in one order."""
         self.check()
@@ -408,6 +462,10 @@ class Gpu:
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
         while not self._closed.wait(_WATCH_SECONDS):
             on = self.communicator
+            for call in list(self._transfers):
+                if call.event.query():
+                    self._transfers.pop(call).close()
+                    call.result.set_result(int(c10d.WorkResult.SUCCESS))
             while self._running and self._running[0].event.query():
                 if on and _native.has_failed_call(on.handle):
                     break
@@ -434,6 +492,7 @@ class Gpu:
     def abort(self) -> None:
         """NCCL's abort waits for a call that holds the host, such as a pair's first send, and for
         the graphs that hold its calls to be destroyed. We then leave it to end by itself."""
+        self._is_aborted = True
         others, self._nccl = self.others(), {}
 
         def end() -> None:
@@ -448,6 +507,8 @@ class Gpu:
         atexit.unregister(self.close)
         self._closed.set()
         self._watcher.join()
+        while self._transfers:
+            self._transfers.popitem()[1].close()
         if self.communicator:
             _native.set_has_hooks(self.communicator.handle, False)
 

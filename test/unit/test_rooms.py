@@ -1,4 +1,4 @@
-"""Includes go one way: adapter, core, plan, back end, kernel. docs/architecture.md has the rooms."""
+"""Includes go one way: adapter, core, plan, back end, kernel. See docs/architecture.md."""
 
 import graphlib
 import re

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -224,6 +225,25 @@ def check_abort_from_another_thread_ends_a_wait(me):
             rows = torch.ones(2, 8)
             with raises(RuntimeError, "destroyed"):
                 torch.ops.onehop.all_reduce_rmsnorm(rows, rows, rows[0], 1, 0, group.group_name)
+
+
+def check_an_exit_ends_the_calls_that_nobody_waited_for_unless_it_is_by_an_exception(me):
+    for has_raised in False, True:
+        with spare_group() as group:
+            inputs = me.draw([4])
+            tensor = inputs[me.rank].clone()
+            if me.rank == 0:
+                dist.broadcast(tensor, 0, group, async_op=True)
+                exception = {"last_value": KeyError()} if has_raised else {}
+                with mock.patch.dict(vars(sys), exception):
+                    group._get_backend(tensor.device)._cpu.queue._leave()  # as atexit does
+            if has_raised:
+                with raises(RuntimeError, "rank 0 aborted"):
+                    wait_until(group.check)
+            elif me.rank:
+                time.sleep(0.3)
+                dist.broadcast(tensor, 0, group)
+                same(tensor, inputs[0])
 
 
 def check_a_bad_setting_is_named(me):

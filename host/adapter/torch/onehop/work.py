@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +22,6 @@ from .stalls import watched
 
 NO_TIMEOUT = timedelta(0)
 _HAND_OVER_SECONDS = 0.001
-_EXIT_TIMEOUT = timedelta(seconds=5)
 
 
 def _future_of(value: object) -> Future:
@@ -322,8 +322,9 @@ class Queue:
             self.finish()
 
     def _leave(self) -> None:
-        """A thread that is inside PyTorch when Python ends can abort the process."""
-        if not poll(lambda: not self.waiting, _EXIT_TIMEOUT):
+        """A thread that is inside PyTorch when Python ends can abort the process. Peers may still
+        need the calls that are waiting, so only an uncaught exception skips them."""
+        if self.waiting and hasattr(sys, "last_value"):
             self._abort()
         self.close()
 

@@ -133,6 +133,9 @@ static void do_nothing(ptx_warp *warp, const ptx_instruction *in, uint32_t lanes
 
 const ptx_form ptx_memory_forms[] = {
     {"ld", load, STORABLE, "Ra", ACCESS | MOD_SPACE | MOD_NONCOHERENT, .role = ROLE_MEMORY},
+    {"ld.L2::cache_hint", load, STORABLE, "Rap", ACCESS | MOD_GLOBAL | MOD_NONCOHERENT,
+     .role = ROLE_MEMORY},
+    {"createpolicy.fractional", do_nothing, ONLY(B64), "r?s", .modifiers = MOD_HINT},
     {"ldu", load, STORABLE, "Ra", MOD_GLOBAL | MOD_V2 | MOD_V4, .role = ROLE_MEMORY},
     {"st", store, STORABLE, "aS", ACCESS | MOD_SPACE, .role = ROLE_MEMORY},
     {"multimem.st", store, ONLY(F32) | HALVES, "aS", ACCESS | MOD_GLOBAL, MULTICASTS,

@@ -44,7 +44,7 @@ static const word modifiers[] = {
     {"cv", MOD_HINT}, {"wb", MOD_HINT}, {"wt", MOD_HINT}, {"L1", MOD_HINT}, {"L2", MOD_HINT},
     {"L1::evict_normal", MOD_HINT}, {"L1::evict_unchanged", MOD_HINT},
     {"L1::evict_first", MOD_HINT}, {"L1::evict_last", MOD_HINT}, {"L1::no_allocate", MOD_HINT},
-    {"L2::evict_normal", MOD_HINT}, {"L2::evict_last", MOD_HINT},
+    {"L2::evict_normal", MOD_HINT}, {"L2::evict_first", MOD_HINT}, {"L2::evict_last", MOD_HINT},
     {"L2::64B", MOD_HINT}, {"L2::128B", MOD_HINT}, {"L2::256B", MOD_HINT},
     {NULL, 0},
 };

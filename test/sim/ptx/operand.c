@@ -171,6 +171,8 @@ static void read_operand(ptx_parser *parser, ptx_instruction *in, char kind)
         read_target_list(parser, in);
     else if (kind == 'l')
         ptx_refer(parser, in, ptx_take(&parser->lexer));
+    else if (kind == 'p') /* A cache policy is a hint, which changes no result. */
+        ptx_find_symbol(parser, ptx_take(&parser->lexer));
     else if (kind == 'R' || kind == 'S')
         read_list(parser, in, kind == 'R');
     else

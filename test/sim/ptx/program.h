@@ -95,8 +95,8 @@ typedef struct {
     const char *name;
     ptx_handler *execute;
     uint32_t types;       /* 0 for an instruction without one */
-    const char *operands; /* r: result, R: results, s: source, S: sources, a: address, l: label;
-                             those after a '?' may be left out */
+    const char *operands; /* r: result, R: results, s: source, S: sources, a: address, l: label,
+                             p: cache policy; those after a '?' may be left out */
     uint32_t modifiers;   /* those allowed */
     int variant;          /* for the handler */
     ptx_role role;

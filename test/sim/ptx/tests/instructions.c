@@ -190,6 +190,9 @@ static const example conversions[] = {
 };
 
 static const example atomics[] = {
+    {"st.u32 [own+12], 5; createpolicy.fractional.L2::evict_first.b64 d1, 1.0;"
+     "ld.global.L1::evict_first.L2::cache_hint.v2.b32 {r1, r2}, [own+8], d1; mov.b32 r0, r2",
+     5},
     {"st.u32 [own+8], 5; atom.add.u32 r0, [own+8], 2", 5},
     {"st.u32 [own+8], 5; red.global.add.u32 [own+8], 2; ld.u32 r0, [own+8]", 7},
     {"st.u32 [own+8], 5; red.min.s32 [own+8], -1; ld.u32 r0, [own+8]", 0xffffffff},

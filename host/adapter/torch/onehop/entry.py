@@ -1,6 +1,7 @@
 """PyTorch's entry point. It runs in every `import torch`, so it does little."""
 
 import functools
+import os
 import warnings
 
 import torch
@@ -19,11 +20,24 @@ def _refuse(*arguments: object) -> None:
     )
 
 
+def _is_listed_as_plugin(variable: str) -> bool:
+    """Also tidies the name, since an engine would pass over " OneHop" without a word."""
+    names = os.environ.get(variable, "").split(",")
+    tidy = ["onehop" if name.strip().lower() == "onehop" else name for name in names]
+    if tidy != names:
+        os.environ[variable] = ",".join(tidy)
+    return "onehop" in tidy
+
+
 @functools.cache
 def register() -> bool:
     """Adds the back end "onehop" and torch.ops.onehop, if this PyTorch can have them."""
+    asking = list(filter(_is_listed_as_plugin, ["VLLM_PLUGINS", "SGLANG_PLUGINS"]))
     if torch.__version__ < "2.11.0a0" or not dist.is_available():
-        warnings.warn("onehop needs PyTorch 2.11 or later, with torch.distributed", stacklevel=2)
+        need = "onehop needs PyTorch 2.11 or later, with torch.distributed"
+        if asking:  # The engine would fail to import the plugin, and start without it.
+            raise RuntimeError(f"{need}. To start without it, take onehop out of {asking[0]}.")
+        warnings.warn(need, stacklevel=2)
         return False
     from . import group, operators  # noqa: F401
 

@@ -63,7 +63,7 @@ def _group() -> Group:
 
 @functools.cache
 def _hook() -> None:
-    fusion = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
+    fusion: Any = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
     eager = importlib.import_module("vllm.model_executor.layers.fused_allreduce_gemma_rms_norm")
     has_flashinfer = fusion.flashinfer_comm is not None
     if not has_flashinfer:  # The patterns take only these two constants from it.
@@ -96,7 +96,9 @@ def _hook_operator(fusion: Any, has_flashinfer: bool) -> None:
     ) -> None:
         group, hidden_size = _group(), allreduce_in.shape[-1]
         most = group.most_fused_rows(hidden_size, allreduce_in.dtype) * hidden_size
-        fits = max_token_num == _NO_WORKSPACE or allreduce_in.numel() <= most
+        # A cached graph may date from when FlashInfer was installed.
+        is_ours_alone = max_token_num == _NO_WORKSPACE or not has_flashinfer
+        fits = is_ours_alone or allreduce_in.numel() <= most
         if fits and pattern_code in (norm_code, fp8_code):
             # With a norm_out, `residual` may be shared zeros, and is only read.
             in_place = allreduce_in, residual

@@ -146,6 +146,7 @@ def main() -> None:
 
     env = bind_threads(options.ranks) | dict(os.environ) | {"VLLM_PLUGINS": ""}
     common = [options.model, "-tp", str(options.ranks), "--kv-cache-memory-bytes", "1G"]
+    rows: dict[str, tuple[list[str], dict[str, str]]]  # each server's own options and variables
     rows = {"onehop": ([], {"VLLM_PLUGINS": "onehop"}), "vLLM's defaults": ([], {})}
     if current_platform.is_cpu():
         current_platform.import_kernels()

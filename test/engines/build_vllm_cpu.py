@@ -93,6 +93,9 @@ def configure(source):
     replace(platform, "not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86", "True")
     # Without oneDNN, vLLM uses PyTorch's matrix product.
     replace(source / "vllm/_cpu_ops.py", 'hasattr(torch.ops._C, "create_onednn_mm_handler")', "0")
+    # This warm-up would call the kernels for top-k and top-p sampling, which are left out.
+    warms_up = "if self.vllm_config.kernel_config.enable_jit_warmup:"
+    replace(source / "vllm/v1/worker/cpu_worker.py", warms_up, "if False:")
     # A version that ends in +cpu selects the CPU platform.
     version = "\nVersion: " + source.name.removeprefix("vllm-")
     replace(source / "vllm.egg-info/PKG-INFO", version, version + "+cpu")

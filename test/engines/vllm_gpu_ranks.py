@@ -7,10 +7,9 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from unittest import mock
-
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 import vllm.ir
@@ -19,9 +18,12 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import fused_allreduce_gemma_rms_norm
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
+from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import WorkerBase
@@ -32,16 +34,22 @@ MODEL |= {"hidden_size": HIDDEN, "num_attention_heads": 64, "num_hidden_layers":
 # The norm after each all-reduce of two layers. The embedding's comes first, with no residual.
 NORMS = "plain", "plain", "fp8", "gemma", "plain"
 
+# Inductor must not time kernels, which takes minutes here. And vLLM's own norm kernels have no PTX,
+# so eager ranks use PyTorch's, as compiled ones do by default.
+UNTIMED = {"combo_kernels": False, "deterministic": True, "triton.autotune_pointwise": False}
+COMPILATION = {"custom_ops": ["none"], "inductor_compile_config": UNTIMED}
+NATIVE_NORMS = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
+
 
 class Rank:
-    def __init__(self, rank, config):
+    def __init__(self, rank, config, group):
         self.rank, self.size = rank, config.parallel_config.world_size
-        self.config, self.group = config, distributed.get_tp_group()
+        self.config, self.group = config, group
         self.generator = torch.Generator().manual_seed(1)
 
     def draw(self, *shape, dtype=torch.bfloat16):
-        """Every rank's input, on the CPU: multiples of 1/16, whose sums are exact in any order."""
-        whole = torch.randint(-30, 31, (self.size, *shape), generator=self.generator, device="cpu")
+        """Every rank's input, on the CPU. A whole step's sum of these is exact, in any order."""
+        whole = torch.randint(-6, 7, (self.size, *shape), generator=self.generator, device="cpu")
         return (whole / 16 if dtype.is_floating_point else whole).to(dtype)
 
     def mine(self, inputs):
@@ -49,16 +57,18 @@ class Rank:
 
     def counts(self):
         torch.cuda.synchronize()
-        counts = WorkerBase.onehop_counts(None)[self.group.unique_name]
-        return counts["onehop"], counts["others"]
+        return Counter(WorkerBase.onehop_counts(None)[self.group.unique_name])
 
-    def expect(self, call, *arguments, onehop=0, others=0, fused=0):
-        """Makes the call, and asserts who ran how many collectives."""
+    def expect(self, call, *arguments, **expected):
+        """Makes the call. Asserts how many collectives ran on `onehop` and on `others`, how many of
+        ours were `fused` with a norm, and how many of those with `fp8`. Counts left out are 0."""
         ours, before = self.group.device_communicator.onehop, self.counts()
         with mock.patch.object(ours, "all_reduce_rmsnorm", wraps=ours.all_reduce_rmsnorm) as spy:
             result = call(*arguments)
-        found = *(now - then for now, then in zip(self.counts(), before, strict=True)), spy.call_count
-        assert found == (onehop, others, fused), f"(onehop, others, fused) is {found}"
+        found = self.counts() - before
+        found["fused"] = spy.call_count
+        found["fp8"] = sum(each.kwargs["scale"] is not None for each in spy.call_args_list)
+        assert found == Counter(expected), f"{found}, not {expected}"
         return result
 
 
@@ -75,10 +85,11 @@ def make_norm(me, kind):
     return norm
 
 
-def check_norm(norm, kind, total, output, residual):
-    """`total` is the exact sum of all the ranks' inputs so far, which bf16 may round."""
-    same(residual, total, 2**-6)
-    total, weight = residual.cpu().double(), norm.weight.cpu().double() + (kind == "gemma")
+def check_norm(norm, kind, total, output, residual=None):
+    """`total` is the sum of all the ranks' inputs so far."""
+    if residual is not None:
+        same(residual, total)
+    total, weight = total.double(), norm.weight.cpu().double() + (kind == "gemma")
     expected = total / (total.square().mean(-1, keepdim=True) + EPSILON).sqrt() * weight
     if kind == "fp8":
         assert output.dtype == torch.float8_e4m3fn
@@ -104,16 +115,16 @@ class Step(torch.nn.Module):
             output, residual = (norm(summed), summed) if index == 0 else norm(summed, residual)
             if kind == "fp8":
                 output, _ = self.quantise(output, self.scale)
-            outputs += [output, 2 * residual]
-        return outputs
+            outputs.append(output)
+        return outputs, residual
 
-    def check(self, inputs, outputs):
-        total = 0
-        for index, (kind, norm) in enumerate(zip(NORMS, self.norms, strict=True)):
-            total = (total + 2 * inputs[:, :, index].double().sum(0).bfloat16()).bfloat16()
-            output, residual = outputs[2 * index].cpu(), outputs[2 * index + 1].cpu() / 2
-            check_norm(norm, kind, total, output, residual)
-            total = residual
+    def check(self, inputs, results):
+        (outputs, residual), totals = results, 2 * inputs.double().sum(0).cumsum(1)
+        for norm, kind, total, output in zip(
+            self.norms, NORMS, totals.unbind(1), outputs, strict=True
+        ):
+            check_norm(norm, kind, total, output)
+        same(residual, totals[:, -1])
 
 
 def make_step(me):
@@ -123,16 +134,18 @@ def make_step(me):
         with set_forward_context(None, me.config):
             return step(partials)
 
-    run(me.mine(me.draw(2, len(NORMS), HIDDEN)))  # It compiles.
+    inputs = me.draw(2, len(NORMS), HIDDEN)
+    step.check(inputs, run(me.mine(inputs)))  # It compiles.
     return step, run
 
 
 def check_decode_step(me):
     step, run = make_step(me)
-    calls, compiled = len(NORMS), not me.config.model_config.enforce_eager
+    calls, is_eager = len(NORMS), me.config.model_config.enforce_eager
+    fusions = {} if is_eager else {"fused": calls, "fp8": NORMS.count("fp8")}
     for tokens in 1, 32:
         inputs = me.draw(tokens, calls, HIDDEN)
-        step.check(inputs, me.expect(run, me.mine(inputs), onehop=calls, fused=calls * compiled))
+        step.check(inputs, me.expect(run, me.mine(inputs), onehop=calls, **fusions))
 
     graph, static = torch.cuda.CUDAGraph(), me.mine(me.draw(1, calls, HIDDEN))
     with me.group.graph_capture() as capture, torch.cuda.graph(graph, stream=capture.stream):
@@ -144,14 +157,139 @@ def check_decode_step(me):
         step.check(inputs, outputs)
 
 
+def check_eager_models(me):
+    """DeepSeek V3.2, Qwen3.5 and others fuse through these two functions, with no compiler."""
+    cases = [(fused_allreduce_rms_norm, "plain"), (fused_allreduce_gemma_rms_norm, "gemma")]
+    for tokens, (function, kind) in zip((32, 1), cases, strict=True):
+        norm, inputs, residual = (
+            make_norm(me, kind),
+            me.draw(tokens, HIDDEN),
+            me.draw(tokens, HIDDEN),
+        )
+        results = me.expect(function, me.mine(inputs), residual[0].cuda(), norm, onehop=1, fused=1)
+        check_norm(norm, kind, inputs.sum(0) + residual[0], *results)
+    for _ in range(2):  # These share one residual of zeros, which must stay so.
+        norm, inputs = make_norm(me, "plain"), me.draw(1, HIDDEN)
+        results = me.expect(
+            fused_allreduce_rms_norm, me.mine(inputs), None, norm, onehop=1, fused=1
+        )
+        check_norm(norm, "plain", inputs.sum(0), *results)
+
+
+def check_deepseek_reads_the_communicator(me):
+    from vllm.models.deepseek_v41.nvidia import model
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    assert model._shard_fused_wqa_wkv(me.config)  # from `fully_connected`
+    multicast = me.group.device_communicator.ca_comm.mnnvl_lamport_ag_multicast_ptr
+    with mock.patch.dict(vars(me.config.model_config.hf_config), hidden_size=5120, hc_mult=4):
+        assert mhc.supports_mhc_all_reduce(me.config) == (me.size == 8 and bool(multicast))
+
+
+def check_even_collectives(me):
+    group, communicator = me.group, me.group.device_communicator
+    inputs = me.draw(2 * me.size, 3 * me.size)
+    mine, total = me.mine(inputs), inputs.sum(0)
+    for dim in 0, -1:
+        same(me.expect(group.all_gather, mine, dim, onehop=1), torch.cat(list(inputs), dim))
+        share = total.chunk(me.size, dim)[me.rank]
+        same(me.expect(group.reduce_scatter, mine, dim, onehop=1), share)
+    same(me.expect(communicator.custom_all_gather, mine, onehop=1), inputs.flatten(0, 1))
+    share = total.chunk(me.size)[me.rank]
+    same(me.expect(communicator.custom_reduce_scatter, mine, onehop=1), share)
+    swapped = inputs[:, 2 * me.rank : 2 * me.rank + 2].flatten(0, 1)
+    same(me.expect(communicator.all_to_all_single, mine, onehop=1), swapped)
+    for root, broadcast in enumerate([group.broadcast, communicator.broadcast]):
+        tensor = me.mine(inputs)
+        assert me.expect(broadcast, tensor, root, onehop=1) is tensor
+        same(tensor, inputs[root])
+    same(mine, inputs[me.rank])
+
+
+def check_uneven_collectives(me):
+    """As in data-parallel decoding, where one rank may have no token."""
+    everyone = [list(range(me.size))]
+    group = distributed.init_model_parallel_group(everyone, me.rank, "nccl", group_name="dp")
+    me = Rank(me.rank, me.config, group)
+    for sizes in [(3 * rank) % 5 for rank in range(me.size)], [2] * me.size:
+        start, end = sum(sizes[: me.rank]), sum(sizes[: me.rank + 1])
+        kinds = (128, torch.bfloat16), (3, torch.float32), (3, torch.int64)
+        wholes = [me.draw(sum(sizes), width, dtype=dtype)[0] for width, dtype in kinds]
+        parts = [whole[start:end].cuda() for whole in wholes]
+        gathered = me.expect(group.all_gatherv, parts, 0, sizes, onehop=1)
+        for actual, whole in zip(gathered, wholes, strict=True):
+            same(actual, whole)
+        same(me.expect(group.all_gatherv, parts[0], 0, sizes, onehop=1), wholes[0])
+
+        inputs = me.draw(sum(sizes), 128)
+        share, output = inputs.sum(0)[start:end], torch.zeros_like(parts[0])
+        same(me.expect(group.reduce_scatterv, me.mine(inputs), 0, sizes, onehop=1), share)
+        me.expect(group.reduce_scatterv_into_output, me.mine(inputs), output, 0, sizes, onehop=1)
+        same(output, share)
+    inputs = me.draw(2, 5), me.draw(3, 4)
+    gathered = me.expect(group.all_gatherv, [me.mine(each) for each in inputs], onehop=1)
+    for actual, each in zip(gathered, inputs, strict=True):
+        same(actual, each.flatten(0, 1))
+    group.destroy()
+
+
+# The next two are for GPUs on PCIe, where onehop declines all but the smallest calls. vLLM must
+# give those to NCCL, since the simulator cannot run its own kernels.
+DECLINED_TOKENS = 128
+
+
+def check_declined_calls_are_vllms(me):
+    step, run = make_step(me)
+    calls, ours = len(NORMS), me.group.device_communicator.onehop
+    most = ours.most_fused_rows(HIDDEN, torch.bfloat16)
+    assert 0 < most < DECLINED_TOKENS
+    inputs = me.draw(most, calls, HIDDEN)
+    # These GPUs are too old for FP8 in Triton, and Inductor then matches no pattern that has it.
+    step.check(inputs, me.expect(run, me.mine(inputs), onehop=calls, fused=calls))
+    inputs = me.draw(most + 1, calls, HIDDEN)
+    step.check(inputs, me.expect(run, me.mine(inputs), others=calls))
+
+    inputs, norm = me.draw(DECLINED_TOKENS, HIDDEN), make_norm(me, "plain")
+    results = me.expect(fused_allreduce_rms_norm, me.mine(inputs), None, norm, others=1)
+    check_norm(norm, "plain", inputs.sum(0), *results)
+    same(me.expect(me.group.all_gather, me.mine(inputs), 0, others=1), inputs.flatten(0, 1))
+    same(me.expect(me.group.broadcast, me.mine(inputs), 1, others=1), inputs[1])
+    sizes = [DECLINED_TOKENS - me.size + 1] + [1] * (me.size - 1)
+    share = inputs.sum(0).split(sizes)[me.rank]
+    same(me.expect(me.group.reduce_scatterv, me.mine(inputs), 0, sizes, others=1), share)
+
+
+def check_batch_invariance(me):
+    shape = me.size, DECLINED_TOKENS, HIDDEN
+    inputs = torch.randn(shape, generator=me.generator).bfloat16()
+    batch = me.expect(me.group.all_reduce, me.mine(inputs), onehop=1)
+    same(batch, inputs.double().sum(0), 2**-7)
+    same(me.expect(me.group.all_reduce, me.mine(inputs)[:1], onehop=1), batch[:1].cpu())
+    assert not me.config.compilation_config.pass_config.fuse_allreduce_rms
+
+
+def check_a_replay_without_a_peer(me):
+    graph, static = torch.cuda.CUDAGraph(), me.mine(me.draw(1, HIDDEN))
+    with me.group.graph_capture() as capture, torch.cuda.graph(graph, stream=capture.stream):
+        output = me.group.all_reduce(static)
+    me.expect(graph.replay, onehop=1)
+    me.group.barrier()
+    if me.rank == 1:
+        os._exit(0)
+    print("replaying", flush=True)
+    graph.replay()
+    print("sampled token", output.argmax().item(), flush=True)
+
+
 def run_rank(rank, config, checks, folder):
+    load_general_plugins()
     torch.cuda.set_device(rank)
     config.parallel_config.rank = rank
     config.kernel_config.ir_op_priority.set_default()
     vllm.ir.set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
     with set_current_vllm_config(config), torch.inference_mode():
         init_worker_distributed_environment(config, rank, f"file://{folder}/store", rank)
-        me = Rank(rank, config)
+        me = Rank(rank, config, distributed.get_tp_group())
         for name in checks:
             globals()[f"check_{name}"](me)
             me.group.barrier()
@@ -168,10 +306,12 @@ def main():
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
         options = ["--model", folder, "-tp", ranks, "--skip-tokenizer-init", *theirs.split()]
+        options += ["-cc", json.dumps(COMPILATION), "--ir-op-priority", json.dumps(NATIVE_NORMS)]
         config = EngineArgs.from_cli_args(parser.parse_args(options)).create_engine_config()
-        assert not torch.cuda.is_initialized()
+        # As vLLM chooses. Importing FlashInfer starts CUDA.
+        method = "spawn" if torch.cuda.is_initialized() else "fork"
         torch.multiprocessing.start_processes(
-            run_rank, (config, checks, folder), int(ranks), start_method="fork"
+            run_rank, (config, checks, folder), int(ranks), start_method=method
         )
 
 

@@ -150,7 +150,7 @@ onehop_status onehop_all_to_all(const void *send, void *recv, size_t count_per_r
 
 /* Uneven parts */
 
-/* Each step is one to one, so two lists that differ in one place differ in all 64 bits' worth. */
+/* Each step is one to one, so two lists that differ in one place never mix to the same 64 bits. */
 static uint64_t mix(uint64_t checksum, uint64_t value)
 {
     checksum = (checksum ^ value) * UINT64_C(0x9e3779b97f4a7c15);

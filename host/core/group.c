@@ -49,7 +49,7 @@ static onehop_status report(const failure *first)
     return first->status ? oh_fail(first->status, "%s", first->message) : ONEHOP_OK;
 }
 
-static void tell_of_graphs(const onehop_comm *comm)
+static void publish_has_graphs(const onehop_comm *comm)
 {
     if (comm->order && oh_order_has_captured(comm->order))
         atomic_store_explicit(&comm->health->has_graphs, true, memory_order_relaxed);
@@ -60,7 +60,7 @@ OH_INLINE onehop_status launch(onehop_comm *comm, const oh_call *call, bool held
 {
     if (!oh_is_working(comm))
         return onehop_comm_status(comm);
-    tell_of_graphs(comm);
+    publish_has_graphs(comm);
     if (oh_is_ours(call->path) && call->shape.collective < OH_COLLECTIVES)
         oh_count_one(&comm->health->calls);
     else if (call->path != ONEHOP_PATH_DECLINED)
@@ -99,7 +99,7 @@ static onehop_status fail_to_order(onehop_comm *comm, onehop_status status)
 
 /* Empties the list. Each stream now waits for the calls that were launched for it, unless
  * onehop_external_end will see to that. */
-static onehop_status disband(void)
+static onehop_status clear_group(void)
 {
     NO_FAILURE_YET(first);
 
@@ -107,7 +107,7 @@ static onehop_status disband(void)
         group.first = comm->group.next;
         if (comm->order && !comm->group.has_external)
             keep_first(&first, oh_order_end(comm->order));
-        tell_of_graphs(comm);
+        publish_has_graphs(comm);
         oh_externals_end(comm->externals);
         comm->group.is_member = comm->group.has_external = false;
         comm->group.count = comm->group.launched_at = comm->group.blocks = 0;
@@ -135,7 +135,7 @@ onehop_status oh_group_agree_on_key(onehop_comm *comm)
 }
 
 /* `stream` is NULL for a barrier, which has none. */
-static onehop_status enlist(onehop_comm *comm, void *const *stream)
+static onehop_status add_to_group(onehop_comm *comm, void *const *stream)
 {
     OH_TRY(oh_check_comm(comm));
     if (!comm->group.is_member) {
@@ -151,7 +151,7 @@ static onehop_status enlist(onehop_comm *comm, void *const *stream)
 
 static onehop_status hold(onehop_comm *comm, const oh_call *call)
 {
-    OH_TRY(enlist(comm, call->shape.collective == OH_BARRIER ? NULL : &call->stream));
+    OH_TRY(add_to_group(comm, call->shape.collective == OH_BARRIER ? NULL : &call->stream));
     if (comm->group.count == comm->group.capacity) {
         const size_t capacity = 2 * comm->group.capacity + 4;
         oh_held_call *grown = realloc(comm->group.calls, capacity * sizeof *grown);
@@ -179,7 +179,7 @@ onehop_status oh_enqueue(onehop_comm *comm, const oh_call *call)
     if (!oh_is_working(comm))
         return onehop_comm_status(comm);
     if (group.first)
-        OH_TRY(disband());
+        OH_TRY(clear_group());
 
     oh_call placed = *call;
     onehop_status status = oh_order_begin_one(comm->order, &placed.stream);
@@ -329,7 +329,7 @@ onehop_status onehop_group_start(void)
     if (group.depth++)
         return ONEHOP_OK;
     group.refusal.status = ONEHOP_OK;
-    return group.first || group.has_external ? disband() : ONEHOP_OK;
+    return group.first || group.has_external ? clear_group() : ONEHOP_OK;
 }
 
 onehop_status onehop_group_end(void)
@@ -348,7 +348,7 @@ onehop_status onehop_group_end(void)
         launch_turn(turn, &first);
     await_barriers(&first);
     if (!group.has_external)
-        keep_first(&first, disband());
+        keep_first(&first, clear_group());
     return report(group.refusal.status ? &group.refusal : &first);
 }
 
@@ -360,7 +360,7 @@ onehop_status onehop_group_cancel(void)
     group.depth = 0;
     for (onehop_comm *comm = group.first; comm; comm = comm->group.next)
         comm->group.has_external = false;
-    return disband();
+    return clear_group();
 }
 
 onehop_status oh_group_forget(onehop_comm *comm)
@@ -368,7 +368,7 @@ onehop_status oh_group_forget(onehop_comm *comm)
     if (!comm->group.is_member)
         return ONEHOP_OK;
     if (!group.depth)
-        disband();
+        clear_group();
     if (comm->group.is_member)
         return oh_fail(ONEHOP_ERR_ARGUMENT,
                        "the communicator has calls in a group that has not ended");
@@ -390,10 +390,10 @@ onehop_status onehop_external_start(onehop_comm *comm, void *stream)
         return ONEHOP_OK;
     if (group.depth) {
         comm->group.has_external = true;
-        return enlist(comm, &stream);
+        return add_to_group(comm, &stream);
     }
     if (group.first)
-        OH_TRY(disband());
+        OH_TRY(clear_group());
     return oh_order_begin_one(comm->order, &stream);
 }
 
@@ -402,11 +402,11 @@ onehop_status onehop_external_end(onehop_comm *comm)
     if (comm)
         OH_TRY(oh_check_comm(comm));
     if (group.first && !group.depth)
-        OH_TRY(disband());
+        OH_TRY(clear_group());
     if (!comm || !comm->order || (group.depth && comm->group.is_member))
         return ONEHOP_OK;
     const onehop_status status = oh_order_end_anywhere(comm->order);
-    tell_of_graphs(comm);
+    publish_has_graphs(comm);
     oh_externals_end(comm->externals);
     return status;
 }

@@ -37,7 +37,7 @@ struct oh_order {
     bool captured;
     bool is_green; /* that stream has only some of the GPU's multiprocessors */
 
-    CUstream *streams; /* of the calls in hand; the first leads */
+    CUstream *streams; /* of the calls being enqueued; the first leads */
     size_t stream_count, stream_capacity;
     oh_track *track; /* between a begin that worked and its end */
     bool forked;

@@ -1,4 +1,4 @@
-/* The process's communicators: a forked child disowns them, and an exit winds them up. */
+/* The process's communicators: a forked child must not use them, and an exit must finish them. */
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -28,7 +28,7 @@ static void disown_all(void)
 
 /* Many programs exit with no destroy. A peer that is still in the last call must not take that for
  * a death. */
-static void wind_up_all(void)
+static void finish_all_at_exit(void)
 {
     take_lock();
     for (onehop_comm *comm = alive; comm; comm = comm->next_alive) {
@@ -42,7 +42,7 @@ static void wind_up_all(void)
 /* The driver has started by now, so its own clean-up at exit comes after ours. */
 static void watch_process(void)
 {
-    atexit(wind_up_all);
+    atexit(finish_all_at_exit);
     pthread_atfork(take_lock, drop_lock, disown_all);
 }
 

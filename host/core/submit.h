@@ -22,7 +22,8 @@ OH_INLINE bool oh_is_working(const onehop_comm *comm)
     return __builtin_expect(!atomic_load_explicit(&comm->health->status, memory_order_relaxed), 1);
 }
 
-/* A transport's answer, as the caller is about to get it. */
+/* Returns a transport's status. If that is the communicator's failure, the caller has now been told
+ * of it, so destroy need not report it again. */
 OH_INLINE onehop_status oh_tell(onehop_comm *comm, onehop_status status)
 {
     if (__builtin_expect(status, 0) && status == atomic_load(&comm->health->status))

@@ -358,7 +358,7 @@ static finding examine(const oh_team *self, const oh_wait *wait, int64_t now)
         found.culprit = oh_find_odd_rank(calls, self->world_size, found.text, sizeof found.text);
         return found;
     }
-    /* Nothing is known of whom a call without a shape needs. */
+    /* A call without a shape could need any rank, so name the first that is not waiting. */
     for (int rank = 0; found.culprit < 0 && !oh_is_call(wait->call) && rank < self->world_size;
          rank++)
         if (has_reported(self, wait, rank) && !report_of(self, rank)->waiting)

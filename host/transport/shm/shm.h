@@ -1,4 +1,4 @@
-/* The CPU back end's state, and the seams between its files.
+/* The CPU back end's state, and what its files call in each other.
  *
  * Each pair of ranks has two slots, and each of the two holds one at a time. In an exchange, a rank
  * hands every peer the slot that it holds for it, and takes the peer's. So a rank only ever touches

@@ -60,9 +60,9 @@ static int64_t spin_budget_ns(oh_shm *shm, int senders)
     return budget;
 }
 
-/* A yield is the cheapest way to let another rank run, but it hands a busy stranger a whole time
- * slice, where a sleeper would get its core back on waking. So a slow yield bans yielding for some
- * waits, and the ban doubles while that goes on. Returns the time. */
+/* A yield is the cheapest way to let another rank run, but it gives any other busy task a whole
+ * time slice, where a sleeper would get its core back on waking. So a slow yield bans yielding for
+ * some waits, and the ban doubles while that goes on. Returns the time. */
 static int64_t yield(oh_shm *shm, int64_t before)
 {
     sched_yield();

@@ -15,7 +15,7 @@ static void cycle(rank *self, const trial *given, onehop_config config, int numb
 {
     char address[ONEHOP_ADDRESS_BYTES];
 
-    if (given->on.meeting == AT_A_MADE_ADDRESS) {
+    if (given->on.address == AT_A_MADE_ADDRESS) {
         CHECK_OK(self, onehop_make_address(address));
         config.address = address;
     }

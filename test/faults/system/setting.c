@@ -11,7 +11,7 @@
 #include "test/faults/system/hooks.h"
 #include "test/sim/cudasim.h"
 
-/* Bound for good, so that nothing else takes the port between two meetings. */
+/* Bound for good, so that nothing else takes the port between two joins. */
 static int reserve_port(const rank *self)
 {
     struct sockaddr_in place = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
@@ -31,7 +31,7 @@ onehop_config setting_enter(rank *self, const setting *on)
     apply_variables(on->variables);
     onehop_config config = rank_config(self);
     config.fallback = ONEHOP_FALLBACK_DEFAULT;
-    if (on->meeting == AT_A_PORT) {
+    if (on->address == AT_A_PORT) {
         snprintf(address, sizeof address, "%d", getppid());
         setenv("ONEHOP_TOKEN", address, 1);
         snprintf(address, sizeof address, "127.0.0.1:%d",
@@ -100,7 +100,7 @@ static holdings holdings_now(const rank *self)
                       count_simulated(self, "libnccl.so.2", "cudasim_nccl_live")};
 }
 
-/* A joined thread stays in /proc for a moment, and a parked buffer until a later destroy. */
+/* A joined thread stays in /proc for a moment, and a deferred buffer until a later destroy. */
 static holdings look_again(const rank *self, int tries)
 {
     onehop_comm *alone = NULL;

@@ -8,12 +8,12 @@
 #include "test/support/team.h"
 #include "test/support/variables.h"
 
-typedef enum { AT_A_NAME, AT_A_PORT, AT_A_MADE_ADDRESS } meeting_kind;
+typedef enum { AT_A_NAME, AT_A_PORT, AT_A_MADE_ADDRESS } address_kind;
 
 typedef struct {
     const char *name;
     int ranks;
-    meeting_kind meeting;
+    address_kind address;
     bool cuda;
     const char *variables; /* "NAME=value NAME=value" */
     int hosts;

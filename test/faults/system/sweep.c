@@ -18,7 +18,7 @@ typedef struct {
 } life;
 
 /* Only a rank's first error says anything of the fault: later ones may be about other tries. */
-static void note(life *one, onehop_status status)
+static void check_status(life *one, onehop_status status)
 {
     const char *error = onehop_last_error();
     char victim[16];
@@ -40,7 +40,7 @@ static bool have_all_created(life *one)
     atomic_int *created = &one->given->score->created;
 
     ++*created;
-    note(one, onehop_barrier(one->self->comm));
+    check_status(one, onehop_barrier(one->self->comm));
     for (int seen = *created; seen < one->self->world_size;)
         if (atomic_compare_exchange_weak(created, &seen, seen - 1))
             return false;
@@ -53,16 +53,16 @@ static void create_until_all_have(life *one)
     char address[ONEHOP_ADDRESS_BYTES];
     onehop_config config = one->config;
 
-    if (one->given->on.meeting == AT_A_MADE_ADDRESS) {
+    if (one->given->on.address == AT_A_MADE_ADDRESS) {
         for (onehop_status status; (status = onehop_make_address(address));)
-            note(one, status);
+            check_status(one, status);
         config.address = address;
     }
     /* So that rank 0 is always the one that listens at the address. */
     while (self->number && !one->given->score->listening)
         sleep_ms(0);
     for (int tries = 0; tries < 20; tries++) {
-        note(one, onehop_comm_create(&config, &self->comm));
+        check_status(one, onehop_comm_create(&config, &self->comm));
         if (self->comm && have_all_created(one))
             return;
         CHECK_OK(self, onehop_comm_destroy(self->comm));
@@ -79,7 +79,7 @@ static void live(life *one)
     hooks_pause(true);
     rank_meet(self);
     onehop_status status = onehop_barrier(self->comm);
-    note(one, status);
+    check_status(one, status);
     for (int number = 0; number < self->world_size; number++)
         is_well &= !rank_share(self, number, status);
     if (is_well)
@@ -120,7 +120,7 @@ typedef struct {
 static void sweep(life *one, hook which, long usual_calls, holdings *before, tally *counts)
 {
     const trial *given = one->given;
-    bool takes_all = given->is_long || (!given->on.cuda && given->on.meeting != AT_A_PORT);
+    bool takes_all = given->is_long || (!given->on.cuda && given->on.address != AT_A_PORT);
 
     for (int nth = 1; given->is_long || nth <= usual_calls; nth = takes_all ? nth + 1 : 6 * nth) {
         int failures = live_with_failure(one, which, nth);

@@ -16,9 +16,9 @@ struct context {
     CUresult fault; /* a kernel's, which every later call reports */
     bool peer_enabled[MAX_DEVICES];
     struct stream *streams, *null_stream;
-    struct stream *guests; /* stands for its nodes in graphs launched in other contexts */
-    uint64_t used_bytes;   /* outlives the context, as VMM memory does */
-    uint64_t used_room;    /* by resident blocks; see ROOM_PER_SM */
+    struct stream *foreign_stream; /* for its kernels in graphs that other contexts launch */
+    uint64_t used_bytes;           /* outlives the context, as VMM memory does */
+    uint64_t used_room;            /* by resident blocks; see ROOM_PER_SM */
 };
 
 struct context *context_current(void);              /* NULL if there is none */

@@ -95,15 +95,15 @@ static struct operation *submit_node(const struct node *node, struct operation *
 }
 
 /* Makes a context's implicit waits cover a kernel of a graph that another context launched. */
-static void note_guest(struct operation *kernel)
+static void track_foreign_kernel(struct operation *kernel)
 {
-    struct stream *guests = kernel->work.context->guests;
-    if (!guests)
+    struct stream *foreign_stream = kernel->work.context->foreign_stream;
+    if (!foreign_stream)
         return;
-    struct operation *mark = stream_append(guests, (struct work){.kind = WORK_MARK});
+    struct operation *mark = stream_append(foreign_stream, (struct work){.kind = WORK_MARK});
     operation_follow(mark, kernel);
     operation_submit(mark);
-    operation_assign(&guests->last_kernel, mark);
+    operation_assign(&foreign_stream->last_kernel, mark);
 }
 
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
@@ -130,7 +130,7 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
         if (work->kind == WORK_KERNEL && work->context == stream->context)
             operation_assign(&stream->last_kernel, end);
         else if (work->kind == WORK_KERNEL)
-            note_guest(operations[i]);
+            track_foreign_kernel(operations[i]);
         operation_release(operations[i]); /* the engine keeps it until it is done */
     }
     operation_submit(end);

@@ -43,7 +43,7 @@ static void destroy(void *pointer)
 void streams_open(struct context *context)
 {
     context->null_stream = create(context, true);
-    context->guests = create(context, false);
+    context->foreign_stream = create(context, false);
 }
 
 void streams_close(struct context *context)
@@ -53,7 +53,7 @@ void streams_close(struct context *context)
         stream->destroyed = true;
     }
     forget_destroyed(context);
-    context->null_stream = context->guests = NULL;
+    context->null_stream = context->foreign_stream = NULL;
 }
 
 static struct stream *per_thread_stream(struct context *context)

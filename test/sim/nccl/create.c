@@ -21,13 +21,13 @@ struct division {
     bool absent[MAX_RANKS];
 };
 
-struct wish {
+struct request {
     int color, key;
     struct world_id id; /* the new communicator's, if this rank comes first in it */
 };
 
-_Static_assert(sizeof(struct identity) <= NOTE_BYTES && sizeof(struct wish) <= NOTE_BYTES,
-               "notes must fit");
+_Static_assert(sizeof(struct identity) <= RECORD_BYTES && sizeof(struct request) <= RECORD_BYTES,
+               "an exchange must hold each record");
 
 static ncclResult_t allocate_resources(void *pointer)
 {
@@ -226,19 +226,19 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
 ALIAS(ncclCommInitAll);
 
 /* Ranks are ordered by key, then by their rank in the parent. */
-static void place(struct world *child, const struct world *parent, const struct wish *wishes,
+static void place(struct world *child, const struct world *parent, const struct request *requests,
                   const bool *absent)
 {
-    const struct wish *own = &wishes[parent->rank];
-    const struct wish *first = own;
+    const struct request *own = &requests[parent->rank];
+    const struct request *first = own;
     for (int rank = parent->size - 1; rank >= 0; rank--) {
-        const struct wish *wish = &wishes[rank];
-        if (absent[rank] || wish->color != own->color)
+        const struct request *request = &requests[rank];
+        if (absent[rank] || request->color != own->color)
             continue;
         child->size++;
-        child->rank += wish->key < own->key || (wish->key == own->key && wish < own);
-        if (wish->key < first->key || (wish->key == first->key && wish < first))
-            first = wish;
+        child->rank += request->key < own->key || (request->key == own->key && request < own);
+        if (request->key < first->key || (request->key == first->key && request < first))
+            first = request;
     }
     child->id = first->id;
 }
@@ -247,14 +247,14 @@ static void place(struct world *child, const struct world *parent, const struct 
 static ncclResult_t run_division(struct ncclComm *parent, const void *arguments)
 {
     const struct division *division = arguments;
-    struct wish own = {.color = division->color, .key = division->key};
-    struct wish wishes[MAX_RANKS];
+    struct request own = {.color = division->color, .key = division->key};
+    struct request requests[MAX_RANKS];
     TRY(world_make_id(&own.id));
     ncclResult_t result =
-        world_exchange(&parent->world, &own, wishes, sizeof own, division->absent, &parent->stop);
+        world_exchange(&parent->world, &own, requests, sizeof own, division->absent, &parent->stop);
     if (result == ncclSuccess && own.color != NCCL_SPLIT_NOCOLOR) {
         struct ncclComm *child = comm_create(parent->device, division->blocking);
-        place(&child->world, &parent->world, wishes, division->absent);
+        place(&child->world, &parent->world, requests, division->absent);
         result = make(child, &parent->stop);
         if (result == ncclSuccess)
             __atomic_store_n(division->result, child, __ATOMIC_RELEASE);

@@ -24,10 +24,10 @@ struct world_header {
     } ranks[MAX_RANKS];
 };
 
-/* Two notes are enough: a rank posts its next but one only after it has heard back. */
+/* Two records are enough: a rank posts its next but one only after it has heard back. */
 struct mailbox {
     _Atomic uint64_t posted;
-    char notes[2][NOTE_BYTES];
+    char records[2][RECORD_BYTES];
 };
 
 /* After the header come a mailbox for each pair, then the channels. Pages cost only once touched.
@@ -99,7 +99,7 @@ void world_wake_hosts(struct world *world)
 }
 
 /* An abort wakes nobody, hence the limit. */
-static ncclResult_t doze(struct world *world, uint32_t news, const atomic_bool *stop)
+static ncclResult_t await_change(struct world *world, uint32_t news, const atomic_bool *stop)
 {
     REQUIRE(!*stop, InternalError, "the communicator was aborted while it waited for a peer");
     struct timespec limit = {0, 20 * MILLISECOND};
@@ -110,7 +110,7 @@ static ncclResult_t doze(struct world *world, uint32_t news, const atomic_bool *
 ncclResult_t world_await(struct world *world, const atomic_bool *flag, const atomic_bool *stop)
 {
     for (uint32_t news; news = world->shared->news, !*flag;)
-        TRY(doze(world, news, stop));
+        TRY(await_change(world, news, stop));
     return ncclSuccess;
 }
 
@@ -149,7 +149,7 @@ ncclResult_t world_join(struct world *world, const atomic_bool *stop)
 void world_leave(struct world *world)
 {
     for (int rank = 0; rank < MAX_RANKS; rank++)
-        wakeup_close(world->bells[rank]);
+        wakeup_close(world->wakeups[rank]);
     if (world->shared)
         munmap(world->shared, world->bytes);
 }
@@ -161,7 +161,7 @@ ncclResult_t world_exchange(struct world *world, const void *own, void *all, siz
         struct mailbox *out = mailbox(world, world->rank, peer);
         if (absent && absent[peer])
             continue;
-        memcpy(out->notes[(out->posted + 1) % 2], own, bytes);
+        memcpy(out->records[(out->posted + 1) % 2], own, bytes);
         out->posted++;
     }
     bool last = true; /* only the last to post need wake the others */
@@ -176,16 +176,16 @@ ncclResult_t world_exchange(struct world *world, const void *own, void *all, siz
         if (absent && absent[peer])
             continue;
         for (uint32_t news; news = world->shared->news, in->posted < turn;)
-            TRY(doze(world, news, stop));
-        memcpy((char *)all + peer * bytes, in->notes[turn % 2], bytes);
+            TRY(await_change(world, news, stop));
+        memcpy((char *)all + peer * bytes, in->records[turn % 2], bytes);
     }
     return ncclSuccess;
 }
 
 void world_wake_kernel(struct world *world, int rank)
 {
-    if (!world->bells[rank])
-        world->bells[rank] = wakeup_open(&world->shared->ranks[rank].wakeup);
-    if (world->bells[rank])
-        wakeup_send(world->bells[rank]);
+    if (!world->wakeups[rank])
+        world->wakeups[rank] = wakeup_open(&world->shared->ranks[rank].wakeup);
+    if (world->wakeups[rank])
+        wakeup_send(world->wakeups[rank]);
 }

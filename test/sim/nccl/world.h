@@ -6,7 +6,7 @@
 #include "entry.h"
 #include "test/sim/driver/wakeup.h"
 
-enum { MAX_RANKS = 128, NOTE_BYTES = 64, SLICE_BYTES = 128 << 10, SLOTS = 2 };
+enum { MAX_RANKS = 128, RECORD_BYTES = 64, SLICE_BYTES = 128 << 10, SLOTS = 2 };
 
 /* What an ncclUniqueId holds. */
 struct world_id {
@@ -34,7 +34,7 @@ struct world {
     int rank, size;
     struct world_header *shared;
     size_t bytes;
-    struct wakeup *bells[MAX_RANKS];
+    struct wakeup *wakeups[MAX_RANKS];
 };
 
 /* An id works until its process ends or forgets it. */
@@ -45,7 +45,7 @@ void world_forget_id(const struct world_id *id); /* does nothing in other proces
 ncclResult_t world_join(struct world *world, const atomic_bool *stop);
 void world_leave(struct world *world);
 
-/* An all-gather of up to NOTE_BYTES among the hosts of the ranks that are not `absent` (or NULL).
+/* An all-gather of up to RECORD_BYTES among the hosts of the ranks that are not `absent` (or NULL).
  */
 ncclResult_t world_exchange(struct world *world, const void *own, void *all, size_t bytes,
                             const bool *absent, const atomic_bool *stop);

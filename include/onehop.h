@@ -1,4 +1,4 @@
-/* onehop: small all-reduce, all-gather and reduce-scatter calls in one hop.
+/* onehop: small collectives in one hop.
  *
  * Calls.    Every rank makes the same calls in the same order. A GPU call is asynchronous on
  *           `stream` (a cudaStream_t or CUstream) and may be captured into a CUDA graph. A CPU call

@@ -41,6 +41,7 @@ class Copy:
         # No bug is planted in these, and they are the slowest to compile.
         loops = "obj/kernels/cpu"
         shutil.copytree(build / loops, self.root / "build" / loops, copy_function=shutil.copy)
+        self.kept = [f"--old-file=build/{loops}/{o.name}" for o in (build / loops).glob("*.o")]
         # Many bugs show as a hang.
         file, timeout = TIMEOUT
         text = replace_once((ROOT / file).read_text(), timeout, "DEFAULT_TIMEOUT_MS 10000")
@@ -49,7 +50,8 @@ class Copy:
     def make(self, *targets):
         ptx_only = "GENCODE=-gencode arch=compute_90,code=compute_90"
         tools = [f"NVCC={self.nvcc}", f"PYTHON={sys.executable}"]
-        command = ["make", "-s", "-j2", "BUILD=build", "WERROR=", ptx_only, *tools, *targets]
+        options = ["-s", "-j2", *self.kept, "BUILD=build", "WERROR=", ptx_only]
+        command = ["make", *options, *tools, *targets]
         subprocess.run(command, cwd=self.root, check=True)
 
     @contextlib.contextmanager

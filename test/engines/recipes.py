@@ -18,19 +18,20 @@ def make_model():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def check_forward(model):
+def check_forward(model, group=None):
     tokens = torch.randint(256, (1, 9), generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
-        before = onehop.counts()
+        before = onehop.counts(group)
         logits = model(tokens).logits
-        after = onehop.counts()
+        after = onehop.counts(group)
         torch.testing.assert_close(logits, make_model()(tokens).logits, rtol=1e-4, atol=1e-4)
     assert after.onehop - before.onehop >= ALL_REDUCES and after.others == before.others
 
 
 def run_transformers():
-    folder = f"model-{dist.get_rank()}"
-    make_model().save_pretrained(folder)
+    folder = "model"
+    make_model().save_pretrained(folder)  # Only rank 0 writes.
+    dist.barrier()
     split = transformers.DistributedConfig(tp_size=dist.get_world_size())
     check_forward(
         transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=split)
@@ -42,9 +43,8 @@ def run_deepspeed():
 
     deepspeed.comm.inference_all_reduce = deepspeed.comm.all_reduce
     split = {"tp_size": dist.get_world_size()}
-    check_forward(
-        deepspeed.init_inference(make_model(), tensor_parallel=split, dtype=torch.float32)
-    )
+    model = deepspeed.init_inference(make_model(), tensor_parallel=split, dtype=torch.float32)
+    check_forward(model, model.mp_group)
 
 
 def run_trainer():

@@ -45,8 +45,8 @@ def test_a_dense_decode_step_on_8_h100s_is_all_on_onehop_and_fused(ranks):
 
 def test_the_same_with_flashinfer_installed(ranks, with_flashinfer):
     one_graph = "--", "--max-num-batched-tokens", "32", "--max-num-seqs", "32"
-    output = ranks(2, "decode_step", "eager_models", *one_graph, **with_flashinfer)
-    assert "Initialized FlashInfer Allreduce norm fusion workspace" in output
+    checks = "decode_step", "eager_models", "flashinfer_gets_what_is_too_large"
+    ranks(2, *checks, *one_graph, **with_flashinfer)
 
 
 def test_that_step_fails_if_one_result_is_corrupted(ranks):

@@ -3,6 +3,7 @@
 python vllm_gpu_ranks.py RANKS CHECK... [-- options of vllm serve]
 """
 
+import functools
 import json
 import os
 import sys
@@ -174,6 +175,33 @@ def check_eager_models(me):
             fused_allreduce_rms_norm, me.mine(inputs), None, norm, onehop=1, fused=1
         )
         check_norm(norm, "plain", inputs.sum(0), *results)
+
+
+def check_flashinfer_gets_what_is_too_large(me):
+    """The simulator can run neither FlashInfer's set-up nor its kernel, so those two are stubs."""
+    from vllm.compilation.passes.fusion import allreduce_rms_fusion as fusion
+
+    stubs = {"get_fi_ar_workspace": mock.Mock(), "get_fi_ar_quant_workspace": mock.Mock()}
+    with (
+        mock.patch.multiple(fusion, **stubs),
+        mock.patch.object(fusion.flashinfer_comm, "allreduce_fusion") as kernel,
+    ):
+        most = me.group.device_communicator.onehop.most_fused_rows(HIDDEN, torch.bfloat16)
+        parameters = fusion.AllReduceFusionPass(me.config).allreduce_params
+        assert parameters.max_token_num > 0
+        parameters.max_token_num = most + 1
+        code = fusion.flashinfer_comm.AllReduceFusionPattern.kARResidualRMSNorm
+        keywords = parameters.get_trtllm_fused_allreduce_kwargs() | {"pattern_code": code}
+        operator = functools.partial(fusion.flashinfer_trtllm_fused_allreduce_norm, **keywords)
+
+        norm, inputs = make_norm(me, "plain"), me.draw(1, HIDDEN)
+        output, residual = me.mine(inputs), inputs[0].cuda()
+        me.expect(operator, output, residual, norm.weight, EPSILON, onehop=1, fused=1)
+        check_norm(norm, "plain", inputs.sum(0) + inputs[0], output, residual)
+        assert not kernel.called
+        large = [output.new_empty(most + 1, HIDDEN) for _ in range(2)]
+        me.expect(operator, *large, norm.weight, EPSILON, others=1)
+        assert kernel.call_args.kwargs["input"].data_ptr() == large[0].data_ptr()
 
 
 def check_deepseek_reads_the_communicator(me):

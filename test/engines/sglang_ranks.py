@@ -221,8 +221,8 @@ def make_norm(me, kind="RMSNorm", **keywords):
 
     module = getattr(layernorm, kind)(HIDDEN, EPSILON, **keywords).to(me.device, BF16)
     weight = me.random(HIDDEN)
-    load = getattr(module.weight, "weight_loader", lambda parameter, value: parameter.copy_(value))
-    load(module.weight, weight.to(me.device))
+    # As --load-format sharded_state does, which leaves Gemma's copy of 1 + weight at 1.
+    module.state_dict()["weight"].copy_(weight)
     return module, weight
 
 
@@ -241,7 +241,7 @@ def check_fusion_entry_points(me):
         (flashinfers, weight),
         (torch.compile(flashinfers, backend="aot_eager", fullgraph=True), weight),
         (plain.forward_with_allreduce_fusion, weight),
-        (gemma.forward_with_allreduce_fusion, gemma_weight + 1),
+        (gemma.forward_with_allreduce_fusion, gemma_weight.float() + 1),
     ]:
         (inputs, x), before = me.draw(2, HIDDEN), me.random(2, HIDDEN)
         residual = before.to(me.device)

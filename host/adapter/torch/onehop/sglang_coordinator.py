@@ -102,10 +102,16 @@ class GroupCoordinator(_Theirs):
         return self.leave(super()._flashinfer_allreduce, input_) if output is None else output
 
     def fuse(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        bias: float = 0.0,
+        scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor] | None:
         """The norm, in FP8 if there is a scale, and a new residual. None if onehop declines."""
-        if not self.onehop or not x.dim() or x.device != self.onehop.device:
+        if not self.onehop or not x.dim() or not x.device == weight.device == self.onehop.device:
             return None
         alike = residual.shape == x.shape and residual.dtype == weight.dtype == x.dtype
         most = self.onehop.most_fused_rows(x.shape[-1], x.dtype)
@@ -114,7 +120,7 @@ class GroupCoordinator(_Theirs):
         output = x.new_empty(x.shape, dtype=x.dtype if scale is None else torch.float8_e4m3fn)
         residual_out = x.new_empty(x.shape)
         self.onehop.all_reduce_rmsnorm(
-            x, residual, weight, eps, 0.0, residual_out=residual_out, output=output, scale=scale
+            x, residual, weight, eps, bias, residual_out=residual_out, output=output, scale=scale
         )
         return output, residual_out
 

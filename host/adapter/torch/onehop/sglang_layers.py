@@ -58,6 +58,15 @@ def _is_plain(norm: Any) -> bool:
     return type(norm) in kinds and not any(getattr(norm, name, None) for name in variants)
 
 
+def _fuse(group: Any, norm: Any, x: Tensor, residual: Tensor, addition: Tensor | None) -> Any:
+    # SGLang offers a copy of 1 + weight for Gemma, which is rounded and which some loaders skip.
+    bias = float(isinstance(norm, layernorm.GemmaRMSNorm))
+    scale = _find_fp8_scale(getattr(norm, "_quant_linear", None))
+    residual = residual if addition is None else residual + addition
+    fused = group.fuse(x, residual, norm.weight, norm.variance_epsilon, bias, scale)
+    return ((fused[0], scale, x.dtype), fused[1]) if fused and scale is not None else fused
+
+
 def fused_norm(
     norm_module: Any,
     x: Tensor,
@@ -73,11 +82,8 @@ def fused_norm(
             if not _their_choice(len(x)):
                 x = group.all_reduce(x)
                 return norm_module.forward(x, residual.clone(), post_residual_addition)
-        elif post_residual_addition is None:
-            scale = _find_fp8_scale(getattr(norm_module, "_quant_linear", None))
-            eps = norm_module.variance_epsilon
-            if scale is not None and (fused := group.fuse(x, residual, weight, eps, scale)):
-                return (fused[0], scale, x.dtype), fused[1]
+        elif fused := _fuse(group, norm_module, x, residual, post_residual_addition):
+            return fused
     return _their_norm(norm_module, x, residual, post_residual_addition, weight, use_attn_tp_group)
 
 

@@ -109,3 +109,12 @@ int64_t oh_nccl_number(const char *name, int64_t unset)
     const int64_t number = strtoll(value.text, NULL, 0);
     return errno ? unset : number;
 }
+
+bool oh_nccl_is_pinned(void)
+{
+    const char *invariant = getenv("VLLM_BATCH_INVARIANT");
+    oh_nccl_value value;
+
+    return oh_nccl_setting("NCCL_ALGO", &value) || oh_nccl_setting("NCCL_PROTO", &value) ||
+           (invariant && strtol(invariant, NULL, 10) == 1);
+}

@@ -3,6 +3,7 @@
 #ifndef OH_BASE_NCCL_SETTINGS_H
 #define OH_BASE_NCCL_SETTINGS_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
@@ -14,5 +15,8 @@ const char *oh_nccl_setting(const char *name, oh_nccl_value *value);
 
 /* As NCCL reads a number: any text is valid, and one that starts with no digit is 0. */
 int64_t oh_nccl_number(const char *name, int64_t unset);
+
+/* Whether the program has fixed NCCL's arithmetic, and so relies on the same bits at every size. */
+bool oh_nccl_is_pinned(void);
 
 #endif

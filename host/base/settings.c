@@ -77,6 +77,7 @@ static const setting table[] = {
     {"NCCL_MNNVL_CLIQUE_ID", FIELD(clique), .type = TEXT},
     {"NCCL_NVLS_ENABLE", FIELD(nvls), .type = ENABLE},
     {"NCCL_GRAPH_MIXING_SUPPORT", FIELD(graph_mixing), .type = ENABLE},
+    {"NCCL_LAUNCH_ORDER_IMPLICIT", FIELD(implicit_order), .type = ENABLE},
     {"ONEHOP_MULTICAST", FIELD(multicast), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_DEPENDENT_LAUNCH", FIELD(dependent_launch), NULL, "on or off", BOOLEAN, false},
     {"ONEHOP_CPU_ISA", FIELD(isa), isas, "auto, scalar, neon, avx2 or avx512", CHOICE, false},
@@ -301,6 +302,10 @@ const char *oh_sharing_opt_out(const oh_settings *settings, onehop_sharing mode)
 {
     if (!(settings->sharing & 1U << mode))
         return "left out of ONEHOP_SHARING";
+    /* NCCL then orders the calls of different communicators, and our kernels would stand outside
+     * that order. With nothing shared, every call falls back. */
+    if (settings->implicit_order)
+        return "NCCL_LAUNCH_ORDER_IMPLICIT is set";
     if (mode == ONEHOP_SHARING_HOST)
         return settings->shm_disabled ? "NCCL_SHM_DISABLE is set" : NULL;
     if (settings->p2p_disabled)

@@ -34,6 +34,7 @@ typedef struct {
     bool cumem, nvls, mnnvl; /* NCCL_CUMEM_ENABLE, NCCL_NVLS_ENABLE, NCCL_MNNVL_ENABLE */
     char clique[64];         /* NCCL_MNNVL_CLIQUE_ID, or "" */
     bool graph_mixing;       /* NCCL_GRAPH_MIXING_SUPPORT */
+    bool implicit_order;     /* NCCL_LAUNCH_ORDER_IMPLICIT */
     bool multicast;          /* ONEHOP_MULTICAST, default on */
     bool dependent_launch;   /* ONEHOP_DEPENDENT_LAUNCH, default on */
     bool multi_host;         /* ONEHOP_MULTI_HOST: every rank of every host has the drop-in */

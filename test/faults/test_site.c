@@ -33,6 +33,15 @@ static void fall_back_with_an_old_driver(rank *self, const scenario *given)
     CHECK(self, rank_info(self).path_calls[ONEHOP_PATH_NCCL] == 1);
 }
 
+static void leave_the_order_to_nccl(rank *self, const scenario *given)
+{
+    call one = {ALL_REDUCE, 100, ONEHOP_I32};
+
+    connect_with_fallback(self, given);
+    calls_run(self, &one, 1);
+    CHECK(self, rank_info(self).path_calls[ONEHOP_PATH_NCCL] == 1);
+}
+
 static CUstream green_stream;
 static PFN_cuLaunchKernelEx_v11060 real_launch;
 
@@ -127,6 +136,8 @@ const scenario site_scenarios[] = {
     {"site: NCCL_SHM_DISABLE rules out host memory", connect_and_call, 2,
      MACHINE("pcie-nop2p") "NCCL_SHM_DISABLE=1",
      FAILS_WITH(UNSUPPORTED, "NCCL_SHM_DISABLE is set")},
+    {"site: with NCCL_LAUNCH_ORDER_IMPLICIT every call goes to NCCL", leave_the_order_to_nccl, 2,
+     .own = {[1] = "NCCL_LAUNCH_ORDER_IMPLICIT=1"}, SHARES_BY(NONE, "NCCL_LAUNCH_ORDER_IMPLICIT")},
     {"site: with an old driver every call is declined, and the cure is named",
      decline_with_an_old_driver, 2, .own = {[1] = OLD_DRIVER}, SHARES_BY(NONE)},
     {"site: with an old driver every call goes to NCCL, and the cure is named",

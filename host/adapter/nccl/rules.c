@@ -89,8 +89,7 @@ int oh_find_rule(const oh_nccl_config *config, bool shares_with_parent, bool tak
         {oh_real.version < OH_NCCL_OLDEST, "the drop-in needs NCCL 2.18 or later"},
         {oh_real.version >= OH_NCCL_FIRST_UNKNOWN,
          "this NCCL is newer than the drop-in, and may have calls that it cannot keep in order"},
-        {!takes_every_size &&
-             (is_set("NCCL_ALGO") || is_set("NCCL_PROTO") || is_one("VLLM_BATCH_INVARIANT")),
+        {!takes_every_size && oh_nccl_is_pinned(),
          "NCCL_ALGO, NCCL_PROTO or VLLM_BATCH_INVARIANT pins its arithmetic, which must not change "
          "with the size. ONEHOP_FALLBACK=never gives every size to onehop instead"},
         {is_on("NCCL_LAUNCH_ORDER_IMPLICIT", config->launchOrderImplicit),

@@ -7,6 +7,7 @@
 #include "adapter/torch/shim.h"
 #include "adapter/torch/shortcut.h"
 #include "adapter/torch/signals.h"
+#include "base/nccl_settings.h"
 #include "base/settings.h"
 
 #define FUNCTION(name)                                                                             \
@@ -124,6 +125,12 @@ FUNCTION(fail_operator)
         oh_operators_fail(message);
     }
     Py_RETURN_NONE;
+}
+
+FUNCTION(is_nccl_pinned)
+{
+    (void)given;
+    return PyBool_FromLong(oh_nccl_is_pinned());
 }
 
 FUNCTION(warn_after)
@@ -448,6 +455,7 @@ static PyMethodDef functions[] = {
     ROW(set_up_shortcut),
     ROW(register_kernels),
     ROW(fail_operator),
+    ROW(is_nccl_pinned),
     ROW(warn_after),
     ROW(make_address),
     ROW(open),

@@ -1,5 +1,7 @@
 """Broadcasts, all-to-alls, calls with a root, uneven lists and objects."""
 
+import tempfile
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -157,11 +159,14 @@ def check_a_nan_in_a_maximum_acts_alike_at_every_size(me):
 
 def check_a_program_that_pins_nccl_gets_one_path_for_every_size(me):
     me.need_gpu()
-    for variables in {"VLLM_BATCH_INVARIANT": "1"}, {"NCCL_ALGO": "Ring"}, {"NCCL_PROTO": "LL"}:
-        group = new_group(**variables)
-        communicator = group._get_backend(me.device).communicator(me.device)
-        assert communicator.takes(0, 1 << 34, torch.bfloat16)
-        dist.destroy_process_group(group)
+    with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+        file.write("NCCL_PROTO=LL\n")
+        pins = {"VLLM_BATCH_INVARIANT": "1", "NCCL_ALGO": "Ring", "NCCL_CONF_FILE": file.name}
+        for name, value in pins.items():
+            group = new_group(**{name: value})
+            communicator = group._get_backend(me.device).communicator(me.device)
+            assert communicator.takes(0, 1 << 34, torch.bfloat16)
+            dist.destroy_process_group(group)
     group, inputs = new_group(VLLM_BATCH_INVARIANT="1"), me.draw([512, 4096], torch.bfloat16)
     batch, row = me.mine(inputs), me.mine(inputs)[:1].clone()
     with on_onehop(2, group):

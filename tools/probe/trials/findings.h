@@ -20,7 +20,7 @@ typedef struct {
     probe_gpu gpu;     /* for a CPU rank, only `index`, which is its CPU, or -1 */
     bool imex_channel;
     /* By onehop_sharing, and then multicast: which of its settings rules that out, or "". */
-    char opt_outs[PROBE_MODES + 1][32];
+    char opt_outs[PROBE_MODES + 1][40];
     oh_distance p2p_level;
     bool too_far[ONEHOP_MAX_RANKS];   /* for that level */
     oh_fact access[ONEHOP_MAX_RANKS]; /* to each rank on its host; unknown if that GPU is hidden */

@@ -414,8 +414,8 @@ static void find_settings(const probe_findings *findings, probe_verdict *verdict
 
     if (opt_out)
         add_obstacle(verdict, "p2p-disabled",
-                     "Unless it works around a broken link, unset it, in the environment and in "
-                     "NCCL's configuration files.",
+                     "Unless the job needs it, as for a broken link, unset it, in the environment "
+                     "and in NCCL's configuration files.",
                      "A setting keeps the GPUs from each other's memory (%s).", opt_out);
 }
 

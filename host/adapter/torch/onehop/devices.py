@@ -27,7 +27,6 @@ from .communicator import (
     Unavailable,
     dense_copy,
     is_dense,
-    setting,
     store,
 )
 from .rendezvous import Meeting, poll
@@ -61,15 +60,8 @@ class Members:
         return "onehop"
 
     def connect(self, key: str, device: torch.device) -> Communicator | None:
-        # A program that pins NCCL's algorithm relies on the same bits at every size.
-        is_pinned = (
-            bool(setting("NCCL_ALGO", "NCCL_PROTO")) or setting("VLLM_BATCH_INVARIANT") == "1"
-        )
+        is_pinned = _native.is_nccl_pinned()
         try:
-            if device != CPU and setting("NCCL_LAUNCH_ORDER_IMPLICIT") not in ("", "0"):
-                raise Unavailable(
-                    "NCCL_LAUNCH_ORDER_IMPLICIT orders its calls with those of other groups"
-                )
             communicator = Communicator.from_meeting(
                 self.meeting, key, device, self.name, self.timeout, is_pinned, self.label
             )

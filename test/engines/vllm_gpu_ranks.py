@@ -254,10 +254,11 @@ def check_uneven_collectives(me):
         same(me.expect(group.reduce_scatterv, me.mine(inputs), 0, sizes, onehop=1), share)
         me.expect(group.reduce_scatterv_into_output, me.mine(inputs), output, 0, sizes, onehop=1)
         same(output, share)
-    inputs = me.draw(2, 5), me.draw(3, 4)
-    gathered = me.expect(group.all_gatherv, [me.mine(each) for each in inputs], onehop=1)
-    for actual, each in zip(gathered, inputs, strict=True):
-        same(actual, each.flatten(0, 1))
+    inputs = me.draw(2, 5), me.draw(3, 5)
+    for sizes in None, [2] * me.size:  # Equal sizes say nothing about a tensor's length.
+        gathered = me.expect(group.all_gatherv, list(map(me.mine, inputs)), 0, sizes, onehop=1)
+        for actual, each in zip(gathered, inputs, strict=True):
+            same(actual, each.flatten(0, 1))
     group.destroy()
 
 

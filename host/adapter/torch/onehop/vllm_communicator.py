@@ -15,6 +15,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import parallel_state
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.ray import ray_env
 from vllm.v1.worker.worker_base import WorkerBase
 
 from . import vllm_fusion
@@ -44,6 +45,11 @@ def _takes_checkpoints(config: Any) -> bool:
     executor = str(config.parallel_config.distributed_executor_backend)
     on_startup = getattr(config.model_config, "checkpoint_prepare_on_startup", False)
     return on_startup or "CUDACheckpointExecutor" in executor
+
+
+def _if_uneven(sizes: list[int] | None) -> list[int] | None:
+    """vLLM ignores equal sizes, and its callers then pass tensors of any length, such as scales."""
+    return sizes if sizes and min(sizes) != max(sizes) else None
 
 
 class Communicator(_Theirs):
@@ -111,7 +117,7 @@ class Communicator(_Theirs):
     ) -> Tensor | list[Tensor]:
         one = isinstance(input_, Tensor)
         if self.onehop and dim == 0:
-            outputs = self.onehop.all_gather_many([input_] if one else input_, sizes)
+            outputs = self.onehop.all_gather_many([input_] if one else input_, _if_uneven(sizes))
             if outputs is not None:
                 return outputs[0] if one else outputs
         return self._leave(super().all_gatherv, input_, dim, sizes)
@@ -119,7 +125,7 @@ class Communicator(_Theirs):
     def reduce_scatterv(
         self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> Tensor:
-        output = self.onehop and self.onehop.reduce_scatter(input_, dim, sizes)
+        output = self.onehop and self.onehop.reduce_scatter(input_, dim, _if_uneven(sizes))
         if output is None:
             return self._leave(super().reduce_scatterv, input_, dim, sizes)
         return output
@@ -127,7 +133,8 @@ class Communicator(_Theirs):
     def reduce_scatterv_into_output(
         self, input_: Tensor, output: Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> Tensor:
-        if self.onehop and self.onehop.reduce_scatter(input_, dim, sizes, output) is not None:
+        rows = _if_uneven(sizes)
+        if self.onehop and self.onehop.reduce_scatter(input_, dim, rows, output) is not None:
             return output
         return self._leave(super().reduce_scatterv_into_output, input_, output, dim, sizes)
 
@@ -201,5 +208,6 @@ def install() -> None:
     check_parameters(_their_broadcast, _broadcast)
     parallel_state.GroupCoordinator.broadcast = _broadcast
     WorkerBase.onehop_counts = _counts
+    ray_env.DEFAULT_ENV_VAR_PREFIXES.add("ONEHOP_")  # Ray's actors get only these settings.
     # In the place of the class itself, since vLLM compares the platform's choice with it.
     VLLM.replace(importlib.import_module(_module), _name, Communicator)

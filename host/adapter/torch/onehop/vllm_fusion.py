@@ -21,6 +21,7 @@ from .vllm import VLLM
 
 _OPERATOR = "flashinfer_trtllm_fused_allreduce_norm"
 _NO_WORKSPACE = 0  # as the operator's max_token_num: FlashInfer cannot run the call
+_MOST_EAGER_TOKENS = 2048  # where vLLM has no limit: models allocate zeros for this many
 
 _library = torch.library.Library("vllm", "FRAGMENT")
 
@@ -134,12 +135,15 @@ def _hook_pass(fusion: Any, has_flashinfer: bool) -> None:
     class AllReduceFusionPass(theirs):
         """vLLM's pass. Where that would turn itself off, it runs with onehop's kernel alone."""
 
+        is_ours_alone = False
+
         def __init__(self, config: Any) -> None:
             if has_flashinfer and defaults.enable_allreduce_rms_fusion(config):
                 super().__init__(config)
                 if not self.disabled:
                     return
             fusion.VllmPatternMatcherPass.__init__(self, config)
+            self.is_ours_alone = True
             self.disabled: bool = True
             self.patterns = fusion.PatternMatcherPass(pass_name="all_reduce_fusion_pass")
             if get_tp_group().world_size == 1 or not config.model_config:
@@ -152,6 +156,10 @@ def _hook_pass(fusion: Any, has_flashinfer: bool) -> None:
                 if name.endswith("NVFP4Pattern"):  # Only FlashInfer has their kernel.
                     getattr(fusion, name).register = lambda *arguments: None
             self.register_patterns()
+
+        def __del__(self) -> None:
+            if not self.is_ours_alone:  # It frees FlashInfer's workspace, which others may hold.
+                super().__del__()
 
     check_parameters(theirs.__init__, AllReduceFusionPass.__init__)
     VLLM.replace(fusion, "AllReduceFusionPass", AllReduceFusionPass)
@@ -166,7 +174,7 @@ def _hook_eager_models(eager: Any, fusion: Any) -> None:
         group, size, dtype = _group(), hidden_states.shape[-1], hidden_states.dtype
         if not envs.VLLM_BATCH_INVARIANT and tp_size == group.size and hidden_states.dim() == 2:
             rows = group.most_fused_rows(size, dtype)
-            most = eager._max_token_num(tp_size, size, dtype) or rows
+            most = eager._max_token_num(tp_size, size, dtype) or min(rows, _MOST_EAGER_TOKENS)
             if 0 < len(hidden_states) <= min(rows, most) and hidden_states.is_contiguous():
                 return True, most
         return flashinfer_takes(hidden_states, tp_size)  # type: ignore[no-any-return]

@@ -163,7 +163,11 @@ def main() -> None:
             print(f"starting vLLM with {name}", file=sys.stderr)
             server = Server(sys.executable, [*common, *arguments, *options.serve], env | variables)
             servers[name] = stack.enter_context(server)
+            if not current_platform.is_cpu():  # On a GPU each measures the free memory first.
+                server.wait_until_ready()
+        for server in servers.values():
             server.wait_until_ready()
+        for server in servers.values():
             server.generate(options.tokens, options.batch)
         if "onehop runs" not in servers["onehop"].log.read_text():
             sys.exit("the plugin did not take over: is onehop installed in this Python?")

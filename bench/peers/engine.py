@@ -140,6 +140,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("serve", nargs="*", help="after --, more options for vllm serve")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
 
     import torch
     from vllm.platforms import current_platform

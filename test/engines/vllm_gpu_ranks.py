@@ -117,15 +117,18 @@ class Step(torch.nn.Module):
             if kind == "fp8":
                 output, _ = self.quantise(output, self.scale)
             outputs.append(output)
-        return outputs, residual
+            if index == 1:  # as models keep a layer's state for speculative decoding
+                kept = residual.clone()
+        return outputs, residual, kept
 
     def check(self, inputs, results):
-        (outputs, residual), totals = results, 2 * inputs.double().sum(0).cumsum(1)
+        (outputs, residual, kept), totals = results, 2 * inputs.double().sum(0).cumsum(1)
         for norm, kind, total, output in zip(
             self.norms, NORMS, totals.unbind(1), outputs, strict=True
         ):
             check_norm(norm, kind, total, output)
         same(residual, totals[:, -1])
+        same(kept, totals[:, 1])
 
 
 def make_step(me):

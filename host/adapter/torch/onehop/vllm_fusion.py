@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from vllm import envs
 from vllm.config import vllm as defaults
 from vllm.distributed import get_tp_group
@@ -129,6 +129,20 @@ def _hook_operator(fusion: Any, has_flashinfer: bool) -> None:
         _library.impl(_OPERATOR, fused, "CUDA", allow_override=True)
 
 
+def _copy_shared_inputs(graph: fx.Graph) -> None:
+    """vLLM goes on to make the operator work in place, whoever else reads its inputs, and Inductor
+    may have moved those readers after it. A product is the copy, since vLLM would drop a clone."""
+    operator, aten = getattr(torch.ops.vllm, _OPERATOR).default, torch.ops.aten
+    for node in [node for node in graph.nodes if node.args and node.args[0] is operator]:
+        for name in "allreduce_in", "residual":
+            input = node.kwargs[name]
+            if sum(user.target is not aten.sym_size.int for user in input.users) > 1:
+                with graph.inserting_before(node):
+                    copy = graph.call_function(aten.mul.Tensor, (input, 1))
+                copy.meta["val"] = torch.empty_like(input.meta["val"])
+                node.update_kwarg(name, copy)
+
+
 def _hook_pass(fusion: Any, has_flashinfer: bool) -> None:
     theirs: Any = fusion.AllReduceFusionPass
 
@@ -156,6 +170,10 @@ def _hook_pass(fusion: Any, has_flashinfer: bool) -> None:
                 if name.endswith("NVFP4Pattern"):  # Only FlashInfer has their kernel.
                     getattr(fusion, name).register = lambda *arguments: None
             self.register_patterns()
+
+        def __call__(self, graph: fx.Graph) -> None:
+            super().__call__(graph)
+            _copy_shared_inputs(graph)
 
         def __del__(self) -> None:
             if not self.is_ours_alone:  # It frees FlashInfer's workspace, which others may hold.

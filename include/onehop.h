@@ -49,13 +49,11 @@ extern "C" {
 #define ONEHOP_MAX_TENSORS 8 /* in one onehop_all_gather_many */
 #define ONEHOP_MAX_PARTS 64  /* partial sums on one rank */
 
-#define ONEHOP_FROM_LAUNCHER (-1) /* rank, world_size */
-#define ONEHOP_DEVICE_UNSET (-1)  /* refused: a device must be chosen */
-#define ONEHOP_DEVICE_CPU (-2)    /* shared memory, within one host */
-#define ONEHOP_DEVICE_LOCAL_RANK                                                                   \
-    (-3)                    /* by this rank's number on its host; or the only GPU shown            \
-                             */
-#define ONEHOP_FOREVER (-1) /* timeout_ms */
+#define ONEHOP_FROM_LAUNCHER (-1)     /* rank, world_size */
+#define ONEHOP_DEVICE_UNSET (-1)      /* refused: a device must be chosen */
+#define ONEHOP_DEVICE_CPU (-2)        /* shared memory, within one host */
+#define ONEHOP_DEVICE_LOCAL_RANK (-3) /* this rank's number on its host, or the only GPU shown */
+#define ONEHOP_FOREVER (-1)           /* timeout_ms */
 
 typedef struct onehop_comm onehop_comm;
 

@@ -17,13 +17,14 @@
 #define FEWEST_READS 4
 #define MOST_READS 200
 
-typedef uint64_t line __attribute__((vector_size(64)));
+/* A vector wider than the CPU's would go through the stack. */
+typedef uint64_t vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
 
 static struct {
     struct {
         _Alignas(4096) _Atomic uint64_t turn;
     } flags[2];
-    line data[2][LIMIT_MOST_BYTES / sizeof(line)];
+    vector data[2][LIMIT_MOST_BYTES / sizeof(vector)];
 } * shared;
 
 static uint64_t turn;
@@ -82,19 +83,19 @@ static double time_exchange(void)
 }
 
 /* The reading alone: neither the writing, the flags nor the clock. */
-static int64_t time_read(size_t lines)
+static int64_t time_read(size_t count)
 {
-    line *const ours = shared->data[rank];
-    const line *const theirs = shared->data[!rank];
+    vector *const ours = shared->data[rank];
+    const vector *const theirs = shared->data[!rank];
     const uint64_t fresh = turn;
-    line wrong = {0};
+    vector wrong = {0};
 
-    for (size_t i = 0; i < lines; i++)
-        ours[i] = (line){0} + fresh;
+    for (size_t i = 0; i < count; i++)
+        ours[i] = (vector){0} + fresh;
     exchange(0);
     const int64_t before = oh_now_ns();
     const int64_t start = oh_now_ns();
-    for (size_t i = 0; i < lines; i++)
+    for (size_t i = 0; i < count; i++)
         wrong |= theirs[i] ^ fresh;
     __asm__ volatile("" : "+m"(wrong));
     const int64_t end = oh_now_ns();
@@ -114,9 +115,9 @@ double time_limit(size_t bytes)
     int64_t time = 0;
 
     keep_greatest(NULL, 0);
-    time_read(bytes / sizeof(line));
+    time_read(bytes / sizeof(vector));
     for (int i = 0; i < reads; i++)
-        time += time_read(bytes / sizeof(line));
+        time += time_read(bytes / sizeof(vector));
     keep_greatest(&time, 1);
     const double read = (double)time / reads;
     return hop > read ? hop : read;

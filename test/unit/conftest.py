@@ -24,12 +24,12 @@ def start(clean_env):
     """Starts a command with extra variables. What is left of its session ends with the test."""
     started = []
 
-    def start_command(command, variables=None, **options):
+    def start_command(command, variables=None, stdin=subprocess.PIPE, **options):
         env = {**clean_env, "ONEHOP_TIMEOUT": "30", **(variables or {})}
         process = subprocess.Popen(
             [str(word) for word in command],
             env={name: str(value) for name, value in env.items()},
-            stdin=subprocess.PIPE,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

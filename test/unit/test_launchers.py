@@ -3,6 +3,7 @@
 import select
 import shutil
 import socket
+import subprocess
 import uuid
 
 import pytest
@@ -92,7 +93,8 @@ def test_real_jobs_never_meet(start, launch, rank_program, name):
     # Each job's rank 1 comes late, so both wait at once.
     late = 'case $ONEHOP_RANK$PMI_RANK$OMPI_COMM_WORLD_RANK in 1) sleep 0.2;; esac; "$0" again; :'
     command = [*launch(name, 2), "sh", "-c", late, rank_program]
-    jobs = {tag: start(command, {"ONEHOP_TEST_TAG": tag}) for tag in "ab"}
+    # MPICH's launcher fails if its input ends just as its ranks do.
+    jobs = {tag: start(command, {"ONEHOP_TEST_TAG": tag}, subprocess.DEVNULL) for tag in "ab"}
     for tag, job in jobs.items():
         assert finish(job) == sorted(report(name, 2, tag) * 2)
 

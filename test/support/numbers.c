@@ -143,6 +143,7 @@ static double fold(onehop_op op, bool wide, double a, double b)
     return wide ? a + b : (float)a + (float)b;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): as in the definition. */
 static double pairwise(onehop_dtype dtype, onehop_op op, const uint64_t *operands, int count)
 {
     int left = 1;

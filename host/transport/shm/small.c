@@ -110,6 +110,7 @@ OH_INLINE onehop_status run_plain(oh_shm *shm, const oh_call *call, oh_collectiv
 }
 
 /* A refused call returns at once, so the ranks compare their refusals before their next call. */
+/* NOLINTBEGIN(misc-no-recursion): it comes back once, with no refusals left. */
 static __attribute__((noinline)) onehop_status run_any(oh_shm *shm, const oh_call *call)
 {
     if (call->shape.collective == OH_REFUSED) {
@@ -139,3 +140,4 @@ onehop_status oh_shm_run(void *state, const oh_call *call)
     }
     return run_any(shm, call);
 }
+/* NOLINTEND(misc-no-recursion) */

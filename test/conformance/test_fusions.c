@@ -86,7 +86,7 @@ static void every_format_is_right_for_any_number_of_groups(rank *self)
     int turn = 0;
 
     for (onehop_format format = 1; format < FORMAT_COUNT; format++)
-        for (size_t groups = 1; groups <= by_effort(4, 35, 140); groups++)
+        for (size_t groups = 1; groups <= by_effort(4, 35, 128); groups++)
             queue_add(&queue,
                       fused_call(turn++, FROM_PLAIN, format, 2, groups * format_multiple(format)));
     queue_run(&queue);

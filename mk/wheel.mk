@@ -8,7 +8,7 @@ CONDA_cuda-12.4 := cuda-version=12.4 $(CONDA_NVCC)
 # Machine code from CUDA 12.9 runs on every driver from 550 on. This libxml2, which hwloc needs, is the
 # build without ICU.
 CONDA_wheel := cuda-version=12.9 $(CONDA_NVCC) gcc_linux-64=13 gxx_linux-64=13 sysroot_linux-64=2.28 \
-               python=3.10 pip auditwheel patchelf jansson 'libhwloc=*=default*' \
+               python=3.10 pip wheel auditwheel patchelf jansson 'libhwloc=*=default*' \
                'libxml2-16=2.15.4=hbdfff7e_*'
 
 $(TOOLCHAINS)/%/installed: mk/wheel.mk
@@ -30,6 +30,5 @@ WHEEL_ENV   := PATH="$(WHEEL_TOOLS)/bin:$$PATH" ONEHOP_BUILD=$(WHEEL_BUILD) CC=$
 wheel: $(WHEEL_TOOLS)/installed ## a manylinux wheel for x86-64 in build/wheel, with the programs; needs micromamba
 	rm -rf $(WHEEL_BUILD)/unchecked $(PLAIN_BUILD)/wheel
 	$(WHEEL_ENV) python -m pip wheel -q --disable-pip-version-check --no-deps -w $(WHEEL_BUILD)/unchecked .
-	$(WHEEL_ENV) LD_LIBRARY_PATH=$(WHEEL_TOOLS)/lib auditwheel repair --only-plat --plat manylinux_2_28_x86_64 \
-	    --exclude libnccl.so.2 -w $(PLAIN_BUILD)/wheel $(WHEEL_BUILD)/unchecked/*.whl
+	mk/repair-wheel $(WHEEL_TOOLS) $(WHEEL_BUILD)/unchecked/*.whl $(PLAIN_BUILD)/wheel
 	@ls $(PLAIN_BUILD)/wheel/*.whl

@@ -58,6 +58,17 @@ def test_the_wheel_needs_only_the_c_library_of_2018(wheel, tmp_path):
             assert re.match(r"lib(c|m|z|dl|pthread|rt)\.so", name) or str(tmp_path) in path
 
 
+def test_each_bundled_library_has_its_licence_and_none_is_copyleft(wheel):
+    archive = zipfile.ZipFile(wheel)
+    names = "\n".join(archive.namelist())
+    libraries = re.findall(r"^onehop\.libs/(\w+)-", names, re.MULTILINE)
+    assert libraries
+    for library in libraries:
+        files = re.findall(rf".*\.dist-info/licenses/{library}/.+", names)
+        text = b"".join(map(archive.read, files)).lower()
+        assert b"copyright" in text and b"general public license" not in text, library
+
+
 def test_the_programs_run_on_cpus(installed, clean_env, run_command):
     assert "onehop serves CPU ranks" in run_command([installed / "onehop-probe"], clean_env, 60)
     bench = [installed / "onehop-run", "-n", "2", installed / "onehop-bench", "--tokens", "1"]

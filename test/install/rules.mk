@@ -4,13 +4,13 @@ TESTS += test-install
 test-install: all examples $(if $(NVCC),sim)
 	ONEHOP_BUILD=$(abspath $(BUILD)) CUDA_HOME=$(CUDA_HOME) $(PYTHON) -m pytest test/install
 
-LONG_TESTS += test-wheel
+LONG_TESTS += test-wheel test-tutorial
 
 CUDA_12       := $(PLAIN_BUILD)/cuda-12
 CUDA_12_TOOLS := $(abspath $(PLAIN_BUILD))/toolchains/cuda-12.4
 
 # nvcc 12.4 spills a few words in the loops of reduce-scatter, which costs only time.
-.PHONY: test-cuda-12 test-wheel
+.PHONY: test-cuda-12 test-wheel test-tutorial
 test-cuda-12: | $(filter $(VENV)/%,$(PYTHON)) ## a build with nvcc 12.4, on a simulated CUDA 12.4 driver; needs micromamba
 	@mk/install-packages $(SIM_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s sim $(CUDA_12_TOOLS)/installed
@@ -20,3 +20,6 @@ test-cuda-12: | $(filter $(VENV)/%,$(PYTHON)) ## a build with nvcc 12.4, on a si
 
 test-wheel: wheel sim torch-env ## the manylinux wheel and a git URL, installed outside the checkout
 	$(TORCH_TESTS) test/install/long_wheel.py
+
+test-tutorial: ## the tutorial as written, in a fresh clone; downloads PyTorch (6 GB)
+	$(PYTHON) -m pytest test/install/long_tutorial.py

@@ -10,10 +10,10 @@ import shutil
 import sys
 
 import pytest
-from commands import ROOT, output
+from commands import ROOT, output, shell_blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test/torch and test/engines run PyTorch and the engines, and long_wheel.py runs pip.
+# long_tutorial.py runs make, pip and torchrun as written, and test/engines runs the engines.
 ONLY_CHECKED = re.compile(
     r"\b(make|pip|venv|torchrun|vllm|sglang|deepspeed|srun|curl|llama-server|python|nvcc|taskset|numactl)\b"
     r"|--nccl|--tune|--require|--topology|gpu|\.ci/run"
@@ -21,7 +21,7 @@ ONLY_CHECKED = re.compile(
 
 
 def commands_of(page):
-    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+    for block in shell_blocks(page):
         block = re.sub(r"^cat >.*<<'END'\n(.*\n)*?END\n", "", block, flags=re.MULTILINE)
         yield from filter(None, block.replace("\\\n", " ").splitlines())
 

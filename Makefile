@@ -12,9 +12,14 @@ ifneq ($(filter 9.% 10.% 11.% 12.0 12.1 12.2 12.3,$(NVCC_RELEASE)),)
 WHY_NO_GPU    := $(NVCC) is release $(NVCC_RELEASE), and the kernels need 12.4 or later
 override NVCC :=
 endif
-# Where nvcc looks for its own headers, which differs between NVIDIA's, Debian's and conda's layouts.
-CUDA_INCLUDE := $(if $(NVCC),$(shell $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | \
-                    sed -n 's/^.. INCLUDES="-I\([^"]*\)".*/\1/p'))
+IS_CUDA_12   := $(if $(NVCC),$(filter 12.%,$(NVCC_RELEASE)))
+# Where nvcc looks for its own files, which differs between NVIDIA's, Debian's and conda's layouts.
+nvcc_folders  = $(if $(NVCC),$(patsubst $2%,%,$(filter $2%,$(shell \
+                    $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. $1=//p' | tr -d '"'))))
+CUDA_INCLUDE := $(firstword $(call nvcc_folders,INCLUDES,-I))
+CUDA_LIBDIRS  = $(call nvcc_folders,LIBRARIES,-L)
+# The toolkit's stub of the driver, so that linking needs no driver.
+CUDA_LIBS     = $(addprefix -L,$(filter %/stubs,$(CUDA_LIBDIRS))) -lcuda
 CUDA_HOME    ?= $(if $(NVCC),$(abspath $(dir $(realpath $(NVCC)))..))
 
 # SANITIZE=address,undefined or SANITIZE=thread builds in a folder of its own: see mk/sanitize.mk.
@@ -67,4 +72,4 @@ clean: ## remove everything built
 	rm -rf $(BUILD)
 
 help: ## this list
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' $(filter-out %.d,$(MAKEFILE_LIST)) | sort | expand -t 19
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' $(filter-out %.d,$(MAKEFILE_LIST)) | sort | expand -t 19

@@ -5,15 +5,7 @@ EXAMPLES     := $(CPU_EXAMPLES) $(if $(NVCC),$(GPU_EXAMPLES) $(BUILD)/examples/m
 $(BUILD)/examples/%: $(BUILD)/obj/examples/%.o $(SHARED_LIB)
 	$(LINK) $< -L$(BUILD)/lib -lonehop -Wl,-rpath,'$$ORIGIN/../lib' $(EXAMPLE_LIBS)
 
-# The simulator's library has the driver's name, so a program linked with either runs on both.
-ifneq ($(filter /%,$(shell $(CC) -print-file-name=libcuda.so 2>/dev/null)),)
-CUDA_LIBS := -lcuda
-else
-CUDA_STAND_IN := $(SIM_DIR)/libcuda.so.1
-CUDA_LIBS     := $(CUDA_STAND_IN)
-endif
-$(GPU_EXAMPLES): private EXAMPLE_LIBS := $(CUDA_LIBS)
-$(GPU_EXAMPLES): | $(CUDA_STAND_IN)
+$(GPU_EXAMPLES): private EXAMPLE_LIBS = $(CUDA_LIBS)
 
 $(BUILD)/examples/matvec: examples/matvec.cu $(DEVICE_HEADERS) | $(SHARED_LIB)
 	$(call build_cuda_program,-Xptxas --warn-on-local-memory-usage)

@@ -22,6 +22,10 @@ endif
 AGAIN    := --no-print-directory
 PARALLEL := $(AGAIN) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
+WHY_NO_SIM := the simulated driver needs CUDA 13's headers, and $(NVCC) is release $(NVCC_RELEASE)
+# So with CUDA 12 the tests get a build for the CPU, in a folder of its own.
+test: TESTED := $(if $(IS_CUDA_12),NVCC= BUILD=$(BUILD)/cpu)
+
 .PHONY: run test test-long test-builds lint soak mutants sanitize sanitize-quick compare gpu-check
 run: ## install missing packages, build, and run the benchmark on the best back end here
 	@mk/install-packages $(BUILD_PACKAGES)
@@ -33,8 +37,9 @@ test: ## install missing packages, build, and run the tests
 test-long: ## the wide sweeps, large searches and counts past 2^31
 test test-long:
 	@mk/install-packages $(TEST_PACKAGES)
-	@$(MAKE) $(PARALLEL) -s test-builds
-	@$(MAKE) -k $(if $(filter test,$@),$(AGAIN) -j2 -O $(TESTS),$(AGAIN) -j1 $(LONG_TESTS))
+	$(if $(TESTED),@echo "onehop: $(WHY_NO_SIM). This tests the CPU back end; make gpu-check tests the GPUs")
+	@$(MAKE) $(PARALLEL) $(TESTED) -s test-builds
+	@$(MAKE) $(TESTED) -k $(if $(filter test,$@),$(AGAIN) -j2 -O $(TESTS),$(AGAIN) -j1 $(LONG_TESTS))
 
 lint: ## clang-format, clang-tidy, nvcc's warnings, ruff and mypy
 	@mk/install-packages $(LINT_PACKAGES)

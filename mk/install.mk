@@ -8,6 +8,8 @@ ABIDW   := abidw --headers-dir include --drop-private-types --exported-interface
            --no-architecture --no-corpus-path --no-comp-dir-path --no-show-locs --no-elf-needed
 
 MAN_PAGES := $(PROGRAMS:$(BUILD)/bin/%=$(BUILD)/man/%.1)
+# One who installs under a home folder may have no right to install packages.
+HELP2MAN  := $(shell command -v help2man)
 
 .PHONY: man install install-built dist record-abi $(FINDERS)
 $(FINDERS): $(BUILD)/package/%: mk/%.in
@@ -15,7 +17,8 @@ $(FINDERS): $(BUILD)/package/%: mk/%.in
 	sed 's/@VERSION@/$(VERSION)/; s/@SONAME@/$(SONAME)/; s|@PREFIX@|$(PREFIX)|' $< >$@
 
 install: ## install missing packages, build, and install under DESTDIR and PREFIX
-	@mk/install-packages $(BUILD_PACKAGES) help2man
+	@mk/install-packages $(BUILD_PACKAGES)
+	@mk/install-packages help2man || true
 	@$(MAKE) $(PARALLEL) -s install-built
 
 $(BUILD)/man/%.1: $(BUILD)/bin/%
@@ -25,8 +28,12 @@ $(BUILD)/man/%.1: $(BUILD)/bin/%
 
 man: $(MAN_PAGES) ## the programs' manual pages, from their help, in build/man
 
-install-built: all $(FINDERS) $(MAN_PAGES)
+install-built: all $(FINDERS) $(if $(HELP2MAN),$(MAN_PAGES))
+ifneq ($(HELP2MAN),)
 	install -D -m 644 -t "$(TARGET)/share/man/man1" $(MAN_PAGES)
+else
+	@echo "onehop: help2man was not found, so the manual pages are left out"
+endif
 	install -D -m 644 -t "$(TARGET)/include" include/onehop.h
 ifneq ($(NVCC),)
 	install -D -m 644 -t "$(TARGET)/include/onehop" include/onehop/device.cuh

@@ -265,7 +265,9 @@ static void assert_failed_output(const Rank &rank, size_t first, size_t count)
 template <class T>
 static void check_sums(onehop_dtype dtype)
 {
-    for (auto [threads, count] : {std::pair(64, 0), {32, 1}, {96, 383}, {32, 600}}) {
+    const std::pair<int, int> shapes[] = {{64, 0}, {32, 1}, {96, 383}, {32, 600}};
+
+    for (auto [threads, count] : shapes) {
         const auto inputs = give_inputs<T>(blocks * count);
         const size_t total = blocks * count;
 

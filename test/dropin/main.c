@@ -80,7 +80,11 @@ CUcontext context_of(int device)
     static CUcontext contexts[MOST_RANKS];
 
     if (!contexts[device] && strstr(making, "own-context"))
+#if CUDA_VERSION >= 13000
         ZERO(cuCtxCreate(&contexts[device], NULL, 0, device));
+#else
+        ZERO(cuCtxCreate(&contexts[device], 0, device));
+#endif
     if (!contexts[device])
         ZERO(cuDevicePrimaryCtxRetain(&contexts[device], device));
     return contexts[device];

@@ -14,8 +14,9 @@ TEST_BUILDS    += $(DROPIN_NEEDS)
 $(DROPIN_APP) $(DROPIN_SOURCES:%=$(BUILD)/lint/%.ok): | $(BUILD)/include/nccl.h
 DROPIN_LIBS := $(SIM_DIR)/libnccl.so.2 $(SIM_DIR)/libcuda.so.1
 
-$(DROPIN_TEST)/app: $(DROPIN_APP) $(DROPIN_LIBS)
-	$(LINK) -rdynamic $^
+# gpu-check runs it too, and with CUDA 12 there is no simulator to link it with.
+$(DROPIN_TEST)/app: $(DROPIN_APP) $(if $(IS_CUDA_12),,$(DROPIN_LIBS))
+	$(LINK) -rdynamic $^ $(if $(IS_CUDA_12),$(CUDA_LIBS) $(PACKAGED_NCCL)/lib/libnccl.so.2)
 
 # The same program as a Python extension, which brings its NCCL in privately.
 $(DROPIN_TEST)/app.so: $(DROPIN_APP) $(DROPIN_LIBS)

@@ -36,7 +36,7 @@ $(GPU_CHECK)/run: test/gpu-check/run $(GPU_CHECK_PROGRAMS) $(if $(NVCC),$(GPU_CH
 	    xargs cp -L -t $(@D)/lib
 ifneq ($(NVCC),)
 	install -s $(BUILD)/lib/$(SONAME) $(@D)/lib
-	install -D -t $(@D)/runtime $(CUDA_HOME)/lib64/libcudart.so.??
+	install -D -t $(@D)/runtime $(firstword $(wildcard $(CUDA_LIBDIRS:=/libcudart.so.??)))
 	install -D -t $(@D)/drop-in $(filter test/%,$(GPU_CHECK_DROP_IN))
 	install -D -s -t $(@D)/drop-in/bin $(DROPIN_TEST)/app $(BUILD)/bin/onehop-run
 	install -D -s -t $(@D)/drop-in/lib $(DROP_IN) $(DROP_IN_BY_PATH)

@@ -15,7 +15,8 @@ test-cuda-12: | $(filter $(VENV)/%,$(PYTHON)) ## a build with nvcc 12.4, on a si
 	@mk/install-packages $(SIM_PACKAGES)
 	@$(MAKE) $(PARALLEL) -s sim $(CUDA_12_TOOLS)/installed
 	@$(MAKE) $(PARALLEL) -s BUILD=$(CUDA_12) NVCC=$(CUDA_12_TOOLS)/bin/nvcc GPU_ARCHITECTURES=90 \
-	    SPILL_WARNINGS= CFLAGS='-O0 -Dalways_inline=unused' all $(CUDA_12)/test/conformance/conformance
+	    SPILL_WARNINGS= PYTHON=$(PYTHON) CFLAGS='-O0 -Dalways_inline=unused' all \
+	    $(addprefix $(CUDA_12)/,test/conformance/conformance test/dropin/app examples/gpu_recovery)
 	ONEHOP_BUILD=$(abspath $(BUILD)) $(PYTHON) -m pytest test/install/cuda_12.py
 
 test-wheel: wheel sim torch-env ## the manylinux wheel and a git URL, installed outside the checkout

@@ -147,10 +147,33 @@ def test_a_manual_page_has_every_option_of_the_help(staged, program):
     assert len(options) > 4 and [option for option in options if option not in page] == []
 
 
-def test_an_nvcc_that_is_too_old_gives_a_cpu_build_and_says_why(tmp_path):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.2, V12.2.140'\n")
+def test_without_help2man_all_but_the_manual_pages_is_installed(tmp_path):
+    plan = output("make", "-n", "install", "HELP2MAN=", f"BUILD={tmp_path}", cwd=ROOT)
+    assert (
+        "the manual pages are left out" in plan and "pkgconfig" in plan and "share/man" not in plan
+    )
+
+
+def plan_with_nvcc(release, folder, *arguments):
+    nvcc = folder / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
     nvcc.chmod(0o755)
-    plan = output("make", "-n", f"NVCC={nvcc}", f"BUILD={tmp_path}", cwd=ROOT)
+    return output("make", "-n", f"NVCC={nvcc}", f"BUILD={folder}", *arguments, cwd=ROOT)
+
+
+@pytest.mark.parametrize("goal", ["gpu-check-folder", "examples"])
+def test_with_cuda_12_programs_for_real_gpus_need_no_simulator(tmp_path, goal):
+    plan = plan_with_nvcc("12.8", tmp_path, goal)
+    assert "fatbin" in plan and "libcuda.so.1" not in plan
+
+
+def test_with_cuda_12_make_test_is_for_the_cpu_and_says_why(tmp_path):
+    plan = plan_with_nvcc("12.8", tmp_path, "MAKE=true", "test")
+    assert "is release 12.8. This tests the CPU back end" in plan
+    assert plan.count(f"NVCC= BUILD={tmp_path}/cpu") == 2
+
+
+def test_an_nvcc_that_is_too_old_gives_a_cpu_build_and_says_why(tmp_path):
+    plan = plan_with_nvcc("12.2", tmp_path)
     assert "is release 12.2, and the kernels need 12.4 or later, so this build has the CPU" in plan
     assert "OH_WITH_CUDA" not in plan and "fatbin" not in plan

@@ -20,6 +20,11 @@ $(SIM_CUDA): $(call objects,$(wildcard test/sim/driver/*.c)) $(SIM_PTX_OBJECTS)
 $(SIM_NVML): $(call objects,test/sim/nvml/nvml.c test/sim/driver/machine.c test/sim/driver/base.c)
 $(SIM_CUDA): SIM_LIBS = $(SIM_PTX_LIBS)
 
+ifneq ($(IS_CUDA_12),)
+$(BUILD)/obj/test/sim/driver/%.o: test/sim/driver/%.c
+	@echo "onehop: $(WHY_NO_SIM)" >&2; exit 1
+endif
+
 # nodelete: the driver's thread outlives a dlclose.
 $(SIM_CUDA) $(SIM_NVML): test/sim/exports.map
 	$(LINK) -shared $(filter %.o,$^) -Wl,-soname,$(@F),--version-script=test/sim/exports.map \

@@ -5,6 +5,8 @@ SIM_NCCL_OBJECTS := $(call objects,$(wildcard test/sim/nccl/*.c))
 SIM_FILES        += $(SIM_NCCL)
 TEST_BUILDS      += $(SIM_NCCL)
 
+PACKAGED_NCCL = "$$($(PYTHON) -c 'import nvidia.nccl as n; print(*n.__path__)')"
+
 # Whatever includes nccl.h is built after $(NCCL_HEADER).
 NCCL_HEADER := $(BUILD)/include/nccl.h
 OH_CPPFLAGS := -isystem $(dir $(NCCL_HEADER)) $(OH_CPPFLAGS)
@@ -14,7 +16,7 @@ $(NCCL_HEADER):
 	mkdir -p $(@D) && cp $(CUDA_HOME)/include/nccl.h $@
 else
 $(NCCL_HEADER): | $(filter $(VENV)/%,$(PYTHON))
-	mkdir -p $(@D) && cp "$$($(PYTHON) -c 'import nvidia.nccl as n; print(*n.__path__)')/include/nccl.h" $@
+	mkdir -p $(@D) && cp $(PACKAGED_NCCL)/include/nccl.h $@
 endif
 
 SIM_NCCL_USERS := $(wildcard test/sim/nccl/*.c test/sim/tests/nccl_*.c)

@@ -173,6 +173,15 @@ def test_with_cuda_12_make_test_is_for_the_cpu_and_says_why(tmp_path):
     assert plan.count(f"NVCC= BUILD={tmp_path}/cpu") == 2
 
 
+def test_the_tests_compile_without_cuda(tmp_path):
+    settings = ["NVCC=", "MAKE=true", "CC=cc", "WERROR=1", "CFLAGS=-fsyntax-only"]
+    plan = output("make", "-n", *settings, f"BUILD={tmp_path}", "test-builds", cwd=ROOT)
+    commands = re.findall(r"^(cc .*) -MMD -MP -c (test/\S+)", plan, re.MULTILINE)
+    assert len(commands) > 40
+    for compiler, source in commands:
+        output(*shlex.split(compiler), source, cwd=ROOT)
+
+
 def test_an_nvcc_that_is_too_old_gives_a_cpu_build_and_says_why(tmp_path):
     plan = plan_with_nvcc("12.2", tmp_path)
     assert "is release 12.2, and the kernels need 12.4 or later, so this build has the CPU" in plan

@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/error.h"
 #include "test/faults/system/hooks.h"
 #include "test/faults/system/setting.h"
 #include "test/sim/cudasim.h"

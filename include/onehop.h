@@ -5,11 +5,11 @@
  *           returns when it is done, and its stream is NULL. Buffers may come from any allocator,
  *           at any alignment.
  * Order.    A communicator's GPU calls run in the order in which they were made, whatever their
- *           streams, and so do the graphs that hold them.
+ *           streams. So do the graphs that hold them, unless NCCL_GRAPH_MIXING_SUPPORT is 0.
  * Threads.  One thread at a time makes a communicator's calls. onehop_comm_abort, _status, _info,
- *           _set_timeout and _is_busy may be called from any thread, up to the start of
- *           onehop_comm_destroy. Communicators are independent, but for the calls that go to NCCL,
- *           whose own rules then apply (docs/internals/planner.md).
+ *           _set_timeout and _is_busy, and onehop_explain, may be called from any thread, up to the
+ *           start of onehop_comm_destroy. Communicators are independent, but for the calls that go
+ *           to NCCL, whose own rules then apply (docs/internals/planner.md).
  * Context.  A GPU communicator lives in its device's primary context, the one the CUDA runtime
  *           uses. No call changes the calling thread's current context. After cudaDeviceReset it
  *           can only be destroyed.
@@ -113,8 +113,8 @@ typedef struct {
     int64_t timeout_ms;
     onehop_fallback fallback;
     /* The most memory that a rank shares, the same on all. It limits no message: larger ones take
-     * more rounds. A GPU takes at least one 2 MiB page. 0: 4 MiB per rank of the world, and at
-     * least 32 MiB. */
+     * more rounds. A GPU takes at least one 2 MiB page. 0: ONEHOP_MAX_BUFFER_BYTES, else 4 MiB
+     * per rank of the world, and at least 32 MiB. */
     size_t max_buffer_bytes;
     int64_t join_timeout_ms; /* for joining alone, or ONEHOP_FOREVER. 0: as timeout_ms */
     const char *name;        /* optional: what the log calls the communicator. It is copied */
@@ -173,9 +173,9 @@ typedef struct {
     int rank, world_size;
     int device; /* a CUDA ordinal, or ONEHOP_DEVICE_CPU */
     onehop_sharing sharing;
-    int multicast;   /* whether pushes to all peers are sent once */
-    int failed_rank; /* that the first error names; its own, if it replayed while suspended; or -1
-                      */
+    int multicast; /* whether pushes to all peers are sent once */
+    /* The rank that the first error names; this one, if it replayed while suspended; or -1. */
+    int failed_rank;
     size_t buffer_bytes; /* the memory that this rank holds for the communicator */
     uint64_t calls;      /* collectives run or enqueued; a graph's replays are not counted */
     /* By onehop_path: the calls that have run so far, a graph's at each replay; and those that
@@ -342,7 +342,8 @@ onehop_status onehop_comm_status(onehop_comm *comm);
  * ONEHOP_FOREVER, or 0 for the one that it was created with. */
 onehop_status onehop_comm_set_timeout(onehop_comm *comm, int64_t timeout_ms);
 
-/* 1 if a GPU call that has been enqueued or replayed has yet to end, else 0. It does not wait. */
+/* 1 if a GPU call that has been enqueued or replayed has yet to end, else 0. It does not wait. With
+ * NCCL_GRAPH_MIXING_SUPPORT=0 it does not see replays. */
 int onehop_comm_is_busy(onehop_comm *comm);
 
 /* On a GPU this copies the counts from the device, which takes microseconds. If the device does not
@@ -428,8 +429,7 @@ onehop_status onehop_external_end(onehop_comm *comm);
 
 /* The path that a call would take, and why. The answer is the same on every rank, and is as cheap
  * as a call. `count` is as for the collective, or the largest of its counts; for several tensors,
- * ask about the most bytes that a rank gives. A collective that has no `op` takes any. From any
- * thread. */
+ * ask about the most bytes that a rank gives. A collective that has no `op` takes any. */
 onehop_status onehop_explain(onehop_comm *comm, onehop_collective collective, size_t count,
                              onehop_dtype dtype, onehop_op op, onehop_plan *plan);
 
@@ -440,8 +440,8 @@ onehop_status onehop_barrier(onehop_comm *comm);
 /* Put these around one thread's calls for many ranks: without them, a call that goes to NCCL can
  * block the host until the other ranks have made it. GPU calls are checked at once and enqueued at
  * the outermost end, taking the ranks in turn, and the communicators in an order that all ranks
- * share. If one is refused, none moves any data, and the end returns that error. CPU calls run at
- * once. */
+ * share. If one is refused, none moves any data, and the end returns that error. One that is
+ * declined is only left out. CPU calls run at once. */
 onehop_status onehop_group_start(void);
 onehop_status onehop_group_end(void);
 /* Ends the group, at any depth, as if its calls had not been made. */

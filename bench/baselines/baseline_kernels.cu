@@ -58,7 +58,7 @@ OH_DEVICE void barrier(const baseline_arguments &call, uint32_t epoch)
         else
             ptx::push(theirs, epoch);
         bench_wait(call.timeout, [&] {
-            return (First ? ptx::poll_acquire(ours) : ptx::poll_word(ours)) == epoch;
+            return (First ? ptx::acquire_word(ours) : ptx::poll_word(ours)) == epoch;
         });
     }
     if (First)

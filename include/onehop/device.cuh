@@ -1,11 +1,9 @@
 // Collectives inside a kernel of your own, in C++17. docs/device.md has an example.
 //
 // Kernels.  The first parameter is a Handle, and onehop::launch starts the kernel. It is one call
-// of
-//           the communicator, and all that onehop.h says of calls holds for it.
+//           of the communicator, and all that onehop.h says of calls holds for it.
 // Lanes.    Block x exchanges only with block x of the other ranks. Those blocks make the same
-// calls
-//           in the same order, and at least one. Counts may differ from block to block.
+//           calls in the same order, and at least one. Counts may differ from block to block.
 // Blocks.   A block has one dimension, and 1 to 32 whole warps. All its threads make each call
 //           together, as they would __syncthreads(). No shared memory or named barrier is taken.
 // Grids.    A block waits for its peers, so all those that make calls must be resident at once:

@@ -95,8 +95,7 @@ class Quantiser
         return top;
     }
 
-    // For a whole warp. `top` is the largest magnitude in y's fp8 group, or with a given scale in
-    // y.
+    // For a whole warp. `top` is the largest magnitude in y's fp8 group; with a given scale, in y.
     template <class Place>
     OH_DEVICE void write(const Place &place, const Vector &y, float top, float given_scale) const
     {

@@ -1,5 +1,4 @@
-// Where a rank's term comes from: its rows of the input, partial sums or experts. And the terms'
-// sum.
+// A rank's term (its rows of the input, partial sums or experts), and the sum of the ranks' terms.
 #pragma once
 
 #include "fusion_ptx.cuh"

@@ -1,7 +1,7 @@
 /* What the host and the kernels share: the buffer's layout and the kernels' arguments.
  * For both C and CUDA. */
-#ifndef OH_KERNELS_GPU_ARGUMENTS_H
-#define OH_KERNELS_GPU_ARGUMENTS_H
+#ifndef OH_DETAIL_ARGUMENTS_H
+#define OH_DETAIL_ARGUMENTS_H
 
 #include "onehop.h"
 
@@ -33,6 +33,7 @@
 #define OH_SHARED_BYTES (ONEHOP_MAX_HIDDEN_SIZE * 4)
 #define OH_INBOX_GROUPS (OH_SHARED_BYTES / OH_VECTOR_BYTES / OH_WARP_THREADS)
 
+/* The counter for refused calls, which is no onehop_path. */
 #define OH_UNCOUNTED 15
 
 /* Both reserved words hold a NaN in fp32, fp16 and bf16, and so does this. A sum of those types

@@ -1,4 +1,4 @@
-// All inline PTX. Addresses are global, as integers.
+// All inline PTX but the fusions'. Addresses are global, as integers.
 #pragma once
 
 #include <stdint.h>
@@ -383,13 +383,6 @@ OH_DEVICE uint32_t to_bf16_pair(float low, float high)
 OH_DEVICE void push_release(uint64_t address, uint32_t word)
 {
     asm volatile("st.release.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
-}
-
-OH_DEVICE uint32_t poll_acquire(uint64_t address)
-{
-    uint32_t word;
-    asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
-    return word;
 }
 
 OH_DEVICE void push_pairs(uint64_t address, uint64_t first, uint64_t second)

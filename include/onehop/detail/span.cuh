@@ -98,12 +98,6 @@ OH_DEVICE void fill(uint64_t address, uint64_t bytes, uint64_t pattern)
         Span<false>{address + i, bytes - i}.store(0, repeated(pattern));
 }
 
-// All ones is a NaN in every floating-point type.
-OH_DEVICE void fill_with_nan(uint64_t address, uint64_t bytes)
-{
-    fill(address, bytes, UINT64_MAX);
-}
-
 // Returns once the host has cleared its word. Each look crosses PCIe, so they are far apart.
 OH_DEVICE void hold_while(uint64_t word)
 {

@@ -46,6 +46,7 @@ def test_a_recorded_machine_reads_as_its_notes_say(read, name, first_row, numa, 
     assert "".join(gpu["numa"] for gpu in report["gpus"]) == numa
     assert (report.met["nvlink"], report.status) == (nvlink, {True: 0, False: 2, None: 3}[nvlink])
     assert ("old-gpu" in report.obstacles) == (name != "g4dnmetal")
+    assert bool(report["engines"]["vllm"]) == (name == "g4dnmetal")
     for device in ET.fromstring(xml).iterfind(".//info[@name='NVIDIAUUID']/.."):
         uuid = device.find("info[@name='NVIDIAUUID']").get("value")
         assert report["gpus"][int(device.get("name").removeprefix("nvml"))]["uuid"] == uuid

@@ -17,6 +17,13 @@ def test_hosts_of_one_domain_are_checked_over_the_fabric(launch, simulator):
     assert outcomes(report) == [("nvswitch", "fabric", True)] + [("fabric", "fabric", True)] * 2
 
 
+def test_an_engines_command_names_the_gpus_of_one_host(launch, simulator):
+    ranks = [(0, {}), (0, {}), (1, {}), (1, {})]
+    engines = launch(ranks, "--gpus", "1,2", **simulator, CUDASIM_MACHINE="nvl72")["engines"]
+    assert " CUDA_VISIBLE_DEVICES=1,2 VLLM_PLUGINS" in engines["vllm"]
+    assert engines["vllm"].endswith(" -tp 4")
+
+
 def test_hosts_without_nvlink_are_checked_through_nccl(launch, simulator, machine):
     report = launch(TWO_HOSTS, "--check", **simulator, CUDASIM_MACHINE=machine("h100x8", hosts=2))
     assert (report.status, list(report.obstacles)) == (0, ["no-domain"])

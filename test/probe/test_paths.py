@@ -114,3 +114,33 @@ def test_an_engines_user_gets_tokens_and_a_command(simulated, tmp_path):
     )
     assert simulated("--gpus", "0")["engines"]["vllm"] is None
     assert simulated("--gpus", "0,1", ONEHOP_FALLBACK="never")["engines"]["most_tokens"] is None
+
+
+def test_an_engines_user_is_told_when_no_step_is_small_enough(probe, simulator, tmp_path):
+    (tmp_path / "tuning").write_text(TUNING.replace("3 MiB", "4 KiB"))
+    report = probe("--gpus", "1,4,5", **simulator, ONEHOP_TUNING=tmp_path / "tuning")
+    assert "onehop takes none of an engine's steps" in report.words
+    assert "vllm" not in report.words
+
+
+@pytest.mark.parametrize(
+    ("cpus", "halves", "ranks"),
+    [
+        ("core:1 pu:1", "0|0", 2),
+        ("core:5 pu:1", "0-1|2-3", 2),
+        ("core:4 pu:2", "0,2|4,6", 2),
+        ("core:300 pu:1", "0-63|64-127", 2),
+        ("pack:4 [numa] core:4 pu:1", None, 4),
+    ],
+)
+def test_the_command_for_cpus_has_a_numa_node_or_a_binding_for_each_rank(
+    probe, cpus, halves, ranks
+):
+    machine = {"HWLOC_COMPONENTS": "synthetic,stop", "HWLOC_SYNTHETIC": cpus}
+    engines = probe("--json", CUDA_VISIBLE_DEVICES="", **machine)["engines"]
+    vllm, sglang = (
+        f"{name}_CPU_OMP_THREADS_BIND='{halves}' " if halves else "" for name in ("VLLM", "SGLANG")
+    )
+    assert engines["vllm"] == f"{vllm}VLLM_PLUGINS=onehop vllm serve MODEL -tp {ranks}"
+    assert engines["sglang"].startswith(f"{sglang}SGLANG_PLUGINS=onehop ")
+    assert engines["sglang"].endswith(f"--tp-size {ranks} --device cpu")

@@ -249,10 +249,16 @@ static void print_verdict(const probe_options *options, const probe_verdict *ver
     }
 }
 
-static void print_engines(const probe_options *options, const probe_engines *engines)
+static void print_engines(const probe_options *options, const probe_findings *findings,
+                          const probe_engines *engines)
 {
-    if (!engines->most_tokens)
+    if (!engines->most_tokens) {
+        if (findings->on_gpus)
+            printf("\nWith a hidden size of %u (--hidden-size) in bf16, onehop takes none of an "
+                   "engine's steps.\n",
+                   options->hidden_size);
         return;
+    }
     printf("\nWith a hidden size of %u (--hidden-size) in bf16, onehop takes steps of ",
            options->hidden_size);
     if (engines->most_tokens == SIZE_MAX)
@@ -260,6 +266,8 @@ static void print_engines(const probe_options *options, const probe_engines *eng
     else
         printf("up to %zu token%s.\n", engines->most_tokens, engines->most_tokens > 1 ? "s" : "");
     printf("To turn it on:\n  %s\n  %s\n", engines->vllm, engines->sglang);
+    if (findings->on_gpus && probe_count_hosts(findings) > 1)
+        printf("Add the engine's own options for %d hosts.\n", probe_count_hosts(findings));
 }
 
 void probe_print(const probe_options *options, const probe_findings *findings,
@@ -277,5 +285,5 @@ void probe_print(const probe_options *options, const probe_findings *findings,
     if (findings->pair_count)
         print_pairs(findings);
     print_verdict(options, verdict);
-    print_engines(options, &verdict->engines);
+    print_engines(options, findings, &verdict->engines);
 }

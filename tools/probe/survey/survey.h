@@ -46,7 +46,8 @@ typedef struct {
     int on_the_bus; /* NVIDIA GPUs, those withheld from us too */
 
     /* The rest is of this process, and not in a file. */
-    int usable_cpus;
+    int usable_cpus, usable_numa_nodes;
+    char halves[768];                              /* the usable cores in two lists, as "0-3|4-7" */
     double cpu_quota;                              /* in CPUs; 0 if there is none */
     int spread_count, spread[PROBE_MAX_CPU_RANKS]; /* CPUs on distinct cores, far apart */
     bool container, imex_channel;

@@ -161,13 +161,38 @@ void probe_place(hwloc_topology_t topology, probe_survey *survey)
     }
 }
 
+/* Of the first 128 cores, so that any numbering fits. A lone core is both halves. */
+static void halve(hwloc_const_bitmap_t cores, probe_survey *survey)
+{
+    const int count = MIN(hwloc_bitmap_weight(cores), 128);
+    hwloc_bitmap_t half = hwloc_bitmap_alloc();
+    char list[sizeof survey->halves / 2];
+    int cpu = -1;
+
+    for (int side = 0; half && side < 2; side++) {
+        if (count == 1)
+            cpu = -1;
+        hwloc_bitmap_zero(half);
+        for (int i = 0; i < MAX(count / 2, 1); i++)
+            hwloc_bitmap_set(half, cpu = hwloc_bitmap_next(cores, cpu));
+        hwloc_bitmap_list_snprintf(list, sizeof list, half);
+        APPEND(survey->halves, "%s%s", side ? "|" : "", list);
+    }
+    hwloc_bitmap_free(half);
+}
+
 void probe_find_usable_cpus(hwloc_topology_t topology, probe_survey *survey)
 {
     hwloc_bitmap_t usable = hwloc_bitmap_alloc();
 
     if (usable && !hwloc_get_cpubind(topology, usable, HWLOC_CPUBIND_THREAD)) {
         survey->usable_cpus = hwloc_bitmap_weight(usable);
+        for (hwloc_obj_t node = NULL;
+             (node = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, node));)
+            survey->usable_numa_nodes +=
+                is_cpu_memory(node) && hwloc_bitmap_intersects(node->cpuset, usable);
         hwloc_bitmap_singlify_per_core(topology, usable, 0);
+        halve(usable, survey);
         int cores = hwloc_bitmap_weight(usable);
         int wanted = MIN(cores, PROBE_MAX_CPU_RANKS);
         int cpu = -1;

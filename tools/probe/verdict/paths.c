@@ -5,6 +5,9 @@
 #include "driver/nccl.h"
 #include "tools/probe/verdict/verdict.h"
 
+#define VLLM "VLLM_PLUGINS=onehop vllm serve MODEL -tp %d"
+#define SGLANG "SGLANG_PLUGINS=onehop sglang serve --model-path MODEL --tp-size %d"
+
 static void foresee_machine(const probe_findings *findings, probe_paths *paths)
 {
     const probe_gpu *first = &findings->members[0].gpu;
@@ -141,24 +144,52 @@ onehop_status probe_find_paths(const oh_settings *settings, const probe_findings
     return ONEHOP_OK;
 }
 
+/* Both engines give a rank a NUMA node, and refuse more ranks unless told where to bind them. */
+static void command_cpus(const probe_survey *survey, probe_engines *engines)
+{
+    const int ranks = MAX(survey->usable_numa_nodes, 2);
+
+    if (survey->usable_numa_nodes < 2 && *survey->halves) {
+        PUT(engines->vllm, "VLLM_CPU_OMP_THREADS_BIND='%s' ", survey->halves);
+        PUT(engines->sglang, "SGLANG_CPU_OMP_THREADS_BIND='%s' ", survey->halves);
+    }
+    APPEND(engines->vllm, VLLM, ranks);
+    APPEND(engines->sglang, SGLANG " --device cpu", ranks);
+}
+
+/* The command for rank 0's host. */
+static void command_gpus(const probe_options *options, const probe_findings *findings,
+                         probe_engines *engines)
+{
+    char devices[512] = "";
+
+    for (int rank = 0; options->gpus && rank < findings->count; rank++)
+        if (probe_same_host(&findings->members[rank], &findings->members[0]))
+            APPEND(devices, "%s%d",
+                   rank ? "," : "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=",
+                   findings->members[rank].gpu.index);
+    if (*devices)
+        APPEND(devices, " ");
+    PUT(engines->vllm, "%s" VLLM, devices, findings->count);
+    PUT(engines->sglang, "%s" SGLANG, devices, findings->count);
+}
+
 probe_engines probe_foresee_engines(const probe_options *options, const probe_findings *findings,
                                     const probe_paths *paths)
 {
     const size_t row_bytes = options->hidden_size * oh_dtype_bytes(ONEHOP_BF16);
     probe_engines engines = {0};
-    char devices[512] = "";
 
     /* An engine gives each rank a GPU of its own. */
     if (findings->count < 2 || paths->engine_bytes <= row_bytes ||
-        (findings->on_gpus && paths->machine.link == OH_LINK_SAME_GPU))
+        (findings->on_gpus && paths->machine.link == OH_LINK_SAME_GPU) ||
+        oh_is_too_old(paths->machine.architecture))
         return engines;
     engines.most_tokens =
         paths->engine_bytes == SIZE_MAX ? SIZE_MAX : (paths->engine_bytes - 1) / row_bytes;
-    for (int rank = 0; findings->on_gpus && options->gpus && rank < findings->count; rank++)
-        APPEND(devices, "%s%d%s", rank ? "," : "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=",
-               findings->members[rank].gpu.index, rank + 1 < findings->count ? "" : " ");
-    PUT(engines.vllm, "%sVLLM_PLUGINS=onehop vllm serve MODEL -tp %d", devices, findings->count);
-    PUT(engines.sglang, "%sSGLANG_PLUGINS=onehop sglang serve --model-path MODEL --tp-size %d%s",
-        devices, findings->count, findings->on_gpus ? "" : " --device cpu");
+    if (findings->on_gpus)
+        command_gpus(options, findings, &engines);
+    else
+        command_cpus(&findings->survey, &engines);
     return engines;
 }

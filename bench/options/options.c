@@ -390,6 +390,8 @@ static void take_dtype(parser *self, const flag *given, const char *text)
     names[ONEHOP_F16] = "fp16 float16 half f16";
     names[ONEHOP_F32] = "fp32 float32 float f32";
     names[ONEHOP_F64] = "fp64 float64 double f64";
+    names[ONEHOP_F8E4M3] = "fp8e4m3 float8_e4m3fn";
+    names[ONEHOP_F8E5M2] = "fp8e5m2 float8_e5m2";
     self->options.dtype = choose(self, given->name, text, names, OH_DTYPE_COUNT);
 }
 

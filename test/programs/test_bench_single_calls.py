@@ -34,6 +34,13 @@ def test_the_table_and_the_csv_have_deepspeeds_columns(run, tmp_path):
         assert [float(cell) for cell in row[4:]] == pytest.approx(expected, abs=0.006)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64", "float8_e4m3fn", "float8_e5m2", "int8"])
+def test_a_dtype_is_taken_as_the_csv_spells_it(run, dtype):
+    done = run(f"{BENCH} --elements 8 --count 2 --dtype {dtype} --outfile -")
+    assert done.returncode == 0, done.stderr
+    assert f"2,allreduce,sum,{dtype}," in done.stdout
+
+
 @pytest.mark.parametrize(
     ("words", "elements"),
     [

@@ -48,6 +48,15 @@ def test_the_script_plots_a_real_run(run, save, tmp_path):
     assert {*names.split(), "onehop"} <= set(words_in(tmp_path / "run.svg"))
 
 
+def test_a_run_of_every_collective_has_a_panel_for_each(run, save):
+    names = (
+        run("@bin/onehop-bench none").stderr.split("choose from ")[1].splitlines()[0].split(", ")
+    )
+    assert "all-reduce" in names
+    rows = [ROW | {"collective": name} for name in names]
+    assert len(plot.load([save(RUN | {"rows": rows})], None).panels) == len(names)
+
+
 def test_lines_hold_the_files_times_in_order_of_size(save):
     assert lines_of(save(RUN)) == {
         "onehop": [[1024, 2], [4096, 3]],

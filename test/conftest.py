@@ -45,6 +45,14 @@ def run_command(tmp_path):
     return run
 
 
+@pytest.fixture
+def simulator(build):
+    """The variables that put a program on the simulated driver."""
+    if not (build / "sim/libcuda.so.1").exists():
+        pytest.skip("this build has no simulated driver")
+    return {"LD_LIBRARY_PATH": str(build / "sim")}
+
+
 @pytest.fixture(scope="session")
 def simulated_gpus(build):
     """Gives the variables that put PyTorch on the simulator, with these folders on its path."""

@@ -15,11 +15,9 @@ def folder(build, tmp_path_factory):
 
 
 @pytest.fixture
-def one_gpu(build, clean_env):
-    if not (build / "sim/libcuda.so.1").exists():
-        pytest.skip("this build has no simulated driver")
+def one_gpu(simulator, clean_env):
     clean_env.pop("TORCH_PYTHON", None)
-    return clean_env | {"LD_LIBRARY_PATH": str(build / "sim"), "CUDASIM_MACHINE": "h100x1"}
+    return clean_env | simulator | {"CUDASIM_MACHINE": "h100x1"}
 
 
 def run(folder, env, *arguments):

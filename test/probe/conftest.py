@@ -55,12 +55,9 @@ def probe(start):
 
 
 @pytest.fixture
-def simulator(build, tmp_path):
+def simulator(simulator, tmp_path):
     """The variables for the simulated driver, on a Linux that shows nothing of the real host."""
-    if not (build / "sim/libcuda.so.1").exists():
-        pytest.skip("built without nvcc, so there is no simulated driver")
-    return {
-        "LD_LIBRARY_PATH": str(build / "sim"),
+    return simulator | {
         "HWLOC_COMPONENTS": "synthetic,stop",
         "HWLOC_SYNTHETIC": "core:1 pu:1",
         "HWLOC_FSROOT": str(tmp_path / "root"),

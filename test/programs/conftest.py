@@ -15,11 +15,3 @@ def run(build, clean_env):
         )
 
     return run
-
-
-@pytest.fixture
-def simulator(build):
-    """The variables that put a program on the simulated driver."""
-    if not (build / "sim/libcuda.so.1").exists():
-        pytest.skip("built without nvcc, so there is no simulated driver")
-    return {"LD_LIBRARY_PATH": str(build / "sim")}

@@ -87,10 +87,8 @@ def test_two_ranks_get_a_node_each_on_a_recorded_server(places, name):
     assert not first[0] & second[0] and not first[1] & second[1]
 
 
-def test_a_job_that_may_use_gpus_is_bound_only_when_asked(places, build):
-    if not (build / "sim/libcuda.so.1").exists():
-        pytest.skip("this build has no simulated driver")
-    driver = SERVER | {"LD_LIBRARY_PATH": build / "sim"}
+def test_a_job_that_may_use_gpus_is_bound_only_when_asked(places, simulator):
+    driver = SERVER | simulator
     assert places(2, **driver)[1][0] == cores(0, 16)
     assert places(2, **driver, **NO_GPUS)[1][0] == cores(8, 8)
     assert places(2, "--bind-to=socket", **driver)[1][0] == cores(8, 8)

@@ -100,7 +100,7 @@ typedef struct {
 extern const bench_format bench_format_table, bench_format_single_calls, bench_format_csv,
     bench_format_json;
 
-/* The rows of bench_format_single_calls, bench_format_csv, into options->csv_file. */
+/* Writes the report in bench_format_csv to options->csv_file. */
 onehop_status bench_write_csv(const bench_report *report);
 
 const char *bench_contender_name(bench_contender contender);

@@ -137,12 +137,6 @@ static void an_abort_from_another_thread_releases_every_wait(rank *self)
         pthread_join(abort.thread, NULL);
 }
 
-static void leave(rank *self)
-{
-    CHECK_OK(self, onehop_comm_destroy(self->comm));
-    self->comm = NULL;
-}
-
 /* The peers stand at the harness's barrier throughout. */
 static void abort_and_destroy_need_no_peer(rank *self)
 {
@@ -152,7 +146,7 @@ static void abort_and_destroy_need_no_peer(rank *self)
         if (self->cuda)
             CHECK_OK(self, call_start(self, &one));
         abort_communicator(self);
-        leave(self);
+        rank_leave(self);
         if (self->cuda)
             call_check_failed(self, &one);
     }
@@ -168,7 +162,7 @@ static void a_rank_that_leaves_fails_only_the_calls_that_it_missed(rank *self)
     calls_submit(self, &one, 1);
     if (self->number == last_rank(self)) {
         device_wait(self);
-        leave(self);
+        rank_leave(self);
     } else {
         sleep_ms(SETTLE_MS);
         calls_check(self, &one, 1);
@@ -182,7 +176,7 @@ static void a_barrier_names_a_rank_that_has_left(rank *self)
 {
     connect_as_expected(self);
     if (self->number == last_rank(self))
-        leave(self);
+        rank_leave(self);
     else
         check_blames(self, onehop_barrier(self->comm), ONEHOP_ERR_PEER_LOST, last_rank(self));
 }
@@ -207,7 +201,7 @@ static void a_rank_killed_amid_calls_is_named(rank *self)
     while ((status = call_start(self, &one)) == ONEHOP_OK)
         device_wait(self);
     check_blames(self, status, ONEHOP_ERR_PEER_LOST, 0);
-    leave(self);
+    rank_leave(self);
 }
 
 /* The child holds copies of the dead rank's sockets until rank 0's process is gone. */
@@ -228,7 +222,7 @@ static void a_killed_rank_is_named_though_its_child_lives(rank *self)
         die(self);
     }
     check_blames(self, failing_call(self, &one), ONEHOP_ERR_PEER_LOST, last_rank(self));
-    leave(self);
+    rank_leave(self);
 }
 
 #define FAILS (NEEDS_PEER | OWN_COMMUNICATOR)

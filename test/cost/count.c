@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "bench/baselines/baselines.h"
 #include "driver/cuda.h"
+#include "test/cost/sums.h"
 #include "test/sim/ptx/meter.h"
 
 #include <dlfcn.h>
@@ -62,12 +63,6 @@ typedef struct {
 } rank_state;
 
 static rank_state ranks[RANKS];
-
-static void require(onehop_status status)
-{
-    if (status != ONEHOP_OK)
-        errx(1, "%s", onehop_last_error());
-}
 
 /* Whole numbers, so that their sums are exact in any order. */
 static int input_value(int rank, int index)

@@ -2,6 +2,7 @@
  * as JSON. The simulated NCCL runs no PTX, so the meter sees only ours. */
 #include "base/clock.h"
 #include "driver/cuda.h"
+#include "test/cost/sums.h"
 #include "test/sim/ptx/meter.h"
 
 #include <dlfcn.h>
@@ -9,12 +10,6 @@
 #include <stdio.h>
 
 enum { RANKS = 2, CALLS = 100, COUNT = 2048, MOST_LAUNCHES = 4 * RANKS * CALLS };
-
-static void require(onehop_status status)
-{
-    if (status != ONEHOP_OK)
-        errx(1, "%s", onehop_last_error());
-}
 
 int main(void)
 {

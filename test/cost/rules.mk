@@ -9,10 +9,10 @@ COST_BUILDS := $(BUILD)/test/cost-sizes $(BUILD)/test/cost-plans $(BUILD)/test/s
                $(BUILD)/test/cost-count $(BUILD)/test/cost-fallback $(SIM_DIR)/libcuda.so.1
 TEST_BUILDS += $(COST_BUILDS)
 
-$(BUILD)/test/cost-count: $(call objects,test/cost/count.c) $(BASELINE_OBJECTS) $(STATIC_LIB)
+$(BUILD)/test/cost-count: $(call objects,test/cost/count.c test/cost/sums.c) $(BASELINE_OBJECTS) $(STATIC_LIB)
 	$(LINK) $^ -ljansson -ldl -lm
 
-$(BUILD)/test/cost-fallback: $(call objects,test/cost/fallback.c) $(STATIC_LIB)
+$(BUILD)/test/cost-fallback: $(call objects,test/cost/fallback.c test/cost/sums.c) $(STATIC_LIB)
 	$(LINK) $^ -ldl
 
 $(BUILD)/test/cost-plans: $(call objects,test/cost/plans.c test/cost/sums.c) $(STATIC_LIB)

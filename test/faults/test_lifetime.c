@@ -15,12 +15,6 @@ static size_t free_bytes(const rank *self)
     return available;
 }
 
-static void destroy(rank *self)
-{
-    CHECK_OK(self, onehop_comm_destroy(self->comm));
-    self->comm = NULL;
-}
-
 static void weigh_the_communicator(rank *self, const scenario *given)
 {
     onehop_config config = rank_config(self);
@@ -49,7 +43,7 @@ static void leave_in_turn(rank *self, const scenario *given, int first, int step
                 call_check_failed(self, &one);
                 CHECK_STATUS(self, onehop_comm_status(self->comm), ONEHOP_ERR_PEER_LOST);
             }
-            destroy(self);
+            rank_leave(self);
         }
         rank_meet(self);
     }
@@ -97,7 +91,7 @@ static void live_in_another_context(rank *self, const scenario *given)
     if (self->comm)
         calls_submit(self, &one, 1);
     check_context(self, other);
-    destroy(self);
+    rank_leave(self);
     check_context(self, other);
     CHECK_CU(self, CtxPopCurrent, &other);
     CHECK_CU(self, DevicePrimaryCtxRelease, other_device);
@@ -119,7 +113,7 @@ static void *create_twin(void *argument)
 
 static void *destroy_twin(void *argument)
 {
-    destroy(&((twin_job *)argument)->twin);
+    rank_leave(&((twin_job *)argument)->twin);
     return NULL;
 }
 

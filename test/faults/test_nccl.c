@@ -63,10 +63,7 @@ static void fail_a_replay(rank *self, const scenario *given)
                     {ALL_REDUCE, 8, ONEHOP_F16}};
     calls_place(self, calls, LENGTH(calls));
     calls_fill(self, calls, LENGTH(calls));
-    graph_begin(self);
-    calls_submit(self, calls, LENGTH(calls));
-    graph replayed = graph_end(self);
-    graph_instantiate(self, &replayed);
+    graph replayed = calls_capture(self, calls, LENGTH(calls));
     if (self->number != 1)
         graph_launch(self, &replayed);
     rank_meet(self);
@@ -139,10 +136,7 @@ static void replay_after_a_lost_launch(rank *self, const scenario *given)
     prepare(self, given, &calls[0]);
     calls_place(self, calls, LENGTH(calls));
     calls_fill(self, calls, LENGTH(calls));
-    graph_begin(self);
-    calls_submit(self, calls, 1);
-    graph replayed = graph_end(self);
-    graph_instantiate(self, &replayed);
+    graph replayed = calls_capture(self, calls, 1);
     refuse_next_launch();
     CHECK_STATUS(self, call_start(self, &calls[1]), ONEHOP_ERR_CUDA);
     allow_launches();

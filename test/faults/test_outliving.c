@@ -49,10 +49,7 @@ static void replay_after(rank *self, const scenario *given, bool aborts)
     connect_with_fallback(self, given);
     calls_run(self, calls, 2);
     calls_fill(self, calls, 2);
-    graph_begin(self);
-    calls_submit(self, calls, 2);
-    graph made = graph_end(self);
-    graph_instantiate(self, &made);
+    graph made = calls_capture(self, calls, 2);
     graph_launch(self, &made);
     calls_check(self, calls, 2);
     rank_meet(self);

@@ -72,10 +72,7 @@ static void call_on_a_green_stream(rank *self, const scenario *given)
     check_calls(self);
     calls_place(self, &one, 1);
     calls_fill(self, &one, 1);
-    graph_begin(self);
-    calls_submit(self, &one, 1);
-    graph made = graph_end(self);
-    graph_instantiate(self, &made);
+    graph made = calls_capture(self, &one, 1);
     graph_launch(self, &made);
     calls_check(self, &one, 1);
     graph_destroy(self, &made);

@@ -45,14 +45,6 @@ static void launch_two_communicators_in_opposite_orders(rank *self, const scenar
     device_close(&twin);
 }
 
-static rank on_a_new_stream(const rank *self)
-{
-    rank moved = *self;
-
-    CHECK_CU(self, StreamCreate, (CUstream *)&moved.stream, CU_STREAM_NON_BLOCKING);
-    return moved;
-}
-
 static void alternate_between_streams(rank *self, const scenario *given)
 {
     call calls[CALLS];
@@ -60,7 +52,7 @@ static void alternate_between_streams(rank *self, const scenario *given)
 
     connect_and_call(self, given);
     prepare_calls(self, calls);
-    rank moved = on_a_new_stream(self);
+    rank moved = stream_open(self);
     const rank *faces[] = {self, &moved};
     CHECK_CU(self, EventCreate, &event, CU_EVENT_DISABLE_TIMING);
     for (int i = 0; i < CALLS; i++) {
@@ -89,7 +81,7 @@ static void overlap_two_calls(rank *self, const scenario *given)
         graph_instantiate(self, &graphs[i]);
     }
     if (self->number == 1) {
-        rank moved = on_a_new_stream(self);
+        rank moved = stream_open(self);
         graph_launch(self, &graphs[0]);
         graph_launch(&moved, &graphs[1]);
         call_check_failed(self, &calls[0]);
@@ -133,10 +125,7 @@ static void replay_after_a_lost_launch(rank *self, const scenario *given)
     connect_and_call(self, given);
     calls_place(self, &one, 1);
     calls_fill(self, &one, 1);
-    graph_begin(self);
-    calls_submit(self, &one, 1);
-    graph made = graph_end(self);
-    graph_instantiate(self, &made);
+    graph made = calls_capture(self, &one, 1);
     if (self->number == 0) {
         CHECK_OK(self, call_start(self, &one));
     } else {

@@ -396,8 +396,7 @@ static void name_the_odd_rank(rank *self, const scenario *given)
 
 static void leave(rank *self)
 {
-    CHECK_OK(self, onehop_comm_destroy(self->comm));
-    self->comm = NULL;
+    rank_leave(self);
     fputs("a rank has left\n", stderr);
 }
 

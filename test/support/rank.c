@@ -170,6 +170,12 @@ void rank_disconnect(rank *self)
     self->comm = NULL;
 }
 
+void rank_leave(rank *self)
+{
+    CHECK_OK(self, onehop_comm_destroy(self->comm));
+    self->comm = NULL;
+}
+
 onehop_info rank_info(const rank *self)
 {
     onehop_info info = ONEHOP_INFO_INIT;

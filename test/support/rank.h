@@ -81,6 +81,8 @@ onehop_status rank_try_connect(rank *self, const onehop_config *config);
 void rank_connect(rank *self);
 /* Collective: aborts nothing, and destroys self->comm if there is one. */
 void rank_disconnect(rank *self);
+/* Destroys self->comm at once, whatever the peers are doing. */
+void rank_leave(rank *self);
 onehop_info rank_info(const rank *self);
 
 /* Waits until the communicator has failed, as a rank that makes no call must, and gives the error.

@@ -56,10 +56,10 @@ def make_host(start):
     def make():
         if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
             pytest.skip("needs unshare, nsenter and ip")
-        keeper = start(["unshare", "--net", "sh", "-c", "echo ready; read line"])
-        if not keeper.stdout.readline():
-            pytest.skip(f"no network namespace can be made: {keeper.stderr.read().strip()}")
-        return ["nsenter", "--net", "--target", str(keeper.pid)]
+        holder = start(["unshare", "--net", "sh", "-c", "echo ready; read line"])
+        if not holder.stdout.readline():
+            pytest.skip(f"no network namespace can be made: {holder.stderr.read().strip()}")
+        return ["nsenter", "--net", "--target", str(holder.pid)]
 
     return make
 

@@ -61,10 +61,10 @@ def container(start):
 
     def make(script):
         ready = f"ip link set lo up && {script} && echo ready && read line"
-        keeper = start(["env", "unshare", "--mount", "--net", "sh", "-c", ready])
-        if not keeper.stdout.readline():
-            pytest.skip(f"no container can be made: {keeper.stderr.read().strip()}")
-        return ["nsenter", "--mount", "--net", "--target", str(keeper.pid)]
+        holder = start(["env", "unshare", "--mount", "--net", "sh", "-c", ready])
+        if not holder.stdout.readline():
+            pytest.skip(f"no container can be made: {holder.stderr.read().strip()}")
+        return ["nsenter", "--mount", "--net", "--target", str(holder.pid)]
 
     return make
 

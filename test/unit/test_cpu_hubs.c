@@ -56,12 +56,6 @@ static onehop_status add(const rank *self, size_t count)
     return onehop_all_reduce(values, values, count, ONEHOP_F32, ONEHOP_SUM, self->comm, NULL);
 }
 
-static void leave(rank *self)
-{
-    CHECK_OK(self, onehop_comm_destroy(self->comm));
-    self->comm = NULL;
-}
-
 /* Once with a hub at fault, and once with a rank that only the hubs wait for. Only the last rank,
  * which is no hub, has a short timeout. */
 static void check_blame(rank *self, onehop_status expected)
@@ -75,7 +69,7 @@ static void check_blame(rank *self, onehop_status expected)
         else if (expected == ONEHOP_ERR_MISMATCH)
             CHECK_STATUS(self, add(self, 1), expected);
         else if (expected == ONEHOP_ERR_PEER_LOST)
-            leave(self);
+            rank_leave(self);
     }
 }
 
@@ -99,7 +93,7 @@ ON_RANKS(a_late_hub_does_not_hide_a_departure, RANKS)
 {
     connect_on(self, 1);
     if (self->number == RANKS - 1)
-        leave(self);
+        rank_leave(self);
     else
         CHECK_STATUS(self, self->number ? add(self, COUNT) : rank_await_failure(self),
                      ONEHOP_ERR_PEER_LOST, rank_name(RANKS - 1));

@@ -34,7 +34,7 @@ static void parse_needs(struct argp_state *state, const char *text, probe_option
             need++;
         if (need < NEEDS)
             any = options->needs[need] = true;
-        else if (item.length)
+        else
             argp_error(state,
                        "--require has \"%.*s\"; it takes gpu, peer-access, nvlink, multicast, "
                        "fabric and nccl, with commas between",

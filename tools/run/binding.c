@@ -93,29 +93,29 @@ oh_cpu_sets *oh_cpu_sets_choose(oh_binding binding, int ranks)
     return self;
 }
 
-void oh_cpu_sets_free(oh_cpu_sets *places)
+void oh_cpu_sets_free(oh_cpu_sets *sets)
 {
-    for (int rank = 0; places && rank < places->ranks; rank++)
-        hwloc_bitmap_free(places->cpus[rank]);
-    if (places && places->machine)
-        hwloc_topology_destroy(places->machine);
-    free(places);
+    for (int rank = 0; sets && rank < sets->ranks; rank++)
+        hwloc_bitmap_free(sets->cpus[rank]);
+    if (sets && sets->machine)
+        hwloc_topology_destroy(sets->machine);
+    free(sets);
 }
 
-bool oh_cpu_sets_enter(const oh_cpu_sets *places, int rank)
+bool oh_cpu_sets_enter(const oh_cpu_sets *sets, int rank)
 {
-    return hwloc_set_cpubind(places->machine, places->cpus[rank], 0) == 0;
+    return hwloc_set_cpubind(sets->machine, sets->cpus[rank], 0) == 0;
 }
 
-void oh_cpu_sets_report(const oh_cpu_sets *places)
+void oh_cpu_sets_report(const oh_cpu_sets *sets)
 {
     hwloc_nodeset_t nodes = hwloc_bitmap_alloc();
     char cpu_list[4096];
     char node_list[256];
 
-    for (int rank = 0; nodes && rank < places->ranks; rank++) {
-        hwloc_cpuset_to_nodeset(places->machine, places->cpus[rank], nodes);
-        hwloc_bitmap_list_snprintf(cpu_list, sizeof cpu_list, places->cpus[rank]);
+    for (int rank = 0; nodes && rank < sets->ranks; rank++) {
+        hwloc_cpuset_to_nodeset(sets->machine, sets->cpus[rank], nodes);
+        hwloc_bitmap_list_snprintf(cpu_list, sizeof cpu_list, sets->cpus[rank]);
         hwloc_bitmap_list_snprintf(node_list, sizeof node_list, nodes);
         warnx("rank %d: CPUs %s, NUMA nodes %s", rank, cpu_list, node_list);
     }

@@ -17,12 +17,12 @@ typedef struct oh_cpu_sets oh_cpu_sets;
 
 /* Shares out the CPUs that this process may use. NULL, with errno set, if hwloc fails. */
 oh_cpu_sets *oh_cpu_sets_choose(oh_binding binding, int ranks);
-void oh_cpu_sets_free(oh_cpu_sets *places);
+void oh_cpu_sets_free(oh_cpu_sets *sets);
 
 /* Binds the calling process. False, with errno set, if the system refuses. */
-bool oh_cpu_sets_enter(const oh_cpu_sets *places, int rank);
+bool oh_cpu_sets_enter(const oh_cpu_sets *sets, int rank);
 
 /* A line for each rank, on stderr. */
-void oh_cpu_sets_report(const oh_cpu_sets *places);
+void oh_cpu_sets_report(const oh_cpu_sets *sets);
 
 #endif

@@ -30,7 +30,7 @@ static const int stop_signals[STOP_SIGNALS] = {SIGTSTP, SIGTTIN, SIGTTOU};
 
 typedef struct {
     int count;
-    const oh_cpu_sets *places; /* NULL: no rank is bound */
+    const oh_cpu_sets *sets; /* NULL: no rank is bound */
     char *const *argv;
     pid_t caller;
     sigset_t relayed, awaited, original_mask;
@@ -53,7 +53,7 @@ static void set_number(const char *name, int value)
 static void become_rank(const job *self, int rank)
 {
     set_number("ONEHOP_RANK", rank);
-    if (self->places && !oh_cpu_sets_enter(self->places, rank))
+    if (self->sets && !oh_cpu_sets_enter(self->sets, rank))
         COMPLAIN("rank %d runs unbound: %s", rank, strerror(errno));
     if (rank > 0) {
         close(STDIN_FILENO);
@@ -301,13 +301,13 @@ static oh_cpu_sets *place_ranks(int count, oh_binding binding, bool report)
 {
     if (binding == OH_BIND_NONE && !report)
         return NULL;
-    oh_cpu_sets *places = oh_cpu_sets_choose(binding, count);
-    if (!places)
+    oh_cpu_sets *sets = oh_cpu_sets_choose(binding, count);
+    if (!sets)
         COMPLAIN("the ranks run unbound, because hwloc cannot read this machine: %s",
                  strerror(errno));
     else if (report)
-        oh_cpu_sets_report(places);
-    return places;
+        oh_cpu_sets_report(sets);
+    return sets;
 }
 
 int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[])
@@ -319,8 +319,8 @@ int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[
         COMPLAIN("the number of ranks is %d; it must be 1 to %d", count, ONEHOP_MAX_RANKS);
         return CANNOT_START;
     }
-    oh_cpu_sets *places = place_ranks(count, binding, report);
-    self.places = binding == OH_BIND_NONE ? NULL : places;
+    oh_cpu_sets *sets = place_ranks(count, binding, report);
+    self.sets = binding == OH_BIND_NONE ? NULL : sets;
     sigemptyset(&self.relayed);
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
         sigaddset(&self.relayed, signals[i]);
@@ -342,6 +342,6 @@ int oh_spawn_ranks(int count, oh_binding binding, bool report, char *const argv[
     int status = supervisor < 0 ? CANNOT_START : relay_until_end(&self, supervisor);
     prctl(PR_SET_CHILD_SUBREAPER, 0);
     sigprocmask(SIG_SETMASK, &self.original_mask, NULL);
-    oh_cpu_sets_free(places);
+    oh_cpu_sets_free(sets);
     return status;
 }

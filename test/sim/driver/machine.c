@@ -288,7 +288,7 @@ void machine_uuid_text(int gpu, char text[UUID_TEXT_BYTES])
         text += sprintf(text, i <= 10 && i % 2 == 0 && i != 2 ? "-%02x" : "%02x", uuid[i]);
 }
 
-int machine_host_of(int gpu)
+static int machine_host_of(int gpu)
 {
     return gpu / machine.gpus_per_host;
 }

@@ -41,7 +41,6 @@ bool machine_load(void);
 
 void machine_uuid(int gpu, unsigned char uuid[UUID_BYTES]);
 void machine_uuid_text(int gpu, char text[UUID_TEXT_BYTES]);
-int machine_host_of(int gpu);
 int machine_clique_of_host(int host);
 
 /* Whether kernels on `gpu` can be given access to memory on `owner`. */

@@ -75,8 +75,7 @@ onehop_status probe_choose_gpus(const probe_survey *survey, const char *list, in
     for (oh_span item; oh_next_item(&items, &item);) {
         int first = 0;
         int last = -1;
-        if (item.length)
-            OH_TRY(find_range(survey, item, &first, &last));
+        OH_TRY(find_range(survey, item, &first, &last));
         for (int i = first; i <= last; i++) {
             if (taken[i])
                 return oh_fail(ONEHOP_ERR_ARGUMENT, "--gpus has GPU%d twice",

@@ -35,7 +35,7 @@ static onehop_status work(const probe_team *team, bool check)
     if (!oh_environment("ONEHOP_LOG"))
         setenv("ONEHOP_LOG", "off", 1);
     unsetenv("ONEHOP_TUNING");
-    oh_settings quiet;
+    oh_settings quiet; /* Reading them applies the log level. */
     OH_TRY(oh_settings_read(&quiet));
 #ifdef OH_WITH_CUDA
     if (team->findings->on_gpus)

@@ -202,17 +202,19 @@ def slowest(times: torch.Tensor) -> torch.Tensor:
 
 def measure(loops: list[Callable[[int], list[int]]], rounds: int) -> list[list[float]]:
     """Each row's median, its 99th percentile, and its excess over the next row within a round, on
-    the slowest rank. The rows take turns, so that all meet the same noise."""
+    the slowest rank. The rows take turns, so that all meet the same noise. Cores change speed
+    apart, and a collective keeps the slowest's pace, so each round has its own slowest rank."""
     calls = [max(10, int(ROUND_US / slowest(take(loop, 20).median()))) for loop in loops]
     samples: list[list[torch.Tensor]] = [[] for _ in loops]
     for _ in range(rounds):
         for loop, number, taken in zip(loops, calls, samples, strict=True):
             time.sleep(0.002)  # for the last row's threads to fall asleep
             taken.append(take(loop, number + number // 4)[-number:])
-    medians = torch.tensor([[each.median() for each in taken] for taken in samples])
+    medians = slowest(torch.tensor([[each.median() for each in taken] for taken in samples]))
     over_next = (medians - medians.roll(-1, 0)).median(1).values
-    quantiles = torch.stack([torch.cat(x).quantile(torch.tensor([0.5, 0.99])) for x in samples])
-    figures: list[list[float]] = slowest(torch.column_stack([quantiles, over_next])).tolist()
+    tails = slowest(torch.stack([torch.cat(taken).quantile(0.99) for taken in samples]))
+    columns = medians.median(1).values, tails, over_next
+    figures: list[list[float]] = torch.column_stack(columns).tolist()
     return figures
 
 

@@ -75,7 +75,7 @@ ROWS = [
     with_floor("as DTensor calls it", "y = functional.all_reduce(x, 'sum', name).wait()", NEW_SUM),
     with_floor("dist.all_gather_single", "dist.all_gather_single(whole, x, g)", GATHERED),
     with_floor("dist.broadcast", "dist.broadcast(x, group=g, group_src=0)", "equal(x, inputs[0])"),
-    with_floor("dist.gather", "dist.gather(x, parts, group=g, group_dst=0)", f"rank or {GATHERED}"),
+    with_floor("dist.gather", "dist.gather(x, parts, group=g, group_dst=0)", "rank or all(map(equal, parts, inputs))"),
     with_floor(
         "dist.all_to_all_single", "dist.all_to_all_single(whole, copies, group=g)", GATHERED
     ),
@@ -173,7 +173,7 @@ def prepare(row: Row, names: dict[str, Any], count: int) -> Callable[[int], list
     inputs = torch.stack([(torch.arange(count) * (r + 1) % 7).bfloat16() for r in range(size)])
     x, whole = inputs[rank].clone(), torch.zeros_like(inputs)
     scope = names | {"g": group, "name": group.group_name, "rank": rank, "x": x, "whole": whole}
-    scope |= {"parts": None if rank else list(whole), "copies": x.repeat(size, 1)}
+    scope |= {"parts": None if rank else [x.new_zeros(count) for _ in range(size)], "copies": x.repeat(size, 1)}
     exec(row.statement, scope)
     expected = {"inputs": inputs, "total": inputs.sum(0), "equal": torch.equal}
     if row.group != "idle" and not eval(row.is_right, scope | expected):

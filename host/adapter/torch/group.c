@@ -216,15 +216,14 @@ FAST_FUNCTION(shortcut)
     const oh_method method = PyLong_AsLong(given[4]);
     oh_tensor_call call;
 
-    if (!log || oh_shortcut_is_watched() || oh_shortcut_has_timeout(arguments))
+    if (!log || oh_shortcut_is_watched())
         return log ? PyBool_FromLong(false) : NULL;
     oh_handle *handle = oh_shortcut_read_arguments(ready, method, arguments, &call);
     if (handle) {
-        const bool is_asynchronous = oh_shortcut_is_asynchronous(arguments);
-        if (is_asynchronous && can_defer(handle, &call))
+        if (call.is_asynchronous && can_defer(handle, &call))
             return defer(given[0], log_common_call(log, handle, method, &call), handle, &call,
                          queue);
-        if (!is_asynchronous && !handle->queued) {
+        if (!call.is_asynchronous && !handle->queued) {
             PyObject *result = run(log, log_common_call(log, handle, method, &call), handle, &call);
             oh_shortcut_release(&call);
             return result;

@@ -4,27 +4,48 @@
 
 #define MOST_WASTED_BYTES (1 << 20) /* as in backend.py */
 
-#define OPTIONS(X) X(asyncOp) X(reduceOp) X(rootRank) X(timeout)
-#define FORM(X) X(is_cpu) X(is_cuda) X(get_device) X(requires_grad) X(layout)
-#define NAMES(X) OPTIONS(X) FORM(X)
+#define NAMES(X) X(is_cpu) X(is_cuda) X(get_device) X(requires_grad) X(layout)
 #define MEMBER(name) PyObject *name;
 
 static struct {
     NAMES(MEMBER)
 } names;
-static PyObject *tensor_class, *strided, *no_timeout, *dtypes, *ops, *tools;
+static PyObject *tensor_class, *strided, *dtypes, *ops, *tools;
 static size_t element_bytes[OH_TORCH_DTYPES];
 static uint16_t watching_keys[4];
+
+typedef enum {
+    ALLREDUCE_OPTIONS,
+    BROADCAST_OPTIONS,
+    ALLGATHER_OPTIONS,
+    REDUCE_SCATTER_OPTIONS,
+    ALL_TO_ALL_OPTIONS,
+    GATHER_OPTIONS,
+    OPTIONS_CLASSES
+} options_class;
+
+/* As onehop/options.py has found them. */
+static struct options_layout {
+    PyObject *type;
+    int timeout, is_asynchronous, op, root;
+} layouts[OPTIONS_CLASSES];
 
 bool oh_shortcut_set_up(PyObject *given)
 {
     uint16_t *keys = watching_keys;
+    PyObject *found;
 
-    if (!PyArg_ParseTuple(given, "OOOO!OO!(HHHH)", &tensor_class, &strided, &no_timeout,
-                          &PyDict_Type, &dtypes, &ops, &PyTuple_Type, &tools, keys, keys + 1,
-                          keys + 2, keys + 3))
+    if (!PyArg_ParseTuple(given, "OOOO!OO!(HHHH)", &tensor_class, &strided, &found, &PyDict_Type,
+                          &dtypes, &ops, &PyTuple_Type, &tools, keys, keys + 1, keys + 2, keys + 3))
         return false;
     Py_IncRef(given);
+    for (int i = 0; i < OPTIONS_CLASSES; i++) {
+        struct options_layout *layout = &layouts[i];
+        PyObject *row = PyTuple_GetItem(found, i);
+        if (!row || !PyArg_ParseTuple(row, "Oiiii", &layout->type, &layout->timeout,
+                                      &layout->is_asynchronous, &layout->op, &layout->root))
+            return false;
+    }
     for (int dtype = 0; dtype < OH_TORCH_DTYPES; dtype++)
         element_bytes[dtype] = oh_torch.dtype_element_size(oh_torch.dtypes[dtype]);
 #define INTERN(name) names.name = PyUnicode_InternFromString(#name);
@@ -48,25 +69,9 @@ static PyObject *look_up(PyObject *table, PyObject *key)
     return found;
 }
 
-static PyObject *hash_of(PyObject *value)
-{
-    Py_hash_t hash = value ? PyObject_Hash(value) : -1;
-
-    Py_DecRef(value);
-    return hash == -1 ? NULL : PyLong_FromSsize_t(hash);
-}
-
 static bool is_false(PyObject *value)
 {
     const bool result = value && PyObject_Not(value) == 1;
-
-    Py_DecRef(value);
-    return result;
-}
-
-static bool equals(PyObject *value, PyObject *wanted)
-{
-    const bool result = value && PyObject_RichCompareBool(value, wanted, Py_EQ) == 1;
 
     Py_DecRef(value);
     return result;
@@ -326,23 +331,6 @@ bool oh_shortcut_is_watched(void)
     return false;
 }
 
-static PyObject *options_of(PyObject *arguments)
-{
-    const Py_ssize_t count = PyTuple_Size(arguments);
-
-    return count ? PyTuple_GetItem(arguments, count - 1) : Py_None;
-}
-
-bool oh_shortcut_has_timeout(PyObject *arguments)
-{
-    return !equals(get(options_of(arguments), names.timeout), no_timeout) && !give_up();
-}
-
-bool oh_shortcut_is_asynchronous(PyObject *arguments)
-{
-    return !is(get(options_of(arguments), names.asyncOp), Py_False) && !give_up();
-}
-
 static oh_handle *find_handle(PyObject *ready, long long device)
 {
     PyObject *found =
@@ -396,18 +384,24 @@ static PyObject *only_item(PyObject *list)
     return length_of(list) == 1 ? PyList_GetItem(list, 0) : Py_None;
 }
 
-static int read_op(PyObject *options)
+/* False if the call has a timeout of its own, or an operation or a root that Python must judge. */
+static bool read_options(const oh_handle *handle, PyObject *options,
+                         const struct options_layout *layout, oh_tensor_call *call)
 {
-    PyObject *op = look_up(ops, hash_of(get(options, names.reduceOp)));
+    const char *fields =
+        (PyObject *)Py_TYPE(options) == layout->type ? *(char **)(options + 1) : NULL;
 
-    return op ? (int)PyLong_AsLong(op) : -1;
-}
-
-static int read_root(const oh_handle *handle, PyObject *options)
-{
-    const long long root = number(get(options, names.rootRank));
-
-    return root < handle->world_size ? (int)root : -1;
+    if (!fields || *(const int64_t *)(fields + layout->timeout) >= 0)
+        return false;
+    call->is_asynchronous = fields[layout->is_asynchronous];
+    if (layout->op >= 0) {
+        PyObject *op = look_up(ops, PyLong_FromLong(fields[layout->op]));
+        call->plain.op_or_root = op ? (int)PyLong_AsLong(op) : -1;
+    } else if (layout->root >= 0) {
+        const uint64_t root = *(const uint64_t *)(fields + layout->root);
+        call->plain.op_or_root = root < (uint64_t)handle->world_size ? (int)root : -1;
+    }
+    return call->plain.op_or_root >= 0;
 }
 
 /* With no splits, the ranks share the rows evenly. */
@@ -470,18 +464,9 @@ static bool read_list(const oh_handle *handle, PyObject *lists, bool is_kept, oh
 static bool read_rest(oh_handle *handle, oh_method method, PyObject *output, PyObject *arguments,
                       oh_tensor_call *call)
 {
-    PyObject *options = options_of(arguments);
-    oh_plain_call *plain = &call->plain;
-
-    if (plain->collective == ONEHOP_ALL_REDUCE || plain->collective == ONEHOP_REDUCE_SCATTER)
-        plain->op_or_root = read_op(options);
-    else if (method == OH_BROADCAST || method == OH_GATHER)
-        plain->op_or_root = read_root(handle, options);
-    if (plain->op_or_root < 0)
-        return false;
     if (method == OH_ALLGATHER || method == OH_GATHER)
         return read_list(handle, output,
-                         method == OH_ALLGATHER || plain->op_or_root == handle->rank, call);
+                         method == OH_ALLGATHER || call->plain.op_or_root == handle->rank, call);
     return read_output(handle, output, call) &&
            (method == OH_ALL_TO_ALL_SINGLE ? read_all_to_all(handle, arguments, call)
                                            : fit(handle, call));
@@ -492,32 +477,37 @@ oh_handle *oh_shortcut_read_arguments(PyObject *ready, oh_method method, PyObjec
 {
     static const struct {
         onehop_collective collective;
+        options_class options;
         int arguments;
         bool lists_output, lists_input; /* the tensor comes in a list of one */
     } forms[OH_COMMON_METHODS] = {
-        [OH_ALLREDUCE] = {ONEHOP_ALL_REDUCE, 2, true, true},
-        [OH_BROADCAST] = {ONEHOP_BROADCAST, 2, true, true},
-        [OH_ALL_GATHER_SINGLE] = {ONEHOP_ALL_GATHER, 3, false, false},
-        [OH_ALL_GATHER_SINGLE_COALESCED] = {ONEHOP_ALL_GATHER, 3, true, true},
-        [OH_REDUCE_SCATTER_SINGLE] = {ONEHOP_REDUCE_SCATTER, 3, false, false},
-        [OH_REDUCE_SCATTER_SINGLE_COALESCED] = {ONEHOP_REDUCE_SCATTER, 3, true, true},
-        [OH_ALL_TO_ALL_SINGLE] = {ONEHOP_ALL_TO_ALL, 5, false, false},
-        [OH_ALLGATHER] = {ONEHOP_ALL_GATHER, 3, false, true},
-        [OH_GATHER] = {ONEHOP_ALL_GATHER, 3, false, true},
+        [OH_ALLREDUCE] = {ONEHOP_ALL_REDUCE, ALLREDUCE_OPTIONS, 2, true, true},
+        [OH_BROADCAST] = {ONEHOP_BROADCAST, BROADCAST_OPTIONS, 2, true, true},
+        [OH_ALL_GATHER_SINGLE] = {ONEHOP_ALL_GATHER, ALLGATHER_OPTIONS, 3, false, false},
+        [OH_ALL_GATHER_SINGLE_COALESCED] = {ONEHOP_ALL_GATHER, ALLGATHER_OPTIONS, 3, true, true},
+        [OH_REDUCE_SCATTER_SINGLE] = {ONEHOP_REDUCE_SCATTER, REDUCE_SCATTER_OPTIONS, 3, false,
+                                      false},
+        [OH_REDUCE_SCATTER_SINGLE_COALESCED] = {ONEHOP_REDUCE_SCATTER, REDUCE_SCATTER_OPTIONS, 3,
+                                                true, true},
+        [OH_ALL_TO_ALL_SINGLE] = {ONEHOP_ALL_TO_ALL, ALL_TO_ALL_OPTIONS, 5, false, false},
+        [OH_ALLGATHER] = {ONEHOP_ALL_GATHER, ALLGATHER_OPTIONS, 3, false, true},
+        [OH_GATHER] = {ONEHOP_ALL_GATHER, GATHER_OPTIONS, 3, false, true},
     };
 
     if (method >= OH_COMMON_METHODS || PyTuple_Size(arguments) != forms[method].arguments)
         return NULL;
     PyObject *output = PyTuple_GetItem(arguments, 0);
     PyObject *input = PyTuple_GetItem(arguments, forms[method].arguments > 2);
+    PyObject *options = PyTuple_GetItem(arguments, forms[method].arguments - 1);
     output = forms[method].lists_output ? only_item(output) : output;
     input = forms[method].lists_input ? only_item(input) : input;
     oh_handle *handle = begin(call, forms[method].collective, input)
                             ? find_handle(ready, device_of(call->input.tensor))
                             : NULL;
 
-    bool is_common =
-        handle && needs_no_gradient(input) && read_rest(handle, method, output, arguments, call);
+    bool is_common = handle && needs_no_gradient(input) &&
+                     read_options(handle, options, &layouts[forms[method].options], call) &&
+                     read_rest(handle, method, output, arguments, call);
     for (int i = 0; is_common && i < call->outputs; i++)
         is_common = !call->output[i].tensor || needs_no_gradient(call->output[i].object);
     return is_common || abandon(call) ? handle : NULL;

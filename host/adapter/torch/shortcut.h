@@ -51,8 +51,8 @@ typedef struct {
     onehop_dtype dtype; /* the tensors' own */
     size_t element_bytes;
     void *snapshot; /* NULL, or a copy of the input */
-    size_t
-        *splits; /* NULL, or an all-to-all's bytes by rank: those sent, and then those received */
+    size_t *splits; /* NULL, or an all-to-all's bytes by rank: sent, and then received */
+    bool is_asynchronous;
     bool is_listed; /* each rank's part has an output, or none has */
     int outputs;
     oh_buffer output[ONEHOP_MAX_RANKS];
@@ -74,10 +74,9 @@ bool oh_shortcut_is_watched(void);
 
 /* `arguments` are those of a process group's method: tensors and lists, and then its options.
  * `ready` has the handles by device, with -1 for the CPU. */
-bool oh_shortcut_has_timeout(PyObject *arguments);
+
 /* Whether the dispatcher would only pass the arguments on, to a device that is ready. */
 bool oh_shortcut_are_ordinary(PyObject *ready, PyObject *arguments);
-bool oh_shortcut_is_asynchronous(PyObject *arguments);
 
 /* These fill in a call, which must then be released. They fail unless a handle takes the tensors
  * as they are. */

@@ -4,7 +4,6 @@ A collective gives False if it is declined. Buffers are addresses, and 0 is NULL
 """
 
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any
 
 class Handle: ...
@@ -15,9 +14,9 @@ def set_up(torch_library: str, error: type[Exception], main_thread: int, /) -> N
 def set_up_shortcut(
     tensor: type,
     strided: object,
-    no_timeout: timedelta,
+    options_layouts: tuple[tuple[Any, ...], ...],
     dtypes: dict[Any, int],
-    ops_by_hash: Mapping[int, int],
+    ops: Mapping[int, int],
     tools: tuple[Callable[[], object], ...],
     tools_keys: tuple[int, ...],
     /,

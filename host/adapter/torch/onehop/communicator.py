@@ -20,6 +20,7 @@ from torch._C import _distributed_c10d as c10d
 
 from . import _native
 from .fusions import FORMATS, LAYOUTS, Experts, Quantiser, check_parts, shape_of_share, shape_of_sum
+from .options import OPTIONS_LAYOUTS
 from .rendezvous import Meeting, address_from_group, poll
 from .rendezvous import OnehopError as OnehopError
 
@@ -90,7 +91,7 @@ _native.set_up(torch._C.__file__, OnehopError, threading.main_thread().ident or 
 _native.set_up_shortcut(
     Tensor,
     torch.strided,
-    c10d.AllreduceOptions().timeout,
+    OPTIONS_LAYOUTS,
     DTYPES,
     OPS,
     TOOLS,

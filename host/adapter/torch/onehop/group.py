@@ -30,6 +30,7 @@ _RECORDER_VARIABLES = (
 _NAMES = list(METHODS)
 # PyTorch's C++ cannot take None from these in place of a work.
 _NEED_WORK = "all_gather_single_coalesced", "reduce_scatter_single_coalesced", "all_to_all_single"
+_UNSET_TIMEOUT = dist.AllreduceOptions().timeout
 _HOOK_ID = int.from_bytes(b"onehop", "big")
 
 _groups: weakref.WeakSet["OnehopGroup"] = weakref.WeakSet()
@@ -65,6 +66,12 @@ def _call_directly(backend: OnehopBackend, method: int, arguments: tuple[Any, ..
     return work
 
 
+def _call_generally(backend: OnehopBackend, method: int, arguments: tuple[Any, ...]) -> Any:
+    """Leaves to PyTorch a call that has a timeout of its own, or does not end in its options."""
+    has_plain_options = getattr(arguments[-1], "timeout", None) == _UNSET_TIMEOUT
+    return has_plain_options and _call_directly(backend, method, arguments)
+
+
 class OnehopGroup(ProcessGroup):
     """PyTorch's own group, with a onehop back end for every device. It adds two methods, and lets a
     plain call skip the dispatcher while no tool is watching."""
@@ -79,7 +86,7 @@ class OnehopGroup(ProcessGroup):
         self._shortcut: Callable[[int, tuple[Any, ...]], Any] = _never
         if _hooks_are_attached(backend):
             return
-        general = functools.partial(_call_directly, backend)
+        general = functools.partial(_call_generally, backend)
         self._shortcut = functools.partial(
             _native.shortcut, backend.log.native, backend.ready, backend.queue, general
         )

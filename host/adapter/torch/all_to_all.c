@@ -5,7 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
+
 #define ROUND_BYTES ((size_t)128 << 10) /* of each part */
+/* A shorter part crosses between two cores sooner than an empty call ends. */
+#define LEAST_CACHED_BYTES 4096
 
 typedef struct {
     size_t to_us, least, most;
@@ -59,10 +63,7 @@ onehop_status oh_all_to_all_v(oh_handle *handle, const void *send, const size_t 
     }
     for (int peer = 0; peer < handle->world_size; peer++)
         ours[peer] = (sizes){sent[peer], least, most};
-    const onehop_status status =
-        OH_HANDLE_CALL(handle, onehop_all_to_all, ours, theirs, sizeof *ours, ONEHOP_U8);
-    if (status)
-        return status;
+    OH_TRY(OH_HANDLE_CALL(handle, onehop_all_to_all, ours, theirs, sizeof *ours, ONEHOP_U8));
     for (int peer = 0; peer < handle->world_size; peer++) {
         if (theirs[peer].to_us != received[peer]) {
             oh_handle_abort(handle);
@@ -76,6 +77,11 @@ onehop_status oh_all_to_all_v(oh_handle *handle, const void *send, const size_t 
     }
     if (!most)
         return ONEHOP_OK;
+    /* Each call swaps two ranks' slots. An empty one gives each back those in its own cache. */
+    if (most >= LEAST_CACHED_BYTES) {
+        handle->uncounted++;
+        OH_TRY(OH_HANDLE_CALL(handle, onehop_all_to_all, ours, theirs, 0, ONEHOP_U8));
+    }
     handle->uncounted++;
     return least == most ? OH_HANDLE_CALL(handle, onehop_all_to_all, send, recv, most, ONEHOP_U8)
                          : run_padded(handle, send, sent, recv, received, most);

@@ -438,7 +438,6 @@ static bool read_all_to_all(const oh_handle *handle, PyObject *arguments, oh_ten
                        call->splits + ranks);
 }
 
-/* A gather is an all-gather whose result only the root keeps. */
 static bool read_list(const oh_handle *handle, PyObject *lists, bool is_kept, oh_tensor_call *call)
 {
     PyObject *parts = only_item(lists);
@@ -464,6 +463,9 @@ static bool read_list(const oh_handle *handle, PyObject *lists, bool is_kept, oh
 static bool read_rest(oh_handle *handle, oh_method method, PyObject *output, PyObject *arguments,
                       oh_tensor_call *call)
 {
+    /* A gather is an all-gather whose result only the root keeps, or on 2 ranks a broadcast. */
+    if (method == OH_GATHER && handle->world_size == 2)
+        call->plain.collective = ONEHOP_BROADCAST;
     if (method == OH_ALLGATHER || method == OH_GATHER)
         return read_list(handle, output,
                          method == OH_ALLGATHER || call->plain.op_or_root == handle->rank, call);
@@ -541,22 +543,42 @@ onehop_status oh_plain_call_run(oh_handle *handle, const oh_plain_call *call)
     return OH_HANDLE_CALL(handle, run_plain, call);
 }
 
+static onehop_status gather_from_only_peer(oh_handle *handle, const oh_tensor_call *call,
+                                           oh_plain_call plain, size_t bytes)
+{
+    const int peer = !plain.op_or_root;
+
+    if (call->outputs)
+        memmove(call->output[handle->rank].start, plain.send, bytes);
+    plain.op_or_root = peer;
+    plain.send = plain.recv = call->outputs ? call->output[peer].start : plain.send;
+    return oh_plain_call_run(handle, &plain);
+}
+
+static onehop_status gather_into_list(oh_handle *handle, const oh_tensor_call *call,
+                                      oh_plain_call plain, size_t bytes)
+{
+    /* With no memory, the library refuses the call, and tells the peers. */
+    plain.recv = malloc(handle->world_size * bytes);
+    const onehop_status status = oh_plain_call_run(handle, &plain);
+    for (int rank = 0; plain.recv && !status && rank < call->outputs; rank++)
+        memcpy(call->output[rank].start, (char *)plain.recv + rank * bytes, bytes);
+    free(plain.recv);
+    return status;
+}
+
 onehop_status oh_tensor_call_run(oh_handle *handle, const oh_tensor_call *call)
 {
     const size_t bytes = call->input.count * call->element_bytes;
     oh_plain_call plain = call->plain;
 
     plain.send = call->snapshot ? call->snapshot : call->input.start;
-    plain.recv = call->is_listed ? malloc(handle->world_size * bytes) : call->output->start;
-    if (call->splits)
-        return oh_all_to_all_v(handle, plain.send, call->splits, plain.recv,
-                               call->splits + handle->world_size);
-    /* With no memory, the library refuses the call, and tells the peers. */
-    const onehop_status status = oh_plain_call_run(handle, &plain);
-    if (!call->is_listed)
-        return status;
-    for (int rank = 0; plain.recv && !status && rank < call->outputs; rank++)
-        memcpy(call->output[rank].start, (char *)plain.recv + rank * bytes, bytes);
-    free(plain.recv);
-    return status;
+    if (call->is_listed)
+        return plain.collective == ONEHOP_BROADCAST
+                   ? gather_from_only_peer(handle, call, plain, bytes)
+                   : gather_into_list(handle, call, plain, bytes);
+    plain.recv = call->output->start;
+    return call->splits ? oh_all_to_all_v(handle, plain.send, call->splits, plain.recv,
+                                          call->splits + handle->world_size)
+                        : oh_plain_call_run(handle, &plain);
 }

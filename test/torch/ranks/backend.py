@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from harness import FOLDS, fold, on_onehop, raises, same
+from onehop import _native
+from onehop.group import backend_of
 from torch.distributed import ReduceOp
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -178,6 +180,25 @@ def check_a_groups_own_methods(me):
     same(torch.stack(parts), torch.stack(inputs))
     same(second, fold(inputs, "min"))
     assert work.is_completed() and work.is_success() and work.result()[0] is first
+
+
+def check_plain_calls_are_the_common_case(me):
+    """That rests on finding the fields of PyTorch's options. The results are checked elsewhere."""
+    log, last = backend_of(None).log.native, me.size - 1
+    part, whole = torch.ones(2), torch.ones(2 * me.size)
+    parts = [part.clone() for _ in range(me.size)]
+    for call, *arguments in [
+        (dist.all_reduce, part, ReduceOp.MAX),
+        (dist.broadcast, part, last),
+        (dist.all_gather_single, whole, part),
+        (dist.reduce_scatter_single, part, whole, ReduceOp.MIN),
+        (dist.all_to_all_single, whole, whole.clone()),
+        (dist.all_gather, parts, part),
+        (dist.gather, part, parts if me.rank == last else None, last),
+    ]:
+        before = _native.common_calls(log)
+        assert call(*arguments) is None and call(*arguments, async_op=True).wait()
+        assert _native.common_calls(log) == before + 2 * (torch.__version__ >= "2.16"), call
 
 
 def check_parameters_and_inference_tensors(me):

@@ -1,5 +1,6 @@
 """Broadcasts, all-to-alls, calls with a root, uneven lists and objects."""
 
+import itertools
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,19 @@ def check_calls_with_a_root(me):
         same(reduced, fold(small, "avg") if me.rank == root else small[me.rank])
         if me.rank == root:
             same(torch.stack(gathered), torch.stack(small))
+
+
+def check_a_gathers_input_may_be_any_of_its_outputs(me):
+    for root, place in itertools.product(range(me.size), repeat=2):
+        inputs = me.draw([5])
+        parts = [me.mine(inputs) for _ in inputs]
+        finish(
+            dist.gather(parts[place], parts if me.rank == root else None, root, async_op=place > 0)
+        )
+        same(
+            torch.stack(parts),
+            torch.stack(inputs if me.rank == root else [inputs[me.rank]] * me.size),
+        )
 
 
 def takes_all_to_all(me):

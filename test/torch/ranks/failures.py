@@ -104,6 +104,16 @@ def check_a_new_timeout_holds(me):
             dist.destroy_process_group(group)
 
 
+def check_a_calls_own_timeout_holds(me):
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(milliseconds=100)
+    with spare_group() as group:
+        if me.rank == 0:
+            with raises(RuntimeError, "timeout reached: rank"):
+                group.allreduce([torch.ones(3)], options).wait(timedelta(seconds=60))
+            assert group._get_backend(torch.device("cpu")).get_error().name == "TIMEOUT"
+
+
 def check_a_barriers_timeout_is_its_own(me):
     for variables in {}, {"ONEHOP_TIMEOUT": "100s"}:
         group = new_group(**variables)

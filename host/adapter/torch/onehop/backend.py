@@ -290,7 +290,7 @@ class OnehopBackend(c10d.Backend):
             self._expect_one_each("a gather's outputs", parts, input, even=True)
 
         def attempt(on: Communicator) -> bool:
-            whole = _gathered(on, input)
+            whole = _gathered(on, input, opts.rootRank)
             return whole is not None and (not parts or _split(whole, parts))
 
         return self._call("gather", attempt, input, outputs, inputs, opts)
@@ -301,7 +301,7 @@ class OnehopBackend(c10d.Backend):
             self._expect_whole("a gather's output", output, input)
 
         def attempt(on: Communicator) -> bool:
-            whole = _gathered(on, input)
+            whole = _gathered(on, input, opts.rootRank)
             return whole is not None and (not is_root or _split(whole, [output]))
 
         return self._call("gather_single", attempt, input, output, input, opts)
@@ -679,9 +679,13 @@ def _reduce_scatter(outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp) -
     return lambda on: _Reduction(op).run(on, REDUCE_SCATTER, outputs, inputs)
 
 
-def _gathered(on: Communicator, input: Tensor) -> Tensor | None:
+def _gathered(on: Communicator, input: Tensor, root: int) -> Tensor | None:
+    """Makes the same call as shortcut.c, which a peer may be in."""
     if on.size * input.nbytes > _MOST_WASTED_BYTES:
         return None
+    if on.size == 2 and on.device == CPU:
+        whole = _joined([input, input])
+        return whole if on.broadcast(whole.view(2, input.numel())[1 - root], 1 - root) else None
     whole = input.new_empty(on.size * input.numel())
     return whole if on.all_gather(whole, input) else None
 

@@ -67,12 +67,17 @@ def run_checks(torch_python):
 
 
 @pytest.fixture
-def run_example(torch_python):
+def torchrun(torch_python):
     def run(ranks, *arguments, **keywords):
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        example = ROOT / "examples/tensor_parallel.py"
-        return torch_python(
-            *torchrun, "--nproc-per-node", str(ranks), example, *arguments, **keywords
-        )
+        command = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        return torch_python(*command, "--nproc-per-node", str(ranks), *arguments, **keywords)
+
+    return run
+
+
+@pytest.fixture
+def run_example(torchrun):
+    def run(ranks, *arguments, **keywords):
+        return torchrun(ranks, ROOT / "examples/tensor_parallel.py", *arguments, **keywords)
 
     return run

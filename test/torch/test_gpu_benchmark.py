@@ -11,13 +11,12 @@ BENCHMARK = Path(__file__).resolve().parents[2] / "bench/peers/gpu.py"
 
 
 @pytest.fixture
-def benchmark(torch_python, tmp_path):
+def benchmark(torchrun, tmp_path):
     def run(*options, **keywords):
-        torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
         small = "--tokens 2 --hidden-size 64 --calls 2 --samples 2 --flush-bytes 4096"
         plain = "--operations all-reduce --json run.json"
-        command = *torchrun.split(), BENCHMARK, *small.split(), *plain.split(), *options
-        output = torch_python(*command, simulated=True, **keywords)
+        command = BENCHMARK, *small.split(), *plain.split(), *options
+        output = torchrun(2, *command, simulated=True, **keywords)
         return output, json.loads((tmp_path / "run.json").read_text())
 
     return run

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-from test_torch import TORCHRUN
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -16,8 +15,7 @@ MODULES = sorted(
     for path in HERE.glob("ranks/*.py")
     if "\ndef check_" in path.read_text() and path.stem not in CPU_ONLY
 )
-# The checks that the simulator cannot run, each with its reason. Any other skip is a failure.
-NEEDS_HARDWARE = {}
+# Any other skip is a failure.
 NEEDS_CPU_RANKS = ["collectives/large_calls_use_pytorchs_threads"]
 NEEDS_FOUR_RANKS = ["others/a_mesh_of_two_dimensions", "ordering/a_send_holds_up_no_other_pairs"]
 
@@ -28,7 +26,7 @@ def verdicts(output, verdict):
 
 def test_every_check_on_two_gpus(run_checks):
     output = run_checks(2, *MODULES, simulated=True)
-    assert verdicts(output, "SKIP") == {*NEEDS_HARDWARE, *NEEDS_CPU_RANKS, *NEEDS_FOUR_RANKS}
+    assert verdicts(output, "SKIP") == {*NEEDS_CPU_RANKS, *NEEDS_FOUR_RANKS}
 
 
 def test_four_gpus_which_use_multicast(run_checks):
@@ -67,10 +65,10 @@ def test_the_watchdog_ends_a_process_before_it_can_use_a_failed_call(torch_pytho
         assert "exit codes: [-6, -9]" in output
 
 
-def test_a_driver_that_is_too_old_leaves_every_call_to_nccl(torch_python):
+def test_a_driver_that_is_too_old_leaves_every_call_to_nccl(torchrun):
     script = HERE / "ranks/restarted.py", "cuda"
     failure = "cuModuleLoadData:CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
-    output = torch_python(*TORCHRUN, *script, simulated=True, CUDASIM_FAIL=failure)
+    output = torchrun(2, *script, simulated=True, CUDASIM_FAIL=failure)
     assert output.count("right, with 1 calls on onehop") == 4  # the one on the CPU
     assert re.search("NCCL gets every cuda call.*Install a driver for CUDA", output)
 

@@ -10,8 +10,6 @@ pytestmark = pytest.mark.timeout(600)
 
 EAGER = ["backend", "collectives", "ordering", "tools", "failures", "joining", "hosts"]
 EAGER += ["others", "bucketed", "partials", "sends", "recorder"]
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-TORCHRUN += ["--nproc-per-node", "2"]
 
 
 def test_the_wheel_serves_every_python_and_links_no_pytorch(wheel, site):
@@ -86,9 +84,9 @@ def test_a_program_may_end_with_its_group_and_its_calls_open(torch_python):
     assert torch_python("-c", program) == ""
 
 
-def test_a_job_that_torchrun_restarts_and_that_starts_anew_by_itself(torch_python):
+def test_a_job_that_torchrun_restarts_and_that_starts_anew_by_itself(torchrun):
     script = Path(__file__).parent / "ranks/restarted.py"
-    output = torch_python(*TORCHRUN, "--max-restarts", "1", script, "cpu")
+    output = torchrun(2, "--max-restarts", "1", script, "cpu")
     assert "rank 1 fails" in output and output.count("attempt 1: right, with 2 calls") == 4
 
 

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 # Each rank 1 comes only once both jobs' rank 0 are there, so the two jobs wait at once.
 LATE = (
     'touch "$ONEHOP_TEST_TAG$RANK"; '
@@ -14,12 +13,10 @@ LATE = (
 
 
 @pytest.mark.timeout(600)
-def test_two_jobs_at_once_never_meet(torch_python, build):
+def test_two_jobs_at_once_never_meet(torchrun, build):
     def job(tag):
-        ranks = ["--nproc-per-node", "2", "--no-python", "sh", "-c", LATE]
-        output = torch_python(
-            *TORCHRUN, *ranks, build / "test/unit/programs/rank", ONEHOP_TEST_TAG=tag
-        )
+        command = "--no-python", "sh", "-c", LATE, build / "test/unit/programs/rank"
+        output = torchrun(2, *command, ONEHOP_TEST_TAG=tag)
         return sorted(line for line in output.splitlines() if line.startswith("torchrun|"))
 
     with ThreadPoolExecutor() as pool:

@@ -154,16 +154,14 @@ static int should_stop_waiting(void *unused)
     return stops || oh_signals_run_handlers();
 }
 
-/* PyTorch's intra-op pool. OpenMP would start another for a thread of our own. */
+/* PyTorch's intra-op pool. For our own thread OpenMP would start a second one, which would compete
+ * with the program's for the cores. */
 static int count_threads(void *unused)
 {
     uint32_t threads;
 
     (void)unused;
-    return PyGILState_GetThisThreadState() && oh_torch.get_num_threads &&
-                   !oh_torch.get_num_threads(&threads)
-               ? (int)threads
-               : 1;
+    return oh_queue_is_own_thread() || oh_torch.get_num_threads(&threads) ? 1 : (int)threads;
 }
 
 typedef struct {

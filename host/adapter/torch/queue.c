@@ -260,6 +260,13 @@ FUNCTION(waiting_works)
 
 /* Our own thread */
 
+static _Thread_local bool is_own_thread;
+
+bool oh_queue_is_own_thread(void)
+{
+    return is_own_thread;
+}
+
 FUNCTION(wake_thread)
 {
     PARSE_QUEUE;
@@ -295,6 +302,7 @@ static onehop_status wait_until_overdue(call_queue *queue)
 FUNCTION(await_overdue)
 {
     PARSE_QUEUE;
+    is_own_thread = true;
     return none_or_raise(UNLOCKED(wait_until_overdue(queue)));
 }
 

@@ -4,6 +4,7 @@
 #define OH_ADAPTER_TORCH_QUEUE_H
 
 #include <Python.h>
+#include <stdbool.h>
 
 /* The start of a block from malloc, which the queue frees. */
 typedef struct oh_job {
@@ -13,9 +14,11 @@ typedef struct oh_job {
     PyObject *work;
 } oh_job;
 
-/* `queue` is a Queue of work.py. It takes over the job, even after a failure, and gives its work.
- */
+/* `queue` is a Queue of work.py. It takes over the job, even if it fails, and gives its work. */
 PyObject *oh_queue_add(PyObject *queue, oh_job *job, PyObject *outputs);
+
+/* Whether this thread is one that runs the calls that nobody has waited for. */
+bool oh_queue_is_own_thread(void);
 
 extern PyMethodDef oh_queue_functions[];
 

@@ -43,28 +43,31 @@ def check_large_calls_use_pytorchs_threads(me):
     if me.device.type != "cpu" or len(cpus) < me.size:
         raise Skipped("it needs a CPU for each rank")
     inputs = me.draw([300_001])
-    small, large = me.mine(inputs)[:1000].clone(), me.mine(inputs)
+    small, large, later = me.mine(inputs)[:1000].clone(), me.mine(inputs), me.mine(inputs)
 
-    def threads_started_by(tensor, group):
+    def threads_started_by(tensor, on_our_thread=False):
         before = set(os.listdir("/proc/self/task"))
-        dist.all_reduce(tensor, group=group)
+        if work := dist.all_reduce(tensor, group=group, async_op=on_our_thread):
+            work.get_future().wait()
         return len(set(os.listdir("/proc/self/task")) - before)
 
     def run():
         torch.set_num_threads(3)
         dist.all_reduce(small.clone(), group=group)
-        return threads_started_by(small, group), threads_started_by(large, group)
+        unused = threads_started_by(small), threads_started_by(later, on_our_thread=True)
+        return *unused, threads_started_by(large)
 
     usual = torch.get_num_threads()
     os.sched_setaffinity(0, [cpus[me.rank]])
     try:
         group = new_group()
         with ThreadPoolExecutor() as executor:
-            assert executor.submit(run).result() == (0, 2)
+            assert executor.submit(run).result() == (0, 0, 2)
     finally:
         os.sched_setaffinity(0, cpus)
         torch.set_num_threads(usual)
     same(large, fold(inputs))
+    same(later, large)
 
 
 def check_a_column_leaves_its_neighbours_alone(me):

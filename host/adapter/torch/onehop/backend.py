@@ -285,8 +285,9 @@ class OnehopBackend(c10d.Backend):
     def gather(self, outputs: Lists, inputs: list[Tensor], opts: Any) -> dist.Work:
         if len(inputs) != 1:
             return self._call("gather", None, None, outputs, inputs, opts)
-        [input], parts = inputs, tensors_in(outputs) if self._is_root(opts) else []
+        [input], parts = inputs, []
         if self._is_root(opts):
+            parts = tensors_in(outputs)
             self._expect_one_each("a gather's outputs", parts, input, even=True)
 
         def attempt(on: Communicator) -> bool:
@@ -320,8 +321,9 @@ class OnehopBackend(c10d.Backend):
     def scatter(self, outputs: list[Tensor], inputs: Lists, opts: Any) -> dist.Work:
         if len(outputs) != 1:
             return self._call("scatter", None, None, outputs, inputs, opts)
-        [output], parts = outputs, tensors_in(inputs) if self._is_root(opts) else []
+        [output], parts = outputs, []
         if self._is_root(opts):
+            parts = tensors_in(inputs)
             self._expect_one_each("a scatter's inputs", parts, output, even=True)
 
         def attempt(on: Communicator) -> bool:

@@ -181,6 +181,12 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(-b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes)
 
 
+def _to_send(input: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+    """The input, or a copy if it is not dense or lies in an output."""
+    is_apart = is_dense(input) and not any(is_dense(x) and _overlap(x, input) for x in outputs)
+    return input if is_apart else dense_copy(input)
+
+
 def _all_dense(*tensors: Tensor | None) -> list[Any]:
     return [each if each is None or is_dense(each) else dense_copy(each) for each in tensors]
 
@@ -368,10 +374,7 @@ class Communicator:
         """On the CPU. A rank needs only the counts of its own parts, which lie end to end."""
         self._expect("an all-to-all's input", input, sum(sent), input)
         self._expect("an all-to-all's output", output, sum(received), input)
-        ours = (
-            input if is_dense(input) and not self._touches(input, [output]) else dense_copy(input)
-        )
-        size = input.element_size()
+        ours, size = _to_send(input, [output]), input.element_size()
         with self._outputs([output]) as [recv]:
             send = ours.data_ptr(), [count * size for count in sent]
             _native.all_to_all_v(self.handle, *send, recv, [count * size for count in received])
@@ -396,10 +399,7 @@ class Communicator:
             )
 
         with self._outputs(outputs) as recv:
-            sent = [
-                each if is_dense(each) and not self._touches(each, outputs) else dense_copy(each)
-                for each in inputs
-            ]
+            sent = [_to_send(each, outputs) for each in inputs]
             send = [each.data_ptr() for each in sent]
             for batch in batches:
                 _native.all_gather_many(
@@ -420,9 +420,7 @@ class Communicator:
             return False
         if not _native.takes(self.handle, REDUCE_SCATTER_V, *call):
             return _native.reduce_scatter_v(self.handle, 0, 0, counts, *call[1:])
-        sent = (
-            input if is_dense(input) and not self._touches(input, [output]) else dense_copy(input)
-        )
+        sent = _to_send(input, [output])
         with self._outputs([output]) as [recv]:
             return _native.reduce_scatter_v(self.handle, sent.data_ptr(), recv, counts, *call[1:])
 
@@ -432,9 +430,7 @@ class Communicator:
             check_parts(parts, output.dtype)
             expect("the sum", output, parts[0].numel(), output.dtype, self.device)
             expect("the parts", parts, parts.numel(), parts.dtype, self.device)
-        sent = (
-            parts if is_dense(parts) and not self._touches(parts, [output]) else dense_copy(parts)
-        )
+        sent = _to_send(parts, [output])
         with self._outputs([output]) as [recv]:
             shape = output.numel(), len(parts), DTYPES[parts.dtype], DTYPES[output.dtype]
             _native.all_reduce_partials(self.handle, sent.data_ptr(), recv, *shape)
@@ -582,10 +578,6 @@ class Communicator:
         sent = dense_copy(input)
         with self._outputs([output]) as [recv]:
             return _native.run(self.handle, collective, *call, sent.data_ptr(), recv)
-
-    @staticmethod
-    def _touches(input: Tensor, outputs: Sequence[Tensor]) -> bool:
-        return any(is_dense(output) and _overlap(output, input) for output in outputs)
 
     @staticmethod
     @contextlib.contextmanager

@@ -33,7 +33,7 @@ from .communicator import (
 from .composed import Composed
 from .recorder import completing_file
 from .rendezvous import Meeting, poll
-from .sockets import Sockets
+from .sockets import Sockets, describe_late
 from .stalls import watched
 from .work import NO_TIMEOUT, Done, Enqueued, GlooTransfer, Queue, StreamWork
 
@@ -89,10 +89,8 @@ class Transfer(NamedTuple):
 
     @property
     def when_late(self) -> str:
-        peer = "any rank" if self.method == "recv_anysource" else f"rank {self.place[0]}"
-        if self.method == "send":
-            return f"{peer} has yet to receive"
-        return f"nothing has come from {peer}"
+        peer = None if self.method == "recv_anysource" else self.place[0]
+        return describe_late(peer, self.method == "send")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -343,7 +341,7 @@ class Gpu:
     def __init__(self, members: Members, device: torch.device, key: str) -> None:
         self._members, self._device, self._key = members, device, key
         self.communicator: Communicator | None = None
-        self._is_set_up = self._is_aborted = self._is_in_nccl = self._has_captured_nccl = False
+        self.is_set_up = self._is_aborted = self._is_in_nccl = self._has_captured_nccl = False
         self.avoids_nccl = False  # It cannot serve these ranks, or the user has said never.
         self._left = self._early_refusals = 0
         is_urgent = getattr(members.nccl_options, "is_high_priority_stream", False)
@@ -363,7 +361,7 @@ class Gpu:
 
     def set_up(self) -> None:
         """Collective the first time."""
-        if self._is_set_up:
+        if self.is_set_up:
             return
         if torch.cuda.is_current_stream_capturing():
             raise OnehopError(
@@ -371,7 +369,7 @@ class Gpu:
                 "cannot be captured; make one call before the capture"
             )
         self.communicator = self._members.connect(self._key, self._device)
-        self._is_set_up = True
+        self.is_set_up = True
         self._start_calls()
 
     def _start_calls(self) -> None:
@@ -389,10 +387,6 @@ class Gpu:
         for _ in range(self._early_refusals):
             self.refuse()
         self._early_refusals = 0
-
-    @property
-    def is_set_up(self) -> bool:
-        return self._is_set_up
 
     def check_can_suspend(self) -> None:
         if self._has_captured_nccl:
@@ -438,10 +432,10 @@ class Gpu:
         self._is_aborted = False
         if self.communicator:
             self.communicator.resume(members.meeting.address(self._key, members.timeout))
-        elif self._is_set_up:
+        elif self.is_set_up:
             self.communicator = members.connect(self._key, self._device)
         self._start_watching()
-        if self._is_set_up:
+        if self.is_set_up:
             self._start_calls()
 
     def _other(self, *pair: int) -> Any:
@@ -496,7 +490,7 @@ class Gpu:
     def refuse(self) -> None:
         if self.communicator:
             self.communicator.refuse()
-        elif not self._is_set_up:
+        elif not self.is_set_up:
             self._early_refusals += 1
 
     def snapshot(self, input: Tensor) -> Tensor:

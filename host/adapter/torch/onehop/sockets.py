@@ -44,6 +44,11 @@ ROOTED_TAG, BARRIER_TAG = -1, -2
 Reader = Generator[None, None, None]  # yields when its socket has no more
 
 
+def describe_late(peer: int | None, is_send: bool) -> str:
+    who = "any rank" if peer is None else f"rank {peer}"
+    return f"{who} has yet to receive" if is_send else f"nothing has come from {who}"
+
+
 class _Offer(NamedTuple):
     peer: int
     number: int
@@ -111,8 +116,7 @@ class Message(Pending):
             self._sockets.to_notify.append(self)
 
     def late(self) -> str:
-        peer = "any rank" if self.peer is None else f"rank {self.peer}"
-        return f"{peer} has yet to receive" if self._is_send else f"nothing has come from {peer}"
+        return describe_late(self.peer, self._is_send)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         timeout = timeout or self._sockets.timeout

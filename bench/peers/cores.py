@@ -9,18 +9,22 @@ import argparse
 import importlib
 import importlib.util
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from onehop.entry import register
 
 ROUND_US = 4000
+DEEPSPEED_MIB = 67
 
 
 class Way:
@@ -60,21 +64,34 @@ def find_cores() -> list[int]:
     return [cores[place] for place in sorted(cores)]
 
 
-def why_not_deepspeed() -> str | None:
+def load_deepspeed(builder: str = "ShareMemCommBuilder") -> Any:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    return getattr(importlib.import_module("deepspeed.ops.op_builder.cpu.comm"), builder)().load()
+
+
+def why_not_deepspeed(ranks: int) -> str | None:
+    """Also builds its extension, which takes a minute the first time."""
     if not importlib.util.find_spec("deepspeed"):
         return "it is not installed"
-    if "avx512bw" not in Path("/proc/cpuinfo").read_text():
+    if platform.machine() == "x86_64" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
         return "its kernel needs AVX-512"
+    if shutil.disk_usage("/dev/shm").free < ranks * DEEPSPEED_MIB << 20:
+        return f"it needs {DEEPSPEED_MIB} MiB a rank in /dev/shm"
+    try:
+        load_deepspeed()
+    except (ImportError, RuntimeError) as error:
+        return f"its extension did not build: {error}"
     return None
 
 
-def start_deepspeed() -> Callable[[torch.Tensor], object]:
+def start_deepspeed() -> None:
+    """Its kernel is then torch.ops.deepspeed.inference_all_reduce_."""
     os.environ["LOCAL_SIZE"] = str(dist.get_world_size())
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    builders = importlib.import_module("deepspeed.ops.op_builder.cpu.comm")
-    builders.ShareMemCommBuilder().load().initialize(dist.get_world_size(), dist.get_rank())
-    add: Callable[[torch.Tensor], object] = torch.ops.deepspeed.inference_all_reduce_.default
-    return add
+    load_deepspeed().initialize(dist.get_world_size(), dist.get_rank())
+    # It may map a peer's file before the peer has filled it, and it never removes one.
+    dist.barrier()
+    job = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}"
+    Path(f"/dev/shm/deepspeed_allreduce_buffer_{job}_{dist.get_rank()}").unlink(missing_ok=True)
 
 
 def measure(ways: list[Way], kib: int, rounds: int) -> None:
@@ -107,8 +124,9 @@ def run_rank(options: argparse.Namespace) -> None:
     ways = [Way("onehop", threads, ours)]
     if threads > 1:
         ways.append(Way("onehop", 1, ours))
-    if not why_not_deepspeed():
-        ways.append(Way("DeepSpeed", threads, start_deepspeed()))
+    if options.deepspeed:
+        start_deepspeed()
+        ways.append(Way("DeepSpeed", threads, torch.ops.deepspeed.inference_all_reduce_.default))
     with torch.inference_mode():
         for kib in options.kib:
             measure(ways, kib, options.rounds)
@@ -121,6 +139,10 @@ def run_job(cores: list[int], ranks: int, options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--store", f"file://{folder}/store"]
         command += map(str, ["--ranks", ranks, "--rounds", options.rounds, "--kib", *options.kib])
+        if reason := why_not_deepspeed(ranks):
+            print(f"Left out: DeepSpeed, since {reason}.", flush=True)
+        else:
+            command.append("--deepspeed")
         started = []
         for rank in range(ranks):
             places = ",".join(f"{{{cpu}}}" for cpu in cores[rank * each :][:each])
@@ -128,6 +150,11 @@ def run_job(cores: list[int], ranks: int, options: argparse.Namespace) -> bool:
             # DeepSpeed names its shared memory after the master's address.
             place = {"RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(os.getpid())}
             started.append(subprocess.Popen(command, env=os.environ | binding | place))
+        # DeepSpeed's ranks would wait for ever for one that has failed.
+        while None in (codes := [process.poll() for process in started]) and not any(codes):
+            time.sleep(0.5)
+        for process in started:
+            process.kill()
         return not any([process.wait() for process in started])
 
 
@@ -137,6 +164,7 @@ def main() -> None:
     parser.add_argument("--kib", type=int, nargs="+", default=[14, 1024, 32768])
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--store", help=argparse.SUPPRESS)
+    parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if min(*options.ranks, *options.kib, options.rounds) < 1:
         parser.error("--ranks, --kib and --rounds take positive numbers")
@@ -145,8 +173,6 @@ def main() -> None:
         return
 
     cores = find_cores()
-    if reason := why_not_deepspeed():
-        print(f"Left out: DeepSpeed, since {reason}.")
     print("           ranks threads       KiB        µs       p99 over onehop", flush=True)
     for ranks in options.ranks:
         if ranks > len(cores):

@@ -18,11 +18,15 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from cores import ROUND_US, load_deepspeed, start_deepspeed, why_not_deepspeed
 from cpu_fusions import fusions_and_peers, is_alike
+from onehop import _native
+from onehop.communicator import ALL_REDUCE, DTYPES, SUM
 from onehop.entry import register
+from onehop.group import backend_of
 from torch._C import _distributed_c10d as c10d
 
-ROUND_US = 4000
+BF16 = DTYPES[torch.bfloat16]
 TIMED_LOOP = """
 def loop(calls):
     times = [now()]
@@ -68,14 +72,20 @@ def with_floor(name: str, statement: str, is_right: str = "equal(x, total)") -> 
 
 
 NEW_SUM, GATHERED = "equal(y, total)", "equal(whole, inputs)"
+FUNCTIONAL = "y = functional.all_reduce(x, 'sum', name).wait()"
 ROWS = [
     with_floor("dist.all_reduce", "all_reduce(x, group=g)"),
     with_floor("async and wait", "all_reduce(x, group=g, async_op=True).wait()"),
     with_floor("as in compiled graphs", "wait_tensor(c10d_all_reduce_(x, 'sum', name))"),
-    with_floor("as DTensor calls it", "y = functional.all_reduce(x, 'sum', name).wait()", NEW_SUM),
+    with_floor("as DTensor calls it", FUNCTIONAL, NEW_SUM),
+    Row("the same, on a bare back end", FUNCTIONAL, NEW_SUM, "bare", has_floor=True),
     with_floor("dist.all_gather_single", "dist.all_gather_single(whole, x, g)", GATHERED),
     with_floor("dist.broadcast", "dist.broadcast(x, group=g, group_src=0)", "equal(x, inputs[0])"),
-    with_floor("dist.gather", "dist.gather(x, parts, group=g, group_dst=0)", "rank or all(map(equal, parts, inputs))"),
+    with_floor(
+        "dist.gather",
+        "dist.gather(x, parts, group=g, group_dst=0)",
+        "rank or all(map(equal, parts, inputs))",
+    ),
     with_floor(
         "dist.all_to_all_single", "dist.all_to_all_single(whole, copies, group=g)", GATHERED
     ),
@@ -115,6 +125,26 @@ class Idle(dist.ProcessGroup):
     all_gather_single = gather = all_to_all_single = broadcast
 
 
+class BareWork(dist.Work):
+    x: torch.Tensor
+    handle: Any
+
+    def wait(self, timeout: Any = None) -> bool:
+        at = self.x.data_ptr()
+        return _native.run(self.handle, ALL_REDUCE, self.x.numel(), BF16, SUM, at, at)
+
+
+class Bare(Idle):
+    """The least that gives the sum: it checks nothing, and keeps no order and no record."""
+
+    group_name = "bare"
+
+    def allreduce(self, tensors: Any, opts: Any) -> Any:
+        work = BareWork()
+        work.x = tensors[0]
+        return work
+
+
 def pass_on(x: torch.Tensor, group: Any) -> None:
     """From rank 0 to the last, by way of the others."""
     if rank := group.rank():
@@ -141,19 +171,6 @@ def define_empty_operator() -> Any:
     return torch.ops.bench.empty.default
 
 
-def load_deepspeed(builder: str) -> Any:
-    return getattr(importlib.import_module("deepspeed.ops.op_builder.cpu.comm"), builder)().load()
-
-
-def start_deepspeed() -> dict[str, Any]:
-    os.environ["LOCAL_SIZE"] = str(dist.get_world_size())
-    load_deepspeed("ShareMemCommBuilder").initialize(dist.get_world_size(), dist.get_rank())
-    return {
-        "deepspeed": torch.ops.deepspeed.inference_all_reduce.default,
-        "deepspeed_": torch.ops.deepspeed.inference_all_reduce_.default,
-    }
-
-
 def start_oneccl() -> dict[str, Any]:
     """Through DeepSpeed's binding. Without LOCAL_SIZE, that leaves its own shared memory alone."""
     os.environ.pop("LOCAL_SIZE", None)
@@ -173,7 +190,10 @@ def prepare(row: Row, names: dict[str, Any], count: int) -> Callable[[int], list
     inputs = torch.stack([(torch.arange(count) * (r + 1) % 7).bfloat16() for r in range(size)])
     x, whole = inputs[rank].clone(), torch.zeros_like(inputs)
     scope = names | {"g": group, "name": group.group_name, "rank": rank, "x": x, "whole": whole}
-    scope |= {"parts": None if rank else [x.new_zeros(count) for _ in range(size)], "copies": x.repeat(size, 1)}
+    scope |= {
+        "parts": None if rank else [x.new_zeros(count) for _ in range(size)],
+        "copies": x.repeat(size, 1),
+    }
     exec(row.statement, scope)
     expected = {"inputs": inputs, "total": inputs.sum(0), "equal": torch.equal}
     if row.group != "idle" and not eval(row.is_right, scope | expected):
@@ -292,15 +312,23 @@ def main() -> None:
         "recorded": new_recorded_group(),
         "world": dist.group.WORLD,
         "idle": Idle(rank, size),
+        "bare": Bare(rank, size),
         "gloo": dist.new_group(backend="gloo"),
         "alone": dist.new_subgroups(1)[0].group_name,
         "ours": torch.ops.onehop.all_reduce.default,
         "ours_": torch.ops.onehop.all_reduce_.default,
         "empty": define_empty_operator(),
     }
-    names |= start_deepspeed() if options.deepspeed else {}
+    if options.deepspeed:
+        if reason := why_not_deepspeed(size):
+            parser.error(f"DeepSpeed cannot run, since {reason}")
+        start_deepspeed()
+        names["deepspeed"] = torch.ops.deepspeed.inference_all_reduce.default
+        names["deepspeed_"] = torch.ops.deepspeed.inference_all_reduce_.default
     names |= start_oneccl() if options.oneccl else {}
-    c10d._register_process_group("idle", names["idle"])
+    BareWork.handle = backend_of(None).ready[-1]
+    for name in "idle", "bare":
+        c10d._register_process_group(name, names[name])
     rows = []
     for row in ROWS + DEEPSPEED_ROWS * options.deepspeed + ONECCL_ROWS * options.oneccl:
         rows += [row, row._replace(group="idle")] if row.has_floor else [row]

@@ -1,8 +1,9 @@
-"""Times a bf16 all-reduce on 2, 4, 8 and 16 pinned CPU ranks that share out all the cores.
+"""Times an all-reduce on 2, 4, 8 and 16 pinned CPU ranks that share out all the cores.
 
 python bench/peers/cores.py
 
 It shows onehop with each rank's threads and with one, and DeepSpeed's kernel with the same threads.
+The type is bf16, or fp32 on an x86 without AVX-512, where DeepSpeed has no kernel for bf16.
 """
 
 import argparse
@@ -27,6 +28,13 @@ ROUND_US = 4000
 DEEPSPEED_MIB = 67
 
 
+def lacks(flag: str) -> bool:
+    return platform.machine() == "x86_64" and flag not in Path("/proc/cpuinfo").read_text()
+
+
+DTYPE = torch.float32 if lacks("avx512bw") else torch.bfloat16
+
+
 class Way:
     def __init__(self, name: str, threads: int, add: Callable[[torch.Tensor], object]) -> None:
         self.name, self.threads, self.add = name, threads, add
@@ -34,7 +42,7 @@ class Way:
     def check(self, count: int) -> None:
         pattern = torch.arange(count) % 5
         total = sum(pattern + rank % 3 for rank in range(dist.get_world_size()))
-        tensor = (pattern + dist.get_rank() % 3).bfloat16()
+        tensor = (pattern + dist.get_rank() % 3).to(DTYPE)
         self.add(tensor)
         if not bool((tensor == total).all()):
             raise RuntimeError(f"{self.name} gave a wrong result")
@@ -69,12 +77,12 @@ def load_deepspeed(builder: str = "ShareMemCommBuilder") -> Any:
     return getattr(importlib.import_module("deepspeed.ops.op_builder.cpu.comm"), builder)().load()
 
 
-def why_not_deepspeed(ranks: int) -> str | None:
+def why_not_deepspeed(ranks: int, dtype: torch.dtype) -> str | None:
     """Also builds its extension, which takes a minute the first time."""
     if not importlib.util.find_spec("deepspeed"):
         return "it is not installed"
-    if platform.machine() == "x86_64" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
-        return "its kernel needs AVX-512"
+    if lacks(flag := "avx2" if dtype is torch.float32 else "avx512bw"):
+        return f"its kernel for {dtype} needs {flag}"
     if shutil.disk_usage("/dev/shm").free < ranks * DEEPSPEED_MIB << 20:
         return f"it needs {DEEPSPEED_MIB} MiB a rank in /dev/shm"
     try:
@@ -96,7 +104,7 @@ def start_deepspeed() -> None:
 
 def measure(ways: list[Way], kib: int, rounds: int) -> None:
     """The ways take turns, and a ratio is the median of the rounds' own."""
-    tensor = torch.empty(kib * 512, dtype=torch.bfloat16)
+    tensor = torch.empty(kib * 1024 // DTYPE.itemsize, dtype=DTYPE)
     for way in ways:
         torch.set_num_threads(way.threads)
         way.check(len(tensor))
@@ -139,7 +147,7 @@ def run_job(cores: list[int], ranks: int, options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--store", f"file://{folder}/store"]
         command += map(str, ["--ranks", ranks, "--rounds", options.rounds, "--kib", *options.kib])
-        if reason := why_not_deepspeed(ranks):
+        if reason := why_not_deepspeed(ranks, DTYPE):
             print(f"Left out: DeepSpeed, since {reason}.", flush=True)
         else:
             command.append("--deepspeed")
@@ -173,7 +181,8 @@ def main() -> None:
         return
 
     cores = find_cores()
-    print("           ranks threads       KiB        µs       p99 over onehop", flush=True)
+    name = str(DTYPE).removeprefix("torch.")
+    print(f"{name:10} ranks threads       KiB        µs       p99 over onehop", flush=True)
     for ranks in options.ranks:
         if ranks > len(cores):
             print(f"Left out: {ranks} pinned ranks, on {len(cores)} cores.", flush=True)

@@ -320,7 +320,7 @@ def main() -> None:
         "empty": define_empty_operator(),
     }
     if options.deepspeed:
-        if reason := why_not_deepspeed(size):
+        if reason := why_not_deepspeed(size, torch.bfloat16):
             parser.error(f"DeepSpeed cannot run, since {reason}")
         start_deepspeed()
         names["deepspeed"] = torch.ops.deepspeed.inference_all_reduce.default

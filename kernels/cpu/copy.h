@@ -9,9 +9,12 @@
 
 /* A turn of a main loop keeps this many vectors in registers. */
 #define STEP_VECTORS 4
-/* Measured on Zen 3: more streams push each other out of the nearest cache. */
+/* Measured on Zen 3: more streams push each other out of the nearest cache. In a long range the
+ * caller's buffers need the prefetcher too, which follows only so many. */
 #define WALK_STREAMS 4
+#define LONG_WALK_STREAMS 3
 #define SHORTEST_SPLIT_BYTES (8 << 10)
+#define LONG_WALK_BYTES (64 << 10)
 /* Streams lie an odd number of these apart, so that they use different sets of the caches. */
 #define STREAM_SPACING_BYTES 512
 /* How far to read ahead in memory, where the CPU's own prefetcher stops at the end of each page. */
@@ -29,7 +32,9 @@ typedef struct {
 INLINE walk start_walk(size_t offset, size_t bytes, size_t step, bool in_order)
 {
     const size_t steps = (bytes - offset) / step;
-    const size_t spacings = (bytes - 1) / WALK_STREAMS / STREAM_SPACING_BYTES + 1;
+    const size_t each =
+        bytes < LONG_WALK_BYTES ? (bytes - 1) / WALK_STREAMS : (bytes - 1) / LONG_WALK_STREAMS;
+    const size_t spacings = each / STREAM_SPACING_BYTES + 1;
     const size_t stride =
         in_order || bytes < SHORTEST_SPLIT_BYTES ? step : (spacings | 1) * STREAM_SPACING_BYTES;
 

@@ -11,7 +11,7 @@
 
 /* Calls. Two-shot, and a message of many rounds, are runs of EXCHANGE. */
 #define EXCHANGE 0
-#define EMPTY_EXCHANGE 1 /* the slots change hands unwritten, as when the data fits the header */
+#define EMPTY_EXCHANGE 1 /* only headers change hands: the data is in them, or in the other slots */
 #define AT_HUBS 2
 #define FROM_ONE 3     /* a round of a broadcast from the chosen rank */
 #define NOT_FROM_ONE 4 /* of an uneven gather, once the chosen rank's part has run out */
@@ -109,9 +109,10 @@ inline send(new_epoch, receivers, tag) {
 #endif
         flying_epoch[SENT(peer)] = new_epoch;
         epoch_writer[SENT(peer)] = rank + 1;
+        writer_is_crossed[SENT(peer)] = is_crossed;
 #if !SLEEPS
         /* To a peer that only spins, a late epoch is the same as being slow itself. */
-        land_epoch(SENT(peer));
+        d_step { land_epoch(SENT(peer)) };
 #endif
         peer++
     }
@@ -132,7 +133,7 @@ inline send(new_epoch, receivers, tag) {
     }
     od;
 #endif
-    epoch = new_epoch
+    atomic { epoch = new_epoch; is_crossed = is_crossed != (tag == EMPTY) }
 }
 
 /* Ends the rank if `peer` has left without sending. The load of `has_left` is an acquire. */
@@ -200,7 +201,7 @@ inline receive(senders, stale, tag) {
     do
     :: atomic {
         each_peer_below(senders);
-        early = (MUTANT == NO_ACQUIRE -> word[HELD(peer)] : EMPTY);
+        early = (MUTANT == NO_ACQUIRE -> word[SLOT_WITH(HELD(peer), is_crossed)] : EMPTY);
 #if SLEEPS
     };
     await(stale);
@@ -266,7 +267,7 @@ inline start_call() {
 
 proctype run_rank(byte rank) {
     byte epoch, peer, call, early;
-    bool is_awaited, missing, is_comparing;
+    bool is_awaited, missing, is_comparing, is_crossed;
 
     do
     :: atomic { start_call() };

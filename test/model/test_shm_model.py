@@ -10,7 +10,7 @@ from test_model import pytestmark as pytestmark
 # Each runs in a case that passes without it.
 MUTANTS = [
     ("NO_RELEASE", "2-ranks", Violation.STALE),
-    ("RELEASE_OF_STORES_ONLY", "2-ranks", Violation.OVERWRITE),
+    ("RELEASE_OF_STORES_ONLY", "2-ranks-uneven", Violation.OVERWRITE),
     ("NO_ACQUIRE", "2-ranks", Violation.STALE),
     ("NO_SLEEPER_FENCE", "2-ranks", Violation.DEADLOCK),
     ("WAITER_BEFORE_EPOCH", "2-ranks", Violation.DEADLOCK),

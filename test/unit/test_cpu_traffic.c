@@ -12,12 +12,22 @@
 static const oh_shm *counted;
 static const oh_cpu_kernels *real;
 static size_t bytes_read, bytes_written;
+/* A line that a rank writes goes to the peer's cache, and comes back when the rank reads it. */
+static bool is_cached[(1 << 20) / OH_SHM_LINE_BYTES];
+static size_t lines_written_uncached;
 
 static void count_if_shared(size_t *total, const char *address, size_t bytes)
 {
-    if ((uintptr_t)address - (uintptr_t)counted->memory <
-        counted->world_size * counted->region_bytes)
-        *total += bytes;
+    const size_t start = (uintptr_t)address - (uintptr_t)counted->memory;
+
+    if (start >= counted->world_size * counted->region_bytes)
+        return;
+    *total += bytes;
+    for (size_t at = start; at < start + bytes && counted->world_size == 2;
+         at += OH_SHM_LINE_BYTES) {
+        lines_written_uncached += total == &bytes_written && !is_cached[at / OH_SHM_LINE_BYTES];
+        is_cached[at / OH_SHM_LINE_BYTES] = total == &bytes_read;
+    }
 }
 
 static void counted_copy(char *to, const char *from, size_t bytes, bool stream)
@@ -113,11 +123,38 @@ ON_RANKS(the_count_shows_that_one_shot_would_grow_with_the_world, 8)
     CHECK(self, fabs(count_traffic(self, ALL_REDUCE) - 7) < 0.05);
 }
 
+/* Taking a line back from the peer costs twice what reading it does. */
+ON_RANKS(a_rank_fills_the_lines_that_it_has_just_read, 2)
+{
+    const call longer[] = {{ALL_REDUCE, 3584, ONEHOP_U32},
+                           {ALL_REDUCE, 153600, ONEHOP_U32},
+                           {ALL_GATHER, 76800, ONEHOP_U32},
+                           {REDUCE_SCATTER, 76800, ONEHOP_U32},
+                           {ALL_TO_ALL, 76800, ONEHOP_U32}};
+    const size_t short_counts[] = {0, 2, 24, 256};
+
+    connect_and_count(self);
+    for (int i = 0; i < LENGTH(longer) * LENGTH(short_counts); i++) {
+        call pair[] = {longer[i / LENGTH(short_counts)],
+                       {ALL_GATHER, short_counts[i % LENGTH(short_counts)], ONEHOP_U32}};
+
+        for (int turn = 0; turn < 4; turn++) {
+            lines_written_uncached = 0;
+            calls_run(self, pair, LENGTH(pair));
+        }
+        if (lines_written_uncached)
+            rank_fail(self, "%s of %zu and a gather of %zu write %zu lines that the peer has",
+                      call_kinds[pair[0].kind].name, pair[0].count, pair[1].count,
+                      lines_written_uncached);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(traffic_stays_within_1_percent_of_the_least_possible),
         cmocka_unit_test(the_count_shows_that_one_shot_would_grow_with_the_world),
+        cmocka_unit_test(a_rank_fills_the_lines_that_it_has_just_read),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,14 +1,15 @@
 /* The collectives, as rounds of: fill the slots, exchange, use the slots. Every call exchanges at
  * least once, even with a count of 0, so that the ranks compare their calls. */
 #include <string.h>
+#include <sys/param.h>
 
 #include "kernels/cpu/float_mode.h"
 #include "transport/shm/exchange.h"
 
 /* All ranks' outputs together: this much would only push everything else out of the last cache. */
 #define STREAM_BYTES (32 << 20)
-/* A slot this short is asked for all at once: it ends before the CPU's prefetcher catches on. */
-#define SHORT_SLOT_BYTES 4096
+/* This much of a slot is asked for all at once: it ends before the CPU's prefetcher catches on. */
+#define AT_ONCE_BYTES 4096
 /* See stop_guessing. */
 #define GUESSED_SLOT_BYTES 2048
 /* A core keeps only about 24 lines on their way. */
@@ -25,6 +26,15 @@ typedef struct {
 static size_t least(size_t a, size_t b)
 {
     return a < b ? a : b;
+}
+
+/* A call's rounds are about equal. After a shorter one, a rank would fill lines that its peer has
+ * cached, which takes three times as long. */
+OH_INLINE size_t even_round_bytes(const oh_shm *shm, size_t bytes)
+{
+    if (bytes <= shm->round_bytes)
+        return bytes;
+    return roundup(howmany(bytes, howmany(bytes, shm->round_bytes)), OH_SHM_LINE_BYTES);
 }
 
 OH_INLINE bool streams(const oh_shm *shm, size_t output_bytes)
@@ -54,8 +64,9 @@ OH_INLINE void fill(const oh_shm *shm, char *slot, const char *input, size_t byt
     relay(shm, NULL, slot, input, NULL, bytes, false);
 }
 
-/* A CPU guesses that a wait is over, and reads the slot early. That saves a short slot a transfer,
- * but takes a longer one's lines from the peer while it still fills them. This is only for speed.
+/* A CPU guesses that a wait is over, and reads the slot early. That saves a short message a
+ * transfer, but takes a longer one's lines from the peer while it still fills them. This is only
+ * for speed.
  */
 OH_INLINE void stop_guessing(void)
 {
@@ -76,31 +87,31 @@ OH_INLINE void prefetch_for_copy(const char *slot, size_t bytes)
     if (bytes < GUESSED_SLOT_BYTES)
         return;
     stop_guessing();
-    if (bytes <= SHORT_SLOT_BYTES)
+    if (bytes <= AT_ONCE_BYTES)
         prefetch(slot, bytes);
 }
 
-/* Between sending and receiving, asks for a short slot together with its header, which saves a
+/* Between sending and receiving, asks for a short message together with its header, which saves a
  * transfer unless the peer is late. The pauses let a peer that is in step finish its stores. With
  * more peers, one is usually late. A prefetch gives no data, so the protocol does not see it. */
 OH_INLINE void ask_early(oh_shm *shm, size_t bytes)
 {
-    if (bytes > SHORT_SLOT_BYTES || shm->world_size != 2)
+    if (bytes >= 2 * AT_ONCE_BYTES || shm->world_size != 2)
         return;
     oh_shm_pause();
-    if (bytes > EARLY_BYTES / 2)
+    if (bytes > 4 * OH_SHM_LINE_BYTES)
         oh_shm_pause();
     stop_guessing();
     __builtin_prefetch(oh_shm_held(shm)->headers[!shm->rank]);
-    prefetch(oh_shm_held(shm)->slots[!shm->rank], least(bytes, EARLY_BYTES));
+    prefetch(oh_shm_slots(shm)[!shm->rank], least(bytes, EARLY_BYTES));
 }
 
 /* Folds the slots, with `own` in this rank's place. */
 OH_INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *fold)
 {
-    const size_t wanted = fold->bytes <= SHORT_SLOT_BYTES ? fold->bytes
-                          : work->widens                  ? OH_PEER_AHEAD_BYTES
-                                                          : 0;
+    const size_t wanted = fold->bytes <= AT_ONCE_BYTES ? fold->bytes
+                          : work->widens               ? OH_PEER_AHEAD_BYTES
+                                                       : 0;
 
     for (OH_EACH_PEER(peer, work->shm))
         prefetch(slots[peer], wanted);
@@ -116,31 +127,34 @@ OH_INLINE void reduce(const job *work, char **slots, const char *own, oh_fold *f
         work->fold(fold);
 }
 
-/* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. A round that another
- * whole one follows refills the slots as it reads them. */
+/* All-reduce with a stride of 0, and reduce-scatter with a stride of `bytes`. A round refills the
+ * slots as it reads them, so the first is the one that may be shorter. */
 OH_INLINE onehop_status one_shot(const job *work, const char *send, size_t stride, char *recv,
                                  size_t bytes)
 {
     oh_shm *shm = work->shm;
-    bool filled = false;
+    const size_t most = even_round_bytes(shm, bytes);
+    size_t round = bytes == most ? bytes : (bytes - 1) % most + 1;
 
-    for (size_t left = bytes, round; left; left -= round, send += round, recv += round) {
-        round = least(left, shm->round_bytes);
-        if (!filled)
+    for (size_t left = bytes, filled = 0; left; filled = round, round = most) {
+        if (filled < round)
             for (OH_EACH_PEER(peer, shm))
-                fill(shm, oh_shm_held(shm)->slots[peer], send + peer * stride, round);
+                fill(shm, oh_shm_slots(shm)[peer] + filled, send + peer * stride + filled,
+                     round - filled);
         oh_shm_send_all(shm);
         ask_early(shm, round);
         OH_TRY(oh_shm_receive_all(shm));
         if (round >= GUESSED_SLOT_BYTES)
             stop_guessing();
-        filled = left >= 2 * round;
-        reduce(work, oh_shm_held(shm)->slots, send + shm->rank * stride,
+        left -= round;
+        reduce(work, oh_shm_slots(shm), send + shm->rank * stride,
                &(oh_fold){.output = recv,
                           .bytes = round,
-                          .leave = filled ? OH_LEAVE_REFILL : OH_LEAVE_UNCHANGED,
+                          .leave = left ? OH_LEAVE_REFILL : OH_LEAVE_UNCHANGED,
                           .refill = send + round,
                           .refill_stride = stride});
+        send += round;
+        recv += round;
     }
     return ONEHOP_OK;
 }
@@ -195,15 +209,14 @@ static onehop_status two_shot(const job *work, const char *send, char *recv, siz
     for (span last = {0, 0}, next;; last = next) {
         next = round_after(last, shm->world_size * shm->round_bytes, bytes);
         for (OH_EACH_PEER(peer, shm))
-            turn_over(work, oh_shm_held(shm)->slots[peer], recv,
-                      share_of(last, peer, shm->world_size), send,
-                      share_of(next, peer, shm->world_size), NULL);
+            turn_over(work, oh_shm_slots(shm)[peer], recv, share_of(last, peer, shm->world_size),
+                      send, share_of(next, peer, shm->world_size), NULL);
         if (next.bytes == 0)
             return ONEHOP_OK;
         const span mine = share_of(next, shm->rank, shm->world_size);
         OH_TRY(oh_shm_exchange(shm));
         reduce(
-            work, oh_shm_held(shm)->slots, send + mine.start,
+            work, oh_shm_slots(shm), send + mine.start,
             &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
         OH_TRY(oh_shm_exchange(shm));
     }
@@ -215,7 +228,7 @@ static onehop_status two_shot(const job *work, const char *send, char *recv, siz
 static onehop_status two_shot_at_hubs(const job *work, const char *send, char *recv, size_t bytes)
 {
     oh_shm *shm = work->shm;
-    char *const *lent = oh_shm_held(shm)->slots;
+    char *const *lent = oh_shm_slots(shm);
     const span whole = {0, bytes};
     const bool is_hub = shm->rank < shm->placement.hubs;
 
@@ -228,7 +241,7 @@ static onehop_status two_shot_at_hubs(const job *work, const char *send, char *r
         const span mine = share_of(whole, shm->rank, shm->placement.hubs);
         OH_TRY(oh_shm_receive_all(shm));
         reduce(
-            work, oh_shm_held(shm)->slots, send + mine.start,
+            work, oh_shm_slots(shm), send + mine.start,
             &(oh_fold){.output = recv + mine.start, .bytes = mine.bytes, .leave = OH_LEAVE_RESULT});
     }
     oh_shm_send(shm, shm->epoch - 1, is_hub ? shm->world_size : 0);
@@ -259,14 +272,15 @@ static onehop_status concatenate(oh_shm *shm, const char *send, size_t stride, c
     const job work = {.shm = shm, .stream = streams(shm, shm->world_size * bytes)};
     const char *own_input = send + shm->rank * stride;
     char *own = recv + shm->rank * bytes;
-    const bool copies_early = own != own_input && !stride && !work.stream &&
-                              bytes > SHORT_SLOT_BYTES && shm->world_size > 1;
+    const bool copies_early =
+        own != own_input && !stride && !work.stream && bytes > AT_ONCE_BYTES && shm->world_size > 1;
+    const size_t most = even_round_bytes(shm, bytes);
 
     for (span last = {0, 0}, next;; last = next) {
-        next = round_after(last, shm->round_bytes, bytes);
+        next = round_after(last, most, bytes);
         for (OH_EACH_PEER(peer, shm)) {
-            prefetch_for_copy(oh_shm_held(shm)->slots[peer], last.bytes);
-            turn_over(&work, oh_shm_held(shm)->slots[peer], recv + peer * bytes, last,
+            prefetch_for_copy(oh_shm_slots(shm)[peer], last.bytes);
+            turn_over(&work, oh_shm_slots(shm)[peer], recv + peer * bytes, last,
                       send + peer * stride, next,
                       copies_early && peer == (shm->rank == 0) ? own : NULL);
         }
@@ -302,13 +316,13 @@ static onehop_status broadcast(oh_shm *shm, int root, const char *send, char *re
 
         if (shm->rank != root) {
             OH_TRY(oh_shm_exchange(shm));
-            const char *slot = oh_shm_held(shm)->slots[root] + place;
+            const char *slot = oh_shm_slots(shm)[root] + place;
             prefetch_for_copy(slot, round.bytes);
             copy(shm, recv + round.start, slot, round.bytes, stream);
             continue;
         }
         for (OH_EACH_PEER(peer, shm))
-            fill(shm, oh_shm_held(shm)->slots[peer] + place, send + round.start, round.bytes);
+            fill(shm, oh_shm_slots(shm)[peer] + place, send + round.start, round.bytes);
         oh_shm_send_all(shm);
         if (recv != send)
             copy(shm, recv + round.start, send + round.start, round.bytes, stream);
@@ -365,16 +379,16 @@ OH_INLINE void copy_message(const job *work, const oh_uneven *uneven, int sender
 static onehop_status concatenate_uneven(oh_shm *shm, const oh_uneven *uneven, size_t bytes)
 {
     const job work = {.shm = shm, .stream = streams(shm, bytes)};
+    const size_t most = even_round_bytes(shm, bytes);
 
-    for (span round = {0, 0}; (round = round_after(round, shm->round_bytes, bytes)).bytes;) {
+    for (span round = {0, 0}; (round = round_after(round, most, bytes)).bytes;) {
         for (OH_EACH_PEER(peer, shm))
-            copy_message(&work, uneven, shm->rank, round, oh_shm_held(shm)->slots[peer],
-                         INPUT_TO_SLOT);
+            copy_message(&work, uneven, shm->rank, round, oh_shm_slots(shm)[peer], INPUT_TO_SLOT);
         oh_shm_send_all(shm);
         copy_message(&work, uneven, shm->rank, round, NULL, INPUT_TO_OUTPUT);
         OH_TRY(oh_shm_receive_all(shm));
         for (OH_EACH_PEER(peer, shm))
-            copy_message(&work, uneven, peer, round, oh_shm_held(shm)->slots[peer], SLOT_TO_OUTPUT);
+            copy_message(&work, uneven, peer, round, oh_shm_slots(shm)[peer], SLOT_TO_OUTPUT);
     }
     return ONEHOP_OK;
 }
@@ -384,17 +398,18 @@ static onehop_status reduce_uneven(const job *work, const oh_call *call, size_t 
     oh_shm *shm = work->shm;
     const char *send = call->send;
     const span own = part_of(call->uneven, 0, shm->rank);
+    const size_t most = even_round_bytes(shm, bytes);
 
-    for (span round = {0, 0}; (round = round_after(round, shm->round_bytes, bytes)).bytes;) {
+    for (span round = {0, 0}; (round = round_after(round, most, bytes)).bytes;) {
         for (OH_EACH_PEER(peer, shm)) {
             const span part = part_of(call->uneven, 0, peer);
             if (round.start < part.bytes)
-                fill(shm, oh_shm_held(shm)->slots[peer], send + part.start + round.start,
+                fill(shm, oh_shm_slots(shm)[peer], send + part.start + round.start,
                      least(round.bytes, part.bytes - round.start));
         }
         OH_TRY(oh_shm_exchange(shm));
         if (round.start < own.bytes)
-            reduce(work, oh_shm_held(shm)->slots, send + own.start + round.start,
+            reduce(work, oh_shm_slots(shm), send + own.start + round.start,
                    &(oh_fold){.output = (char *)call->recv + round.start,
                               .bytes = least(round.bytes, own.bytes - round.start)});
     }
@@ -453,7 +468,7 @@ static onehop_status reduce_shares(const job *work, const oh_call *call, const s
     const bool rounds = call->shape.dtype != oh_wire_dtype(&call->shape);
 
     for (OH_EACH_PEER(peer, shm)) {
-        char *slot = oh_shm_held(shm)->slots[peer];
+        char *slot = oh_shm_slots(shm)[peer];
         const char *terms = terms_of(shm, call, shares[peer], slot);
         if (terms != slot)
             fill(shm, slot, terms, shares[peer].bytes);
@@ -461,7 +476,7 @@ static onehop_status reduce_shares(const job *work, const oh_call *call, const s
     oh_shm_send_all(shm);
     const char *terms = terms_of(shm, call, own, shm->spare);
     OH_TRY(oh_shm_receive_all(shm));
-    reduce(work, oh_shm_held(shm)->slots, terms,
+    reduce(work, oh_shm_slots(shm), terms,
            &(oh_fold){.output = rounds ? shm->spare : sums,
                       .bytes = own.bytes,
                       .leave = rounds ? OH_LEAVE_UNCHANGED : leave});
@@ -470,7 +485,7 @@ static onehop_status reduce_shares(const job *work, const oh_call *call, const s
     shm->kernels->narrow(call->shape.dtype, sums, shm->spare, own.bytes / sizeof(float));
     for (OH_EACH_PEER(peer, shm))
         if (leave == OH_LEAVE_RESULT)
-            fill(shm, oh_shm_held(shm)->slots[peer], sums, own.bytes / 2);
+            fill(shm, oh_shm_slots(shm)[peer], sums, own.bytes / 2);
     return ONEHOP_OK;
 }
 
@@ -495,9 +510,9 @@ static onehop_status two_shot_from_source(const job *work, const oh_call *call, 
                          OH_LEAVE_RESULT));
     OH_TRY(oh_shm_exchange(shm));
     for (OH_EACH_PEER(peer, shm)) {
-        prefetch_for_copy(oh_shm_held(shm)->slots[peer], shares[peer].bytes >> narrowing);
+        prefetch_for_copy(oh_shm_slots(shm)[peer], shares[peer].bytes >> narrowing);
         shm->kernels->copy(sums + ((shares[peer].start - whole.start) >> narrowing),
-                           oh_shm_held(shm)->slots[peer], shares[peer].bytes >> narrowing, false);
+                           oh_shm_slots(shm)[peer], shares[peer].bytes >> narrowing, false);
     }
     return ONEHOP_OK;
 }
@@ -630,6 +645,7 @@ onehop_status oh_shm_run_long(oh_shm *shm, const oh_call *call, size_t bytes)
 
     if (bytes == 0)
         return oh_shm_exchange(shm);
+    shm->slot_size = bytes <= shm->short_slot_bytes ? OH_SHM_SHORT_SLOTS : OH_SHM_LONG_SLOTS;
     if (traits->receiving == OH_TAKES_ROOTS)
         return broadcast(shm, call->shape.root, call->send, call->recv, bytes);
     if (traits->receiving == OH_CONCATENATES)

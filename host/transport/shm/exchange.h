@@ -52,6 +52,7 @@ static inline void oh_shm_send(oh_shm *shm, uint32_t epoch, int receivers)
     oh_shm_header *const *headers = oh_shm_held(shm)->headers;
 
     shm->epoch = epoch;
+    shm->turns[shm->slot_size] ^= true;
     for (OH_EACH_PEER_BELOW(peer, shm, receivers)) {
         headers[peer]->kind = shm->call.kind;
         headers[peer]->count = shm->call.count;

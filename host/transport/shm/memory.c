@@ -1,5 +1,6 @@
 /* The shared memory: one memfd, made by rank 0, with a region for each rank. A region holds the
- * rank's waiter, and for each peer a header and a slot, which the rank holds at even epochs. */
+ * rank's waiter, and for each peer a header, a long slot and a short one, which the rank holds at
+ * even turns. */
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
@@ -15,8 +16,10 @@
 #define WIDE_HELD_BYTES (16 << 20)
 #define USUAL_LEAST_SLOT_BYTES (16 << 10)
 #define LEAST_SLOT_BYTES (4 * OH_SHM_LINE_BYTES)
-/* Keeps the slots' same offsets out of the same cache sets. */
-#define SLOT_GAP_BYTES (2 * OH_SHM_LINE_BYTES)
+/* A short slot follows each long one. An odd number of pairs of lines keeps the long slots' same
+ * offsets out of the same cache sets. */
+#define SHORT_SLOT_BYTES (18 * OH_SHM_LINE_BYTES)
+#define LEAST_SHORT_SLOT_BYTES (2 * OH_SHM_LINE_BYTES)
 
 static size_t round_up(size_t bytes, size_t unit)
 {
@@ -30,7 +33,7 @@ static size_t slot_offset(const oh_shm *shm, int index)
     const size_t headers = sizeof(oh_shm_waiter) + (shm->world_size - 1) * sizeof(oh_shm_header);
 
     return round_up(headers, shm->slot_bytes < 4096 ? 1 : 4096) +
-           index * (shm->wide_slot_bytes + SLOT_GAP_BYTES);
+           index * (shm->wide_slot_bytes + shm->short_slot_bytes);
 }
 
 onehop_status oh_shm_lay_out(oh_shm *shm)
@@ -47,6 +50,8 @@ onehop_status oh_shm_lay_out(oh_shm *shm)
         shm->wide_slot_bytes *= 2;
     for (;; shm->wide_slot_bytes /= 2) {
         shm->round_bytes = shm->slot_bytes = MIN(shm->slot_bytes, shm->wide_slot_bytes);
+        shm->short_slot_bytes =
+            shm->slot_bytes < USUAL_LEAST_SLOT_BYTES ? LEAST_SHORT_SLOT_BYTES : SHORT_SLOT_BYTES;
         shm->region_bytes = round_up(slot_offset(shm, peers), sysconf(_SC_PAGESIZE));
         if (!limit || shm->region_bytes <= limit)
             return ONEHOP_OK;
@@ -80,14 +85,17 @@ static onehop_status make_file(const oh_shm *shm, int *file)
     return ONEHOP_OK;
 }
 
-static void point_at(oh_shm *shm, oh_shm_slots *held, int peer, int home, int other)
+static void point_at(oh_shm *shm, int turn, int peer, int home, int other)
 {
+    oh_shm_headers *held = &shm->held[turn];
     char *region = shm->memory + home * shm->region_bytes;
     const int index = other - (other > home);
 
     held->headers[peer] = (oh_shm_header *)(region + sizeof(oh_shm_waiter)) + index;
     held->inlined[peer] = held->headers[peer]->data;
-    held->slots[peer] = region + slot_offset(shm, index);
+    shm->slots[OH_SHM_LONG_SLOTS][turn][peer] = region + slot_offset(shm, index);
+    shm->slots[OH_SHM_SHORT_SLOTS][turn][peer] =
+        region + slot_offset(shm, index) + shm->wide_slot_bytes;
 }
 
 static onehop_status map_file(oh_shm *shm, int file)
@@ -107,12 +115,12 @@ static onehop_status map_file(oh_shm *shm, int file)
     char *own = memory + shm->rank * shm->region_bytes;
     memset(own, 0, slot_offset(shm, 0));
     for (int index = 0; index < shm->world_size - 1; index++)
-        memset(own + slot_offset(shm, index), 0, shm->slot_bytes + SLOT_GAP_BYTES);
+        memset(own + slot_offset(shm, index), 0, shm->slot_bytes);
     for (int rank = 0; rank < shm->world_size; rank++)
         shm->waiters[rank] = (oh_shm_waiter *)(memory + rank * shm->region_bytes);
     for (OH_EACH_PEER(peer, shm)) {
-        point_at(shm, &shm->held[0], peer, shm->rank, peer);
-        point_at(shm, &shm->held[1], peer, peer, shm->rank);
+        point_at(shm, 0, peer, shm->rank, peer);
+        point_at(shm, 1, peer, peer, shm->rank);
         atomic_store(&shm->held[0].headers[peer]->epoch, shm->epoch);
     }
     oh_shm_tell_cpu(shm);

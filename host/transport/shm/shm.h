@@ -2,7 +2,10 @@
  *
  * Each pair of ranks has two slots, and each of the two holds one at a time. In an exchange, a rank
  * hands every peer the slot that it holds for it, and takes the peer's. So a rank only ever touches
- * what it holds, and it writes into the cache lines that it has just read. */
+ * what it holds, and it writes into the cache lines that it has just read.
+ *
+ * A pair has such slots in two sizes, and an exchange moves only those that its call uses. So a
+ * barrier or a short call leaves each rank the long slots that it has cached. */
 #ifndef OH_SHM_H
 #define OH_SHM_H
 
@@ -32,12 +35,13 @@ typedef struct {
     atomic_bool has_warned; /* in rank 0's: some rank has, of the placement */
 } oh_shm_waiter;
 
-/* What a rank holds between two exchanges, by peer. Its own entries point at its input. */
+/* The headers that a rank holds between two exchanges, by peer. */
 typedef struct {
     oh_shm_header *headers[ONEHOP_MAX_RANKS];
-    char *inlined[ONEHOP_MAX_RANKS]; /* each header's data */
-    char *slots[ONEHOP_MAX_RANKS];
-} oh_shm_slots;
+    char *inlined[ONEHOP_MAX_RANKS]; /* each one's data; this rank's entry points at its input */
+} oh_shm_headers;
+
+typedef enum { OH_SHM_SHORT_SLOTS, OH_SHM_LONG_SLOTS, OH_SHM_NO_SLOTS } oh_shm_slot_size;
 
 /* What follows from the CPUs that the ranks may use when they join. */
 typedef struct {
@@ -48,11 +52,14 @@ typedef struct {
 
 typedef struct {
     int rank, world_size;
-    uint32_t epoch;    /* of the last exchange; its parity picks from `held` */
-    uint32_t refusals; /* calls refused since then */
-    oh_signature call; /* of the one that is running */
+    uint32_t epoch;                  /* of the last exchange; its parity picks from `held` */
+    uint32_t refusals;               /* calls refused since then */
+    oh_signature call;               /* of the one that is running */
+    oh_shm_slot_size slot_size;      /* that it uses */
+    bool turns[OH_SHM_NO_SLOTS + 1]; /* by size, the parity of its exchanges; picks from `slots` */
     const oh_cpu_kernels *kernels;
-    size_t slot_bytes;      /* as much of a slot as one thread uses */
+    size_t short_slot_bytes;
+    size_t slot_bytes;      /* as much of a long slot as one thread uses */
     size_t wide_slot_bytes; /* all of it: more only if some rank has a pool */
     size_t round_bytes;     /* as much as the running call uses */
     int threads;            /* of the running call */
@@ -65,7 +72,8 @@ typedef struct {
     char *memory; /* every rank's region, in rank order */
     size_t region_bytes;
     oh_shm_waiter *waiters[ONEHOP_MAX_RANKS];
-    oh_shm_slots held[2];
+    oh_shm_headers held[2];
+    char *slots[OH_SHM_NO_SLOTS][2][ONEHOP_MAX_RANKS];
     _Alignas(OH_SHM_LINE_BYTES) char scratch[OH_SHM_SCRATCH_BYTES];
     char spare[OH_SHM_SCRATCH_BYTES]; /* for terms during a sum, and the sink's after it */
 } oh_shm;
@@ -74,7 +82,7 @@ typedef struct {
 
 /* Sets the sizes of slots and regions, the same on every rank. */
 onehop_status oh_shm_lay_out(oh_shm *shm);
-/* Collective. Sets memory, waiters and held. oh_shm_unmap follows, even after a failure. */
+/* Collective. Sets memory, waiters, held and slots. oh_shm_unmap follows, even after a failure. */
 onehop_status oh_shm_map(oh_shm *shm);
 void oh_shm_unmap(oh_shm *shm);
 
@@ -114,9 +122,15 @@ void oh_shm_relay_on_pool(const oh_shm *shm, char *output, char *slot, const cha
                           char *input_copy, size_t bytes, bool stream);
 void oh_shm_fold_on_pool(const oh_shm *shm, void (*loop)(const oh_fold *), const oh_fold *fold);
 
-static inline oh_shm_slots *oh_shm_held(oh_shm *shm)
+static inline oh_shm_headers *oh_shm_held(oh_shm *shm)
 {
     return &shm->held[shm->epoch & 1];
+}
+
+/* Those that this rank holds for the running call, by peer. Its own entry is for its input. */
+static inline char **oh_shm_slots(oh_shm *shm)
+{
+    return shm->slots[shm->slot_size][shm->turns[shm->slot_size]];
 }
 
 static inline bool oh_shm_shows(const oh_shm_header *header, uint32_t epoch)

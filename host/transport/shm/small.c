@@ -102,6 +102,7 @@ OH_INLINE onehop_status run_plain(oh_shm *shm, const oh_call *call, oh_collectiv
     const size_t bytes = oh_shape_bytes(&shape);
 
     shm->call = oh_signature_of(&shape);
+    shm->slot_size = OH_SHM_NO_SLOTS;
     if (bytes >= LEAST_POOL_BYTES && shm->placement.has_pools)
         return oh_shm_run_on_pool(shm, call, bytes);
     if (bytes == 0 || bytes > OH_SHM_INLINE_BYTES || traits->is_uneven ||
@@ -122,6 +123,7 @@ static __attribute__((noinline)) onehop_status run_any(oh_shm *shm, const oh_cal
         shm->refusals++;
         return ONEHOP_OK;
     }
+    shm->slot_size = OH_SHM_NO_SLOTS;
     if (shm->refusals) {
         shm->call = oh_signature_of(&(oh_shape){shm->refusals, .collective = OH_REFUSED});
         shm->refusals = 0;

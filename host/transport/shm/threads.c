@@ -103,8 +103,6 @@ static onehop_status widen(oh_shm *shm)
         memcpy(&theirs, oh_shm_held(shm)->inlined[peer], sizeof theirs);
         most = MAX(most, theirs);
     }
-    /* A second exchange gives each rank back the slots that it has in its caches. */
-    OH_TRY(oh_shm_exchange(shm));
     shm->threads = own;
     if (most > 1)
         shm->round_bytes = MIN((size_t)most * TASK_SLOT_BYTES, shm->wide_slot_bytes);

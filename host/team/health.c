@@ -68,8 +68,10 @@ bool oh_team_all_have_failed(oh_team *self)
     return all;
 }
 
-/* The error goes out before anyone here can see it and exit, and a relayed one is passed on too.
- * So on every link the cause comes before the departure that it leads to. */
+/* The order matters. Whoever sees a call end without its result must find the status, so that comes
+ * before the stop words. A peer that hears the error may abort NCCL, so they come before it is
+ * sent. A relayed one is passed on too, so that on every link the cause comes before the departure
+ * that it leads to. */
 void oh_record_error(oh_team *self, const oh_outcome *error, bool ours)
 {
     pthread_mutex_lock(&self->lock);
@@ -77,15 +79,14 @@ void oh_record_error(oh_team *self, const oh_outcome *error, bool ours)
     self->has_given_up |= ours;
     if (first) {
         self->first_error = *error;
+        atomic_store(&self->health.status, error->status);
+        for (int i = 0; i < OH_STOP_WORDS; i++)
+            if (self->stop_words[i])
+                __atomic_store_n(self->stop_words[i], 1, __ATOMIC_SEQ_CST);
         oh_broadcast_report(self);
         oh_broadcast(self, OH_OUTCOME, error, sizeof *error, -1);
         if (ours || !self->said_goodbye)
             oh_log(OH_LOG_ERROR, self->rank, "%s", error->text);
-        atomic_store(&self->health.status, error->status);
-        /* Last, so that whoever sees a call end without its result also sees the status. */
-        for (int i = 0; i < OH_STOP_WORDS; i++)
-            if (self->stop_words[i])
-                __atomic_store_n(self->stop_words[i], 1, __ATOMIC_SEQ_CST);
     }
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
@@ -100,7 +101,12 @@ onehop_status oh_team_status(oh_team *self, int *culprit)
 
     if (culprit)
         *culprit = failed ? self->first_error.culprit : -1;
-    return failed ? oh_outcome_status(&self->first_error) : ONEHOP_OK;
+    if (!failed)
+        return ONEHOP_OK;
+    /* The caller may exit at once, so this waits until the error has been sent and logged. */
+    pthread_mutex_lock(&self->lock);
+    pthread_mutex_unlock(&self->lock);
+    return oh_outcome_status(&self->first_error);
 }
 
 onehop_status oh_team_fail(oh_team *self, onehop_status status, int culprit, const char *format,

@@ -42,7 +42,7 @@ bool oh_team_same_process(const oh_team *team, int peer);
 
 /* Exchanges */
 
-/* `all` receives world_size records of `bytes` each (at most 4 KiB), in rank order. */
+/* `all` receives world_size records of `bytes` each (at most 8 KiB), in rank order. */
 onehop_status oh_team_all_gather(oh_team *team, const void *mine, void *all, size_t bytes);
 
 /* Every rank offers a descriptor, or -1. all[r] receives a new close-on-exec descriptor for rank
@@ -100,8 +100,8 @@ onehop_status oh_team_ask_wait_hook(oh_team *team);
 /* The first error; if there is one, it becomes this thread's last error. `culprit` may be NULL. */
 onehop_status oh_team_status(oh_team *team, int *culprit);
 
-/* *word, which a device reads, becomes 1 when the communicator fails: before any peer or any thread
- * hears of that. There is room for two. */
+/* *word, which a device reads, becomes 1 when the communicator fails: before any peer hears of
+ * that, and before oh_team_status tells it. There is room for two. */
 void oh_team_add_stop_word(oh_team *team, uint32_t *word);
 void oh_team_remove_stop_word(oh_team *team, const uint32_t *word);
 

@@ -209,6 +209,56 @@ static void only_the_first_error_counts(void **state)
     assert_string_equal(onehop_last_error(), "first");
 }
 
+static atomic_bool has_told_status;
+
+static void fail_rank(test_rank *self)
+{
+    oh_team_fail(self->team, ONEHOP_ERR_ABORTED, self->rank, "enough");
+}
+
+static void ask_status(test_rank *self)
+{
+    EXPECT(self, oh_team_status(ranks[0].team, NULL) == ONEHOP_ERR_ABORTED);
+    has_told_status = true;
+}
+
+/* A full pipe on stderr holds the failing rank in its log, after its peer has been told. */
+static void the_device_is_stopped_before_a_peer_hears_and_the_caller_hears_last(void **state)
+{
+    static uint32_t stop;
+    char bytes[4096] = "";
+    int ends[2];
+
+    (void)state;
+    join_on_hosts(2, 1);
+    oh_team_add_stop_word(ranks[0].team, &stop);
+    const int saved = dup(STDERR_FILENO);
+    assert_int_equal(pipe(ends), 0);
+    const ssize_t capacity = fcntl(ends[1], F_GETPIPE_SZ);
+    for (ssize_t filled = 0; filled < capacity; filled += sizeof bytes)
+        assert_int_equal(write(ends[1], bytes, sizeof bytes), sizeof bytes);
+    dup2(ends[1], STDERR_FILENO);
+    oh_log_set_level(OH_LOG_ERROR);
+
+    start_rank(&ranks[0], fail_rank);
+    await_change(&ranks[1], -1);
+    const uint32_t stop_by_then = __atomic_load_n(&stop, __ATOMIC_SEQ_CST);
+    start_rank(&ranks[1], ask_status);
+    usleep(20000);
+    const bool was_told_early = has_told_status;
+
+    dup2(saved, STDERR_FILENO);
+    for (ssize_t freed = 0; freed < capacity; freed += sizeof bytes)
+        assert_int_equal(read(ends[0], bytes, sizeof bytes), sizeof bytes);
+    finish_ranks(2);
+    leave_rank(&ranks[1]);
+    close(saved);
+    close(ends[0]);
+    close(ends[1]);
+    assert_int_equal(stop_by_then, 1);
+    assert_false(was_told_early);
+}
+
 static atomic_int hook_runs;
 static atomic_bool kernel_failed;
 static atomic_bool hook_saw_open_signal;
@@ -296,6 +346,7 @@ int main(void)
         RANKS_TEST(after_any_rank_has_left_the_rest_still_relay_errors),
         RANKS_TEST(an_abort_spares_the_call_before_it_and_wins_over_every_departure),
         RANKS_TEST(only_the_first_error_counts),
+        RANKS_TEST(the_device_is_stopped_before_a_peer_hears_and_the_caller_hears_last),
         RANKS_TEST(the_hook_runs_on_a_thread_that_takes_no_signal_until_it_is_removed),
         RANKS_TEST(the_hook_gets_its_error_in_before_a_relayed_one),
         RANKS_TEST(signals_that_interrupt_system_calls_change_nothing),

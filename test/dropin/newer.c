@@ -181,3 +181,11 @@ void resumes_twice(team *world)
     ZERO(change(world, false));
     team_exercise(world);
 }
+
+void suspends_twice_in_a_group(team *world)
+{
+    ZERO(ncclGroupStart());
+    for (int time = 0; time < 2; time++)
+        SHOW(ncclCommSuspend(world->ranks[0].comm, NCCL_SUSPEND_MEM));
+    SHOW(ncclGroupEnd());
+}

@@ -40,3 +40,7 @@ def test_a_resume_that_fails_says_why_and_can_be_tried_again(jobs, making):
     done = jobs.run("resumes_twice", making=making, env={"ONEHOP_SHARING": "vmm"}, own=own)
     assert all(re.search("could not resume.*rank 1: cuMemCreate", one.out) for one in done)
     assert counts(done) == (3, 0)
+
+
+def test_a_group_that_names_a_communicator_twice_ends_with_nccls_answers(jobs):
+    jobs.compare("suspends_twice_in_a_group")

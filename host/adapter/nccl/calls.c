@@ -124,11 +124,17 @@ void oh_group_admit(void)
     }
 }
 
+/* A record has one link for each task, so a task that two of a group's calls leave is done once. */
 void oh_group_defer(oh_comm *comm, oh_task task)
 {
+    thread_group *group = this_group();
+
+    for (const oh_comm *listed = group->tasks[task]; listed; listed = listed->calls.next[task])
+        if (listed == comm)
+            return;
     comm->users += OH_USER;
-    add_task(this_group(), comm, task);
-    this_group()->has_life_tasks = true;
+    add_task(group, comm, task);
+    group->has_life_tasks = true;
 }
 
 /* A non-blocking communicator enqueues in the background, until it next reports success. */

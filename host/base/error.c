@@ -28,11 +28,6 @@ oh_saved_error oh_save_error(onehop_status status)
     return error;
 }
 
-onehop_status oh_restore_error(const oh_saved_error *error)
-{
-    return error->status ? oh_fail(error->status, "%s", error->message) : ONEHOP_OK;
-}
-
 const char *onehop_last_error(void)
 {
     return last_error;

@@ -27,6 +27,10 @@ typedef struct {
 } oh_saved_error;
 
 oh_saved_error oh_save_error(onehop_status status);
-onehop_status oh_restore_error(const oh_saved_error *error);
+
+static inline onehop_status oh_restore_error(const oh_saved_error *error)
+{
+    return error->status ? oh_fail(error->status, "%s", error->message) : ONEHOP_OK;
+}
 
 #endif

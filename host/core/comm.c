@@ -97,7 +97,7 @@ static void unlock(onehop_comm *const *comm)
     pthread_rwlock_rdlock(&(comm)->lock);                                                          \
     __attribute__((cleanup(unlock))) onehop_comm *const locked = (comm)
 
-/* A kernel's failure comes before what follows. */
+/* Takes in a failure that the device has recorded, and tells the device of any other. */
 static void refresh(onehop_comm *comm)
 {
     if (oh_is_suspended(comm))
@@ -123,8 +123,7 @@ static bool has_replayed_while_suspended(const onehop_comm *comm)
 #define REPLAYED                                                                                   \
     "a graph was replayed while the communicator was suspended, and its calls have failed"
 
-/* A caller who has heard of a failure may replay a graph at once, so the device hears of it first.
- */
+/* A caller who hears of a failure may replay a graph at once, so the device is told first. */
 static onehop_status status_of(onehop_comm *comm, int *culprit)
 {
     refresh(comm);

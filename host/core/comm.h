@@ -15,7 +15,7 @@ struct onehop_comm {
     void *state;                   /* NULL then too, and on the CPU while suspended */
     const oh_transport *fallback;  /* NULL unless calls go to NCCL */
     void *fallback_state;
-    oh_health *health; /* the team's, or one of the two below */
+    oh_health *health; /* the team's, oh_suspended, or in a forked child one that has failed */
     oh_order *order;   /* NULL on the CPU */
     /* For paths.c. Written by one thread, read by any. */
     _Atomic uint64_t made[OH_CALL_CLASSES][OH_PATHS];
@@ -48,9 +48,10 @@ struct onehop_comm {
         void *wait_context;
         bool holds_on_failure;
         bool has_joined, has_captured_nccl;
-        bool is_changing, has_replayed; /* a suspend or resume is under way; while suspended */
-        atomic_bool is_aborted;         /* since a resume began */
-        onehop_info info;               /* as of the last suspend */
+        bool is_changing;       /* a suspend or resume is under way */
+        bool has_replayed;      /* a graph, while suspended */
+        atomic_bool is_aborted; /* since a resume began */
+        onehop_info info;       /* as of the last suspend */
     } kept;
     bool is_inherited;       /* by a forked child */
     char name[64];           /* for the log, or "" */
@@ -75,9 +76,7 @@ void oh_externals_start(onehop_comm *comm, const oh_shape *shape);
 void oh_externals_end(oh_externals *externals);
 void oh_externals_close(oh_externals *externals);
 
-/* process.c. In a forked child, the health of each communicator on the list becomes this one, which
- * has failed. So the check that every call makes anyway keeps the child off its parent's memory. */
-extern oh_health oh_inherited;
+/* process.c */
 void oh_process_add(onehop_comm *comm);
 void oh_process_remove(onehop_comm *comm);
 

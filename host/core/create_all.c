@@ -1,7 +1,6 @@
 /* A whole world in one process: each rank joins from a thread of its own, as it would alone. */
 #include <pthread.h>
 #include <semaphore.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/comm.h"
@@ -17,8 +16,7 @@ typedef struct {
     gate *gate;
     onehop_config config;
     onehop_comm *comm;
-    onehop_status status;
-    char error[OH_MESSAGE_BYTES];
+    oh_saved_error outcome;
 } joiner;
 
 /* No rank joins until all the threads exist, or it would wait out the timeout for a missing one. */
@@ -28,10 +26,8 @@ static void *join(void *argument)
 
     while (sem_wait(&self->gate->open))
         continue;
-    if (!self->gate->cancelled) {
-        self->status = onehop_comm_create(&self->config, &self->comm);
-        snprintf(self->error, sizeof self->error, "%s", onehop_last_error());
-    }
+    if (!self->gate->cancelled)
+        self->outcome = oh_save_error(onehop_comm_create(&self->config, &self->comm));
     return NULL;
 }
 
@@ -56,8 +52,7 @@ static onehop_status join_all(joiner *joiners, int count)
     if (start.cancelled)
         return oh_fail(ONEHOP_ERR_SYSTEM, "no thread could be started for rank %d", started);
     for (int rank = 0; rank < count; rank++)
-        if (joiners[rank].status)
-            return oh_fail(joiners[rank].status, "%s", joiners[rank].error);
+        OH_TRY(oh_restore_error(&joiners[rank].outcome));
     return ONEHOP_OK;
 }
 
@@ -101,9 +96,9 @@ onehop_status onehop_comm_create_all(const onehop_config *config, int count, con
         joiners[rank].config.rank = rank;
         joiners[rank].config.device = devices ? devices[rank] : rank;
     }
-    onehop_status status = join_all(joiners, count);
+    const oh_saved_error error = oh_save_error(join_all(joiners, count));
     for (int rank = 0; rank < count; rank++) {
-        if (status) {
+        if (error.status) {
             onehop_comm_destroy(joiners[rank].comm);
             continue;
         }
@@ -111,5 +106,5 @@ onehop_status onehop_comm_create_all(const onehop_config *config, int count, con
         comms[rank]->health->wait_hook = comms[rank]->kept.wait_hook = common.wait_hook;
     }
     free(joiners);
-    return status;
+    return oh_restore_error(&error);
 }

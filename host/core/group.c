@@ -1,5 +1,4 @@
 /* Enqueuing GPU calls: at once, or at the end of the thread's group. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -20,11 +19,6 @@ struct oh_held_call {
     };
 };
 
-typedef struct {
-    onehop_status status;
-    char message[OH_MESSAGE_BYTES];
-} failure;
-
 /* Each communicator queues its own calls, so a group is a list of communicators, sorted by key. The
  * list outlives the group's end while the caller's external calls are still to come. */
 static _Thread_local struct {
@@ -32,25 +26,18 @@ static _Thread_local struct {
     bool has_external;
     size_t launches;
     onehop_comm *first;
-    failure refusal;
+    oh_saved_error refusal;
 } group;
 
 /* An initialiser would clear the message too, at every group's end. */
 #define NO_FAILURE_YET(name)                                                                       \
-    failure name;                                                                                  \
+    oh_saved_error name;                                                                           \
     (name).status = ONEHOP_OK
 
-OH_INLINE void keep_first(failure *first, onehop_status status)
+OH_INLINE void keep_first(oh_saved_error *first, onehop_status status)
 {
-    if (__builtin_expect(status && !first->status, 0)) {
-        first->status = status;
-        snprintf(first->message, sizeof first->message, "%s", onehop_last_error());
-    }
-}
-
-static onehop_status report(const failure *first)
-{
-    return first->status ? oh_fail(first->status, "%s", first->message) : ONEHOP_OK;
+    if (__builtin_expect(status && !first->status, 0))
+        *first = oh_save_error(status);
 }
 
 static void publish_has_graphs(const onehop_comm *comm)
@@ -118,7 +105,7 @@ static onehop_status clear_group(void)
         comm->group.count = comm->group.launched_at = comm->group.blocks = 0;
     }
     group.has_external = false;
-    return report(&first);
+    return oh_restore_error(&first);
 }
 
 /* Keys rise in the order of creation, so that a program which uses its communicators in that order
@@ -222,7 +209,7 @@ onehop_status oh_refuse(onehop_comm *comm, void *stream, onehop_status status)
             launch(comm, &call, false);
         comm->has_told_failure = had_told;
     }
-    return report(&refusal);
+    return oh_restore_error(&refusal);
 }
 
 /* Whether `comm`'s calls could end up behind another communicator's. Ranks may name communicators
@@ -237,12 +224,12 @@ static bool shares_a_stream(const onehop_comm *comm)
 
 /* Beside external calls, ours can deadlock both before and after them, so they go to side streams.
  * Gives the most calls that one communicator holds. */
-static size_t begin_orders(failure *first)
+static size_t begin_orders(oh_saved_error *first)
 {
     size_t turns = 0;
 
     for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
-        turns = comm->group.count > turns ? comm->group.count : turns;
+        turns = MAX(turns, comm->group.count);
         if (!comm->order)
             continue;
         const bool forks = comm->group.count && (group.has_external || shares_a_stream(comm));
@@ -315,7 +302,7 @@ static onehop_status wait_for_room(onehop_comm *comm)
 
 /* Ranks go in turn because a stream's queue is finite: a rank's launches would block behind kernels
  * that wait for a rank whose launches come later. A failure does not stop the others' calls. */
-static void launch_turn(size_t turn, failure *first)
+static void launch_turn(size_t turn, oh_saved_error *first)
 {
     const oh_transport *fallback = NULL;
 
@@ -335,7 +322,7 @@ static void launch_turn(size_t turn, failure *first)
         keep_first(first, fallback->release());
 }
 
-static void await_barriers(failure *first)
+static void await_barriers(oh_saved_error *first)
 {
     for (onehop_comm *comm = group.first; comm; comm = comm->group.next) {
         for (size_t i = 0; i < comm->group.count; i++)
@@ -371,7 +358,7 @@ onehop_status onehop_group_end(void)
     await_barriers(&first);
     if (!group.has_external)
         keep_first(&first, clear_group());
-    return report(group.refusal.status ? &group.refusal : &first);
+    return oh_restore_error(group.refusal.status ? &group.refusal : &first);
 }
 
 onehop_status onehop_group_cancel(void)

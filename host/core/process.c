@@ -4,7 +4,9 @@
 
 #include "core/comm.h"
 
-oh_health oh_inherited = {.status = ONEHOP_ERR_ARGUMENT};
+/* In a forked child, the health of each communicator on the list becomes this one, which has
+ * failed. So the check that every call makes anyway keeps the child off its parent's memory. */
+static oh_health inherited = {.status = ONEHOP_ERR_ARGUMENT};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static onehop_comm *alive;
@@ -22,7 +24,7 @@ static void drop_lock(void)
 static void disown_all(void)
 {
     for (; alive; alive = alive->next_alive) {
-        alive->health = &oh_inherited;
+        alive->health = &inherited;
         alive->is_inherited = true;
     }
     drop_lock();

@@ -2,13 +2,11 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <sys/mman.h>
 
 oh_cuda_table oh_cu;
 
-static onehop_status open_status;
-static char open_error[OH_MESSAGE_BYTES];
+static oh_saved_error opening;
 
 void oh_cuda_set_error(const char *name, CUresult result)
 {
@@ -60,8 +58,7 @@ static onehop_status load(void)
 
 static void load_once(void)
 {
-    open_status = load();
-    snprintf(open_error, sizeof open_error, "%s", onehop_last_error());
+    opening = oh_save_error(load());
 }
 
 onehop_status oh_cuda_open(void)
@@ -69,7 +66,7 @@ onehop_status oh_cuda_open(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, load_once);
-    return open_status ? oh_fail(open_status, "%s", open_error) : ONEHOP_OK;
+    return oh_restore_error(&opening);
 }
 
 onehop_status oh_cuda_check_driver(void)

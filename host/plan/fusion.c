@@ -2,8 +2,6 @@
 
 #include <sys/param.h>
 
-#define SHARED_VECTORS (OH_SHARED_BYTES / OH_VECTOR_BYTES)
-
 /* The most data threads in a block of a cluster.
  *
  * The lanes count on half of the SMs. But a cluster must lie in one GPC, so each GPC may leave room
@@ -64,7 +62,7 @@ static void share_rows(const oh_plan_facts *facts, const oh_shape *shape, uint32
 static void plan_passes(const oh_shape *shape, uint32_t widening, oh_fused_plan *plan)
 {
     oh_rows_arguments *rows = &plan->rows;
-    const uint32_t room = SHARED_VECTORS - plan->call.sum_stack * OH_MAX_DATA_THREADS;
+    const uint32_t room = OH_SHARED_VECTORS - plan->call.sum_stack * OH_MAX_DATA_THREADS;
 
     rows->pass_rows = 1;
     if (rows->lane_rows > 1) {

@@ -14,8 +14,6 @@
  * would pass 1% of the data. Above 8 ranks an SM's time on all the peers' copies matters more. */
 #define SMALL_LANE_VECTORS(world_size) ((world_size) > OH_BATCH ? 64 : 128)
 
-#define SHARED_VECTORS (OH_SHARED_BYTES / OH_VECTOR_BYTES)
-
 /* Both halves of a slot are whole lines. */
 #define SLOT_STEP_VECTORS (2 * OH_LINE_VECTORS)
 
@@ -128,8 +126,8 @@ static void plan_grid(const oh_plan_facts *facts, const oh_shape *shape, oh_plan
             team = team_for(world_size);
             share = MIN(share, threads / team * shards);
         }
-        if (threads * plan->general_stack > SHARED_VECTORS)
-            threads = SHARED_VECTORS / plan->general_stack / OH_WARP_THREADS * OH_WARP_THREADS;
+        if (threads * plan->general_stack > OH_SHARED_VECTORS)
+            threads = OH_SHARED_VECTORS / plan->general_stack / OH_WARP_THREADS * OH_WARP_THREADS;
     }
     if (vectors > (uint64_t)share * most)
         plan->lane_vectors = roundup(howmany(vectors, most), step);

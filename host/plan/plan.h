@@ -6,6 +6,8 @@
 #include "onehop/detail/arguments.h"
 #include "plan/limits.h"
 
+#define OH_SHARED_VECTORS (OH_SHARED_BYTES / OH_VECTOR_BYTES)
+
 /* How a buffer is cut up. Fixed at creation. */
 typedef struct {
     uint32_t world_size;

@@ -85,7 +85,8 @@ void oh_link_close(oh_link *link)
 static struct iovec rest_of(oh_message *message, size_t body_bytes)
 {
     char *start = (char *)message + offsetof(oh_message, header);
-    return (struct iovec){start + message->done, sizeof(oh_header) + body_bytes - message->done};
+    return (struct iovec){start + message->done,
+                          sizeof(oh_message_header) + body_bytes - message->done};
 }
 
 static ssize_t send_part(int fd, oh_message *message)
@@ -153,7 +154,7 @@ void oh_link_flush(oh_link *link)
         /* It has gone; or a sandbox refuses it, and then the bytes go without it. */
         drop_descriptor(message);
         message->done += sent > 0 ? sent : 0;
-        if (message->done == sizeof(oh_header) + message->header.bytes)
+        if (message->done == sizeof(oh_message_header) + message->header.bytes)
             oh_message_free(oh_queue_pop(&link->unsent));
     }
 }
@@ -174,7 +175,7 @@ bool oh_link_send(oh_link *link, uint32_t kind, const void *body, size_t bytes, 
         break_off(link);
         return false;
     }
-    message->header = (oh_header){kind, (uint32_t)bytes};
+    message->header = (oh_message_header){kind, (uint32_t)bytes};
     if (bytes)
         memcpy(message->body, body, bytes);
     if (fd >= 0)
@@ -226,7 +227,7 @@ static bool fill(oh_link *link, size_t body_bytes)
 {
     oh_message *message = link->arriving;
 
-    while (message->done < sizeof(oh_header) + body_bytes) {
+    while (message->done < sizeof(oh_message_header) + body_bytes) {
         struct iovec rest = rest_of(message, body_bytes);
         control_buffer control;
         struct msghdr parcel = {.msg_iov = &rest,
@@ -256,7 +257,7 @@ static bool receive_header(oh_link *link, size_t most)
         link->error = ENOMEM;
         return false;
     }
-    if (link->arriving->done >= sizeof(oh_header))
+    if (link->arriving->done >= sizeof(oh_message_header))
         return true;
     if (!fill(link, 0))
         return false;

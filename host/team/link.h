@@ -13,14 +13,14 @@
 
 typedef struct {
     uint32_t kind, bytes;
-} oh_header;
+} oh_message_header;
 
 typedef struct oh_message {
     struct oh_message *next;
     size_t done;  /* bytes of header and body sent or received */
     int fd;       /* owned by the message; or -1 */
     bool no_room; /* a descriptor was sent, but this process could not take it */
-    _Alignas(8) oh_header header;
+    _Alignas(8) oh_message_header header;
     char body[];
 } oh_message;
 

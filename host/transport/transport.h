@@ -25,8 +25,7 @@ typedef struct {
     int resident_blocks;  /* likewise: how many of its blocks this rank's GPU holds at once */
     uint64_t failed_flag; /* likewise, if it succeeds: its kernels' word in device memory */
     oh_routes routes;
-    /* While the ranks join: some are resuming, so the machine and the routes are theirs, and stay.
-     */
+    /* While the ranks join: some are resuming, so their machine and routes are kept. */
     bool keeps_routes;
     /* The config's, until abort, suspend or destroy. `poll` passes it on to the device. */
     atomic_bool holds_on_failure;

@@ -38,7 +38,7 @@ static void say(const void *data, size_t bytes)
 
 static void say_message(uint32_t kind, const void *body, size_t bytes)
 {
-    say(&(oh_header){kind, (uint32_t)bytes}, sizeof(oh_header));
+    say(&(oh_message_header){kind, (uint32_t)bytes}, sizeof(oh_message_header));
     say(body, bytes);
 }
 

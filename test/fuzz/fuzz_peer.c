@@ -30,11 +30,12 @@ static void follow(connection *peer, const uint8_t *at, const uint8_t *end)
             memset(&outcome, '%', sizeof outcome);
             memcpy(&outcome, at, 8);
             at += 8;
-            say(peer, &(oh_header){letter == 'R' ? OH_RECORD : OH_OUTCOME, sizeof outcome}, 8);
+            say(peer, &(oh_message_header){letter == 'R' ? OH_RECORD : OH_OUTCOME, sizeof outcome},
+                8);
             say(peer, &outcome, sizeof outcome);
         } else if (letter == 'D' || letter == 'A' || letter == 'G') {
             uint32_t kind = letter == 'D' ? OH_RECORD : letter == 'A' ? OH_ARRIVAL : OH_GOODBYE;
-            say(peer, &(oh_header){kind, 0}, 8);
+            say(peer, &(oh_message_header){kind, 0}, 8);
         } else {
             say(peer, letter == '\\' && at < end ? at++ : &letter, 1);
         }

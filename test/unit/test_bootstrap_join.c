@@ -234,8 +234,8 @@ static void assert_refused(oh_link *stranger)
 
 static void send_strangers(const oh_bootstrap *boot, oh_link *strangers, int count)
 {
-    const oh_header huge = {OH_HELLO, UINT32_MAX};
-    const oh_header unfinished = {OH_HELLO, sizeof(oh_hello)};
+    const oh_message_header huge = {OH_HELLO, UINT32_MAX};
+    const oh_message_header unfinished = {OH_HELLO, sizeof(oh_hello)};
     oh_hello unsigned_hello = {.info = boot->info};
     oh_hello replayed = unsigned_hello;
 

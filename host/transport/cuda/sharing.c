@@ -10,8 +10,8 @@ static const oh_mode *const modes[] = {
     [ONEHOP_SHARING_HOST] = &oh_mode_host,
 };
 
-onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_handle *mine,
-                              oh_handle *all)
+onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const oh_export *mine,
+                              oh_export *all)
 {
     int fds[ONEHOP_MAX_RANKS];
     bool any_fd = false;
@@ -30,14 +30,14 @@ onehop_status oh_swap_handles(const oh_world *world, onehop_status made, const o
     return status;
 }
 
-void oh_close_handles(const oh_world *world, const oh_handle *all)
+void oh_close_handles(const oh_world *world, const oh_export *all)
 {
     for (int rank = 0; rank < world->world_size; rank++)
         if (all[rank].fd >= 0)
             close(all[rank].fd);
 }
 
-static onehop_status open_peers(const oh_world *world, oh_shared *shared, const oh_handle *all)
+static onehop_status open_peers(const oh_world *world, oh_shared *shared, const oh_export *all)
 {
     for (int peer = 0; peer < world->world_size; peer++) {
         if (peer == world->rank)
@@ -53,8 +53,8 @@ static onehop_status open_peers(const oh_world *world, oh_shared *shared, const 
 
 onehop_status oh_share(const oh_world *world, onehop_sharing mode, size_t bytes, oh_shared *shared)
 {
-    oh_handle mine;
-    oh_handle all[ONEHOP_MAX_RANKS];
+    oh_export mine;
+    oh_export all[ONEHOP_MAX_RANKS];
 
     memset(&mine, 0, sizeof mine);
     mine.fd = -1;

@@ -7,7 +7,7 @@
 
 #include "base/descriptors.h"
 
-static onehop_status map(oh_shared *shared, int rank, bool same_process, const oh_handle *handle)
+static onehop_status map(oh_shared *shared, int rank, bool same_process, const oh_export *handle)
 {
     (void)same_process;
     if (handle->fd < 0)
@@ -25,7 +25,7 @@ static onehop_status map(oh_shared *shared, int rank, bool same_process, const o
     return OH_CU(MemHostGetDevicePointer, &shared->buffers[rank], memory, 0);
 }
 
-static onehop_status allocate(oh_shared *shared, oh_handle *handle)
+static onehop_status allocate(oh_shared *shared, oh_export *handle)
 {
     shared->bytes = roundup(shared->bytes, (size_t)sysconf(_SC_PAGESIZE));
     handle->fd = oh_descriptor_lift(memfd_create("onehop", MFD_CLOEXEC));

@@ -3,7 +3,7 @@
 
 #include <sys/param.h>
 
-static onehop_status allocate(oh_shared *shared, oh_handle *handle)
+static onehop_status allocate(oh_shared *shared, oh_export *handle)
 {
     /* A smaller allocation would share its page, and so its handle, with the application's. */
     shared->bytes = roundup(shared->bytes, OH_DEVICE_PAGE_BYTES);
@@ -14,7 +14,7 @@ static onehop_status allocate(oh_shared *shared, oh_handle *handle)
 }
 
 static onehop_status open_peer(oh_shared *shared, int peer, bool same_process,
-                               const oh_handle *handle)
+                               const oh_export *handle)
 {
     CUcontext context = NULL;
 

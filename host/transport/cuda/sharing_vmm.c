@@ -19,7 +19,7 @@ static CUmemLocation location(const oh_shared *shared)
 }
 
 static onehop_status export(const oh_shared *shared, CUmemGenericAllocationHandle memory,
-                            oh_handle *handle)
+                            oh_export *handle)
 {
     void *place = shared->mode == ONEHOP_SHARING_FABRIC ? (void *)&handle->fabric : &handle->fd;
     OH_TRY(OH_CU(MemExportToShareableHandle, place, memory, handle_type(shared), 0));
@@ -27,7 +27,7 @@ static onehop_status export(const oh_shared *shared, CUmemGenericAllocationHandl
     return ONEHOP_OK;
 }
 
-static onehop_status import(const oh_shared *shared, const oh_handle *handle,
+static onehop_status import(const oh_shared *shared, const oh_export *handle,
                             CUmemGenericAllocationHandle *memory)
 {
     bool fabric = shared->mode == ONEHOP_SHARING_FABRIC;
@@ -66,7 +66,7 @@ static void unmap(const oh_shared *shared, CUdeviceptr *pointer)
     *pointer = 0;
 }
 
-static onehop_status allocate(oh_shared *shared, oh_handle *handle)
+static onehop_status allocate(oh_shared *shared, oh_export *handle)
 {
     const CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -85,7 +85,7 @@ static onehop_status allocate(oh_shared *shared, oh_handle *handle)
 }
 
 static onehop_status open_peer(oh_shared *shared, int peer, bool same_process,
-                               const oh_handle *handle)
+                               const oh_export *handle)
 {
     CUmemGenericAllocationHandle memory = 0;
 
@@ -152,7 +152,7 @@ static void release_slot(oh_shared *shared)
     shared->vmm.slot_share = 0;
 }
 
-static onehop_status create_group(oh_shared *shared, oh_handle *handle)
+static onehop_status create_group(oh_shared *shared, oh_export *handle)
 {
     const CUmulticastObjectProp properties = {
         .numDevices = shared->world_size,
@@ -171,7 +171,7 @@ static onehop_status create_group(oh_shared *shared, oh_handle *handle)
     return export(shared, shared->vmm.group, handle);
 }
 
-static onehop_status join_group(oh_shared *shared, const oh_handle *handle)
+static onehop_status join_group(oh_shared *shared, const oh_export *handle)
 {
     if (!shared->vmm.has_group)
         OH_TRY(import(shared, handle, &shared->vmm.group));
@@ -190,8 +190,8 @@ static onehop_status bind_group(oh_shared *shared)
  * on either before all have agreed that they were. */
 onehop_status oh_share_multicast(const oh_world *world, oh_shared *shared)
 {
-    oh_handle mine;
-    oh_handle all[ONEHOP_MAX_RANKS];
+    oh_export mine;
+    oh_export all[ONEHOP_MAX_RANKS];
 
     memset(&mine, 0, sizeof mine);
     mine.fd = -1;

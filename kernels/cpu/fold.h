@@ -232,8 +232,9 @@ INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, 
     return steps.end;
 }
 
-/* The same loop with the sources known, for the commonest call: two ranks' sum of floats. A sum of
- * two commutes, so the peer's can always be the second. */
+/* The same loop with the sources known, for the commonest call: two ranks' sum of floats, in the
+ * caches. The shorter a step, the more of the peer's lines are on their way. A sum of two commutes,
+ * so the peer's can always be the second. */
 INLINE size_t add_pair_steps(onehop_dtype dtype, const oh_fold *fold, size_t offset, oh_leave leave)
 {
     const int first = fold->own;
@@ -243,7 +244,6 @@ INLINE size_t add_pair_steps(onehop_dtype dtype, const oh_fold *fold, size_t off
         .count = 2,
         .output = fold->output,
         .bytes = fold->bytes,
-        .stream = fold->stream,
         .leave = leave,
         .refill =
             leave == OH_LEAVE_REFILL ? fold->refill + (1 - first) * fold->refill_stride : NULL,
@@ -280,6 +280,8 @@ INLINE void fold_all(onehop_dtype dtype, onehop_op op, const oh_fold *given)
             offset = add_steps(dtype, fold, offset, 8);
         else if (!adds || fold.count != 2)
             offset = fold_steps(dtype, op, &fold, offset);
+        else if (fold.stream)
+            offset = add_steps(dtype, fold, offset, 2);
         else if (fold.leave == OH_LEAVE_UNCHANGED)
             offset = add_pair_steps(dtype, &fold, offset, OH_LEAVE_UNCHANGED);
         else if (fold.leave == OH_LEAVE_RESULT)

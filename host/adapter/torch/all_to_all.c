@@ -8,8 +8,6 @@
 #include "base/error.h"
 
 #define ROUND_BYTES ((size_t)128 << 10) /* of each part */
-/* A shorter part crosses between two cores sooner than an empty call ends. */
-#define LEAST_CACHED_BYTES 4096
 
 typedef struct {
     size_t to_us, least, most;
@@ -77,11 +75,6 @@ onehop_status oh_all_to_all_v(oh_handle *handle, const void *send, const size_t 
     }
     if (!most)
         return ONEHOP_OK;
-    /* Each call swaps two ranks' slots. An empty one gives each back those in its own cache. */
-    if (most >= LEAST_CACHED_BYTES) {
-        handle->uncounted++;
-        OH_TRY(OH_HANDLE_CALL(handle, onehop_all_to_all, ours, theirs, 0, ONEHOP_U8));
-    }
     handle->uncounted++;
     return least == most ? OH_HANDLE_CALL(handle, onehop_all_to_all, send, recv, most, ONEHOP_U8)
                          : run_padded(handle, send, sent, recv, received, most);

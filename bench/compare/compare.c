@@ -1,7 +1,7 @@
 /* One job of `make compare`: compare PEER SETTING CPUS WORD..., where a word is a collective, a
- * size in bytes or a kind of input. The ranks take the CPUs in turn. It times onehop beside the MPI
- * that it is built with. With "types" or "scaling" for PEER, it times onehop beside itself. Rank 0
- * prints a JSON object a row. */
+ * size in bytes, a kind of input or "profile". The ranks take the CPUs in turn. It times onehop
+ * beside the MPI that it is built with. With "types" or "scaling" for PEER, it times onehop beside
+ * itself. Rank 0 prints a JSON object a row. */
 #include <errno.h>
 #include <error.h>
 #include <jansson.h>
@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "bench/compare/bare.h"
 #include "bench/compare/rounds.h"
 
 #define MOST_SIZES 64
@@ -19,6 +20,7 @@ typedef struct {
     const char *peer, *setting;
     bool collectives[OH_COLLECTIVES];
     bool inputs[2]; /* by whether they are rewritten */
+    bool profiles;
     uint64_t sizes[MOST_SIZES];
     int size_count;
 } request;
@@ -53,6 +55,26 @@ static void compare_with_mpi(const request *wanted, work job, bool rewrite)
                         wanted->setting, "onehop_us", median_us(&all[0]), "us", median_us(&all[1]),
                         "ratio", median_ratio(&all[1], &all[0]), "onehop_p99_us",
                         (double)all[0].p99_ns / 1e3, "p99_us", (double)all[1].p99_ns / 1e3));
+}
+
+static void profile(const request *wanted, work job)
+{
+    contender all[] = {{.name = "onehop", .call = call_onehop, .job = job},
+                       {.name = wanted->peer, .call = call_mpi, .job = job},
+                       {.call = copy_alone, .job = job},
+                       {.call = cross_in_4_streams, .job = job},
+                       {.call = cross_in_8_streams, .job = job}};
+
+    share_memory();
+    run_rounds(all, 5, true);
+    free_shared_memory();
+    const contender *crossing = &all[median_ratio(&all[3], &all[4]) < 1 ? 3 : 4];
+    print_row("rows", &job,
+              json_pack("{s:s, s:i, s:s, s:s, s:f, s:f, s:f, s:f, s:f, s:f}", "input", "profiled",
+                        "cores", cores, "peer", wanted->peer, "setting", wanted->setting,
+                        "onehop_us", median_us(&all[0]), "us", median_us(&all[1]), "ratio",
+                        median_ratio(&all[1], &all[0]), "copy_us", median_us(&all[2]), "cross_us",
+                        median_us(crossing), "ceiling", median_ratio(&all[1], crossing)));
 }
 
 static void compare_types(oh_collective collective, size_t bytes)
@@ -98,7 +120,9 @@ static void compare(const request *wanted, oh_collective collective)
     for (int i = 0; i < wanted->size_count; i++) {
         make_room(wanted->sizes[i]);
         const work job = plan_work(collective, ONEHOP_F32, wanted->sizes[i]);
-        if (strcmp(wanted->peer, "types") != 0) {
+        if (wanted->profiles) {
+            profile(wanted, job);
+        } else if (strcmp(wanted->peer, "types") != 0) {
             for (int rewrite = 1; rewrite >= 0; rewrite--)
                 if (wanted->inputs[rewrite])
                     compare_with_mpi(wanted, job, rewrite);
@@ -146,6 +170,10 @@ static void read_word(request *wanted, const char *word)
             wanted->inputs[rewrite] = true;
             return;
         }
+    }
+    if (!strcmp(word, "profile")) {
+        wanted->profiles = true;
+        return;
     }
     if (!oh_parse_size(oh_trim(word), &bytes) || bytes < sizeof(float) * world_size ||
         bytes > 1 << 30)

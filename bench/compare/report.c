@@ -82,8 +82,9 @@ static const json_t *median_repeat(const json_t *runs, const json_t *run)
 static void keep_best(json_t *rows, const json_t *run)
 {
     static const char *const of_peer[] = {"setting", "us", "onehop_us", "ratio", NULL};
-    static const char *const of_row[] = {"peer",    "us",     "onehop_us",     "ratio",
-                                         "setting", "p99_us", "onehop_p99_us", NULL};
+    static const char *const of_row[] = {
+        "peer",          "us",       "onehop_us", "ratio",   "setting", "p99_us",
+        "onehop_p99_us", "cross_us", "copy_us",   "ceiling", NULL};
     json_t *row = row_for(rows, run);
     json_t *peers = json_object_get(row, "peers");
     json_t *best = json_object_get(peers, text(run, "peer"));
@@ -161,6 +162,31 @@ static void print_peers(const json_t *rows, const char *input, const char *title
     }
 }
 
+static void print_profile(const json_t *rows)
+{
+    const char *title = "Beside bare loops. The ceiling is the best MPI's time over the crossing's";
+    json_t *row;
+    size_t index;
+
+    json_array_foreach(rows, index, row)
+    {
+        if (strcmp(text(row, "input"), "profiled") != 0)
+            continue;
+        if (title)
+            print_heads(title, (const char *[]){"onehop", "crossing", "copy", "best MPI", "ratio",
+                                                "ceiling", NULL});
+        title = NULL;
+        print_work(row);
+        print_time(number(row, "onehop_us"));
+        print_time(number(row, "cross_us"));
+        print_time(number(row, "copy_us"));
+        print_time(number(row, "us"));
+        print_ratio(number(row, "ratio"));
+        print_ratio(number(row, "ceiling"));
+        putchar('\n');
+    }
+}
+
 /* keys[0] is a time, and the rest are ratios. */
 static void print_own(const json_t *rows, const char *title, const char *const *keys)
 {
@@ -191,6 +217,7 @@ static void print_tables(const json_t *results)
         printf("Left out: %s.\n", json_string_value(json_array_get(left_out, index)));
     print_peers(rows, "rewritten", "fp32, with the input rewritten before each call");
     print_peers(rows, "untouched", "fp32, with the input untouched");
+    print_profile(rows);
     print_own(json_object_get(results, "types"), "16-bit sums, over fp32's time for the same bytes",
               (const char *[]){"fp32_us", "bf16", "fp16", NULL});
     print_own(json_object_get(results, "scaling"), "Time a byte, over that of the smallest size",

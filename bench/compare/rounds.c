@@ -137,7 +137,8 @@ void run_rounds(contender *contenders, int count, bool rewrite)
             contender *one = &contenders[i];
 
             one->times[round] = time_batch(&calls[i]);
-            check_output(&one->job, one->name);
+            if (one->name)
+                check_output(&one->job, one->name);
             time_singly(&calls[i], &singles[i]);
             if (rewrites[i].calls)
                 rewrite_times[i][round] = time_batch(&rewrites[i]);

@@ -8,7 +8,7 @@
 #define MOST_ROUNDS 21
 
 typedef struct {
-    const char *name;
+    const char *name; /* NULL if it gives no result to check */
     void (*call)(const work *);
     work job;
     /* Results: nanoseconds a call, less the rewriting. */

@@ -111,6 +111,11 @@ run_part() {
     local peer=${peers[0]} ranks=2 most_cores=$cores sizes=$sizes
     case $1 in
     pairs) for peer in "${peers[@]}"; do "pinned_$peer"; done ;;
+    profile)
+        local inputs=profile collectives=${COLLECTIVES:-all-reduce all-gather reduce-scatter}
+        sizes=${SIZES:-14K 32K 128K 1M}
+        if ((cores < 2)); then leave_out "the profile, on one core"; else "pinned_$peer"; fi
+        ;;
     ranks)
         sizes=${SIZES:-1K 14K 128K 1M 32M}
         for ranks in 4 8 16; do
@@ -127,7 +132,7 @@ run_part() {
         ;;
     types) job types "onehop alone" "" ;;
     scaling) sizes="64M 256M 640M" && job scaling "onehop alone" "" ;;
-    *) refuse "PARTS has \"$1\"; it takes pairs, ranks, crowded, types and scaling" ;;
+    *) refuse "PARTS has \"$1\"; it takes pairs, ranks, crowded, types, scaling and profile" ;;
     esac
 }
 

@@ -44,15 +44,17 @@ def test_a_short_run_checks_its_results_and_fills_every_column(build, tmp_path, 
     for program in ("mpich", "report"):
         (tmp_path / program).symlink_to(build.resolve() / "compare" / program)
     collectives = ["Reduce-Scatter", "broadcast", "all_to_all"]
-    narrow = {"SIZES": "1KiB", "PARTS": "pairs,types", "COLLECTIVES": ",".join(collectives)}
+    narrow = {"SIZES": "1KiB", "PARTS": "pairs,types,profile", "COLLECTIVES": ",".join(collectives)}
     narrow["SETTINGS"] = "default"
     subprocess.run([RUN, tmp_path, "intelmpi", "mpich"], env=clean_env | narrow, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert [(row["collective"], row["input"], row["bytes"]) for row in results["rows"]] == [
+    rows, profiled = results["rows"][:6], results["rows"][6:]
+    assert [{"cross_us", "copy_us", "ceiling"} <= row.keys() for row in profiled] == [True] * 3
+    assert [(row["collective"], row["input"], row["bytes"]) for row in rows] == [
         (collective, kind, 1024)
         for collective in ("reduce-scatter", "broadcast", "all-to-all")
         for kind in ("rewritten", "untouched")
     ]
-    assert all({"ratio", "onehop_p99_us", "p99_us"} <= row.keys() for row in results["rows"])
+    assert all({"ratio", "onehop_p99_us", "p99_us"} <= row.keys() for row in rows)
     assert results["left_out"] == ["intelmpi, which is not installed"]
     assert [{"bf16", "fp16"} <= row.keys() for row in results["types"]] == [True]

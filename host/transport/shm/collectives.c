@@ -96,7 +96,7 @@ OH_INLINE void prefetch_for_copy(const char *slot, size_t bytes)
  * more peers, one is usually late. A prefetch gives no data, so the protocol does not see it. */
 OH_INLINE void ask_early(oh_shm *shm, size_t bytes)
 {
-    if (bytes >= 2 * AT_ONCE_BYTES || shm->world_size != 2)
+    if (bytes > AT_ONCE_BYTES || shm->world_size != 2)
         return;
     oh_shm_pause();
     if (bytes > 4 * OH_SHM_LINE_BYTES)

@@ -37,7 +37,7 @@ extern "C" {
 #endif
 
 #define ONEHOP_VERSION_MAJOR 0
-#define ONEHOP_VERSION_MINOR 1
+#define ONEHOP_VERSION_MINOR 2
 #define ONEHOP_VERSION_PATCH 0
 #define ONEHOP_VERSION                                                                             \
     (ONEHOP_VERSION_MAJOR * 10000 + ONEHOP_VERSION_MINOR * 100 + ONEHOP_VERSION_PATCH)

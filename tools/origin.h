@@ -18,7 +18,7 @@ bool oh_is_simulated(const char *model);
 oh_words oh_cuda_version_words(int version);
 oh_words oh_nccl_version_words(int version);
 
-/* {"onehop": "0.1.0", "linux": "6.8.0", "cuda_driver": "13.0", "nccl": "2.28.9"}. A version of 0
+/* {"onehop": "0.2.0", "linux": "6.8.0", "cuda_driver": "13.0", "nccl": "2.28.9"}. A version of 0
  * becomes null. */
 json_t *oh_versions_json(int cuda_driver, int nccl);
 

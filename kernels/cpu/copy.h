@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/vector.h"
 
 /* A turn of a main loop keeps this many vectors in registers. */
@@ -19,6 +20,7 @@
 #define STREAM_SPACING_BYTES 512
 /* How far to read ahead in memory, where the CPU's own prefetcher stops at the end of each page. */
 #define MEMORY_AHEAD_BYTES 3072
+#define NEAR_AHEAD_BYTES 256
 
 /* A main loop may take its steps from several parts of a range in turn. The CPU then prefetches
  * each part, which keeps more of a distant peer's lines on their way than prefetch instructions
@@ -84,6 +86,21 @@ INLINE void read_ahead(const char *input, int vectors, size_t distance)
         __builtin_prefetch((const char *)((uintptr_t)input + distance + offset));
 }
 
+/* A Xeon keeps more lines on their way to its second cache than to its first, so it is asked for a
+ * slot's in two stages. Zen 3 gains nothing by prefetches here, so only AVX-512 makes them. */
+INLINE void read_streams_ahead(walk steps, const char *slot, const char *output)
+{
+    const uintptr_t far = (uintptr_t)slot + steps.at + OH_PEER_AHEAD_BYTES;
+
+    if (VECTOR_BYTES < LINE_BYTES || steps.stride == steps.step)
+        return;
+    UNROLLED
+    for (size_t offset = 0; offset < steps.step; offset += LINE_BYTES)
+        __builtin_prefetch((const char *)(far + offset), 0, 2);
+    read_ahead(slot + steps.at, steps.step / VECTOR_BYTES, NEAR_AHEAD_BYTES);
+    read_ahead(output + steps.at, steps.step / VECTOR_BYTES, NEAR_AHEAD_BYTES);
+}
+
 INLINE void refill_step(char *slot, const char *input, int vectors, size_t piece, bool stream)
 {
     if (stream)
@@ -129,8 +146,10 @@ INLINE void relay_all(relay_plan of, size_t bytes)
             relay_step(of, offset, 1, piece, false);
         }
         walk steps = start_walk(offset, bytes, step, of.stream || !of.empties);
-        for (; steps.steps_left; steps = walk_on(steps))
+        for (; steps.steps_left; steps = walk_on(steps)) {
+            read_streams_ahead(steps, of.slot, of.output);
             relay_step(of, steps.at, STEP_VECTORS, VECTOR_BYTES, of.stream);
+        }
         offset = steps.end;
     }
     if (of.stream)

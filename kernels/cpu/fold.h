@@ -227,6 +227,8 @@ INLINE size_t fold_steps(onehop_dtype dtype, onehop_op op, const oh_fold *fold, 
     for (; steps.steps_left; steps = walk_on(steps)) {
         if (reads_ahead)
             read_ahead(fold->sources[!fold->own] + steps.at, vectors, OH_PEER_AHEAD_BYTES);
+        else if (fold->count == 2)
+            read_streams_ahead(steps, fold->sources[!fold->own], fold->output);
         fold_step(dtype, op, fold, steps.at, vectors, VECTOR_BYTES, fold->stream);
     }
     return steps.end;

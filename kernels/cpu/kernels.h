@@ -7,7 +7,7 @@
 #include "base/settings.h"
 #include "core/fusions.h"
 
-/* A fold of two sources of small floats asks for the peer's lines this far ahead of its place. */
+/* A loop that asks for a peer's lines does so this far ahead of its place. */
 #define OH_PEER_AHEAD_BYTES 1024
 
 /* What a fold leaves in each source that it has read, `own` aside. */

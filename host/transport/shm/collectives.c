@@ -14,6 +14,8 @@
 #define GUESSED_SLOT_BYTES 2048
 /* A core keeps only about 24 lines on their way. */
 #define EARLY_BYTES 1280
+/* Less than this is still in the nearest cache when it is read again. */
+#define LEAST_DOUBLE_COPY_BYTES (32 << 10)
 #define BROADCAST_ROUND_BYTES (64 << 10)
 
 typedef struct {
@@ -28,7 +30,7 @@ static size_t least(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-/* A call's rounds are about equal. After a shorter one, a rank would fill lines that its peer has
+/* For rounds of about equal length. After a shorter one, a rank would fill lines that its peer has
  * cached, which takes three times as long. */
 OH_INLINE size_t even_round_bytes(const oh_shm *shm, size_t bytes)
 {
@@ -264,16 +266,16 @@ OH_INLINE onehop_status all_reduce(const job *work, const char *send, char *recv
 }
 
 /* All-gather with a stride of 0, and all-to-all with a stride of `bytes`. A gather copies its own
- * part in the pass that fills the first slot, which saves reading it again. But a short part costs
- * nothing while the header is on its way, and streaming stores are slow in two places at once. */
+ * part in the pass that fills the first slot, which saves reading it again. But stores to two
+ * places at once are slower, which loses more than that for a short part or a streaming one. */
 static onehop_status concatenate(oh_shm *shm, const char *send, size_t stride, char *recv,
                                  size_t bytes)
 {
     const job work = {.shm = shm, .stream = streams(shm, shm->world_size * bytes)};
     const char *own_input = send + shm->rank * stride;
     char *own = recv + shm->rank * bytes;
-    const bool copies_early =
-        own != own_input && !stride && !work.stream && bytes > AT_ONCE_BYTES && shm->world_size > 1;
+    const bool copies_early = own != own_input && !stride && !work.stream &&
+                              bytes >= LEAST_DOUBLE_COPY_BYTES && shm->world_size > 1;
     const size_t most = even_round_bytes(shm, bytes);
 
     for (span last = {0, 0}, next;; last = next) {

@@ -70,11 +70,11 @@ static void profile(const request *wanted, work job)
     free_shared_memory();
     const contender *crossing = &all[median_ratio(&all[3], &all[4]) < 1 ? 3 : 4];
     print_row("rows", &job,
-              json_pack("{s:s, s:i, s:s, s:s, s:f, s:f, s:f, s:f, s:f, s:f}", "input", "profiled",
+              json_pack("{s:s, s:i, s:s, s:s, s:f, s:f, s:f, s:f, s:f}", "input", "profiled",
                         "cores", cores, "peer", wanted->peer, "setting", wanted->setting,
                         "onehop_us", median_us(&all[0]), "us", median_us(&all[1]), "ratio",
                         median_ratio(&all[1], &all[0]), "copy_us", median_us(&all[2]), "cross_us",
-                        median_us(crossing), "ceiling", median_ratio(&all[1], crossing)));
+                        median_us(crossing)));
 }
 
 static void compare_types(oh_collective collective, size_t bytes)

@@ -82,9 +82,9 @@ static const json_t *median_repeat(const json_t *runs, const json_t *run)
 static void keep_best(json_t *rows, const json_t *run)
 {
     static const char *const of_peer[] = {"setting", "us", "onehop_us", "ratio", NULL};
-    static const char *const of_row[] = {
-        "peer",          "us",       "onehop_us", "ratio",   "setting", "p99_us",
-        "onehop_p99_us", "cross_us", "copy_us",   "ceiling", NULL};
+    static const char *const of_row[] = {"peer",    "us",     "onehop_us",     "ratio",
+                                         "setting", "p99_us", "onehop_p99_us", "cross_us",
+                                         "copy_us", NULL};
     json_t *row = row_for(rows, run);
     json_t *peers = json_object_get(row, "peers");
     json_t *best = json_object_get(peers, text(run, "peer"));
@@ -164,7 +164,8 @@ static void print_peers(const json_t *rows, const char *input, const char *title
 
 static void print_profile(const json_t *rows)
 {
-    const char *title = "Beside bare loops. The ceiling is the best MPI's time over the crossing's";
+    const char *title =
+        "Beside bare loops: one that moves each line between the cores, and a local copy";
     json_t *row;
     size_t index;
 
@@ -173,8 +174,8 @@ static void print_profile(const json_t *rows)
         if (strcmp(text(row, "input"), "profiled") != 0)
             continue;
         if (title)
-            print_heads(title, (const char *[]){"onehop", "crossing", "copy", "best MPI", "ratio",
-                                                "ceiling", NULL});
+            print_heads(title,
+                        (const char *[]){"onehop", "crossing", "copy", "best MPI", "ratio", NULL});
         title = NULL;
         print_work(row);
         print_time(number(row, "onehop_us"));
@@ -182,7 +183,6 @@ static void print_profile(const json_t *rows)
         print_time(number(row, "copy_us"));
         print_time(number(row, "us"));
         print_ratio(number(row, "ratio"));
-        print_ratio(number(row, "ceiling"));
         putchar('\n');
     }
 }

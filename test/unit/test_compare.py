@@ -49,7 +49,7 @@ def test_a_short_run_checks_its_results_and_fills_every_column(build, tmp_path, 
     subprocess.run([RUN, tmp_path, "intelmpi", "mpich"], env=clean_env | narrow, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
     rows, profiled = results["rows"][:6], results["rows"][6:]
-    assert [{"cross_us", "copy_us", "ceiling"} <= row.keys() for row in profiled] == [True] * 3
+    assert [{"cross_us", "copy_us"} <= row.keys() for row in profiled] == [True] * 3
     assert [(row["collective"], row["input"], row["bytes"]) for row in rows] == [
         (collective, kind, 1024)
         for collective in ("reduce-scatter", "broadcast", "all-to-all")

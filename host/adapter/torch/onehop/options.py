@@ -33,15 +33,23 @@ def _offset(options: Any, field: str) -> int | None:
     return next((at for at in offsets if all(shows(at, number) for number in values)), None)
 
 
-def _layout(kind: type) -> tuple[Any, ...]:
-    """The class and its fields' offsets, with -1 for one that it does not have."""
-    if type(kind).__name__ == "pybind11_type":
-        offsets = [_offset(kind(), field) if hasattr(kind, field) else -1 for field in _FIELDS]
+def _layout(name: str, *own_fields: str) -> tuple[Any, ...]:
+    """The class and its fields' offsets, with -1 for one that the method does not take."""
+    kind = getattr(c10d, f"{name}Options")
+    fields = "timeout", "asyncOp", *own_fields
+    if type(kind).__name__ == "pybind11_type" and all(hasattr(kind, field) for field in fields):
+        offsets = [_offset(kind(), field) if field in fields else -1 for field in _FIELDS]
         if None not in offsets:
             return kind, *offsets
     return None, -1, -1, -1, -1
 
 
-_CLASSES = "Allreduce", "Broadcast", "Allgather", "ReduceScatter", "AllToAll", "Gather"
 # In the order of shortcut.c's options_class.
-OPTIONS_LAYOUTS = tuple(_layout(getattr(c10d, f"{name}Options")) for name in _CLASSES)
+OPTIONS_LAYOUTS = (
+    _layout("Allreduce", "reduceOp"),
+    _layout("Broadcast", "rootRank"),
+    _layout("Allgather"),
+    _layout("ReduceScatter", "reduceOp"),
+    _layout("AllToAll"),
+    _layout("Gather", "rootRank"),
+)

@@ -90,10 +90,9 @@ INLINE void read_ahead(const char *input, int vectors, size_t distance)
  * slot's in two stages. Zen 3 gains nothing by prefetches here, so only AVX-512 makes them. */
 INLINE void read_streams_ahead(walk steps, const char *slot, const char *output)
 {
-    const uintptr_t far = (uintptr_t)slot + steps.at + OH_PEER_AHEAD_BYTES;
-
     if (VECTOR_BYTES < LINE_BYTES || steps.stride == steps.step)
         return;
+    const uintptr_t far = (uintptr_t)slot + steps.at + OH_PEER_AHEAD_BYTES;
     UNROLLED
     for (size_t offset = 0; offset < steps.step; offset += LINE_BYTES)
         __builtin_prefetch((const char *)(far + offset), 0, 2);

@@ -70,11 +70,13 @@ static void stop_reading(oh_team *self, int rank)
     pthread_mutex_lock(&self->lock);
     const onehop_status status = oh_link_status(&peer->link);
     peer->link.ended = false;
-    peer->is_unread = peer->has_failed = true;
+    peer->is_unread = true;
     pthread_mutex_unlock(&self->lock);
     oh_team_fail(self, status, self->rank, "rank %d %s", self->rank, onehop_last_error());
 
+    /* Not before the error is recorded, or a waiting exchange would blame the peer. */
     pthread_mutex_lock(&self->lock);
+    peer->has_failed = true;
     oh_link_send(&peer->link, OH_OUTCOME, &self->first_error, sizeof self->first_error, -1);
     if (self->said_goodbye)
         oh_link_send(&peer->link, OH_GOODBYE, NULL, 0, -1);

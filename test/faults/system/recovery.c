@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "core/comm.h"
 #include "test/faults/system/hooks.h"
 #include "test/faults/system/setting.h"
 #include "test/sim/cudasim.h"
@@ -186,6 +186,8 @@ static bool cycle_with_fault(life *one, long step, bool kills)
     const bool is_reached = !plan_fault(self, step % 2, false);
     check_cause(one, oh_restore_error(&error));
     CHECK(self, is_reached || !status);
+    if (!status) /* The fault may have struck the watching thread, which has yet to report it. */
+        oh_team_catch_up(self->comm->world.team);
     if (status || play_round(one, &round))
         join_and_play(one, round);
     return is_reached;

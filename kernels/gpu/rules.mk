@@ -13,9 +13,10 @@ GENCODE := $(foreach v,$(PTX_VERSIONS),-gencode arch=compute_$v,code=compute_$v)
 # Every program carries the kernels. nvcc has had the second option since 12.8.
 COMPRESSION := -Xfatbin -compress-all $(if $(filter 12.4 12.5 12.6,$(NVCC_RELEASE)),,--compress-mode=size)
 
-# -fmad=false is part of the promise of exact bits. A spill or any other local memory is a warning:
-# it costs only time, and depends on nvcc's version.
-SPILL_WARNINGS := -Xptxas --warn-on-spills,--warn-on-local-memory-usage
+# -fmad=false is part of the promise of exact bits. A spill or any other local memory is a warning,
+# since it costs only time. The kernels are fitted to nvcc 13's use of registers.
+NO_SPILLS      := -Xptxas --warn-on-spills,--warn-on-local-memory-usage
+SPILL_WARNINGS := $(if $(IS_CUDA_12),,$(NO_SPILLS))
 NVCC_FLAGS := -std=c++17 -O3 -fmad=false -I. -Iinclude -Ikernels/gpu \
               $(if $(WERROR),-Werror all-warnings) $(SPILL_WARNINGS)
 PROTOCOL    := $(sort $(wildcard include/onehop/detail/*))

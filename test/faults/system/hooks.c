@@ -30,6 +30,7 @@ atomic_bool *hooks_listening;
 static atomic_int countdowns[HOOK_COUNT];
 static atomic_bool is_paused, has_failed, failure_kills;
 static atomic_long calls[HOOK_COUNT], heap_blocks, countdown_of_any;
+static _Thread_local long unlocks_before_sleep;
 
 void hooks_fail(hook which, int nth)
 {
@@ -69,8 +70,10 @@ long hooks_heap_blocks(void)
 static bool is_due(hook which)
 {
     calls[which] += !is_paused;
-    if (countdown_of_any > 0 && --countdown_of_any == 0)
+    if (countdown_of_any > 0 && --countdown_of_any == 0) {
+        unlocks_before_sleep = 1 + calls[which] % 5;
         return failure_kills ? raise(SIGKILL) : true;
+    }
     if (is_paused || countdowns[which] <= 0 || --countdowns[which] != 0)
         return false;
     has_failed = true;
@@ -87,6 +90,16 @@ static bool is_due(hook which)
         return result;                                                                             \
     }
 PLAIN_HOOKS(DEFINE)
+
+/* Sleeps once soon after a failure, so that the other threads see it half handled. */
+int hooked_pthread_mutex_unlock(pthread_mutex_t *mutex)
+{
+    const int result = pthread_mutex_unlock(mutex);
+
+    if (unlocks_before_sleep > 0 && --unlocks_before_sleep == 0)
+        usleep(5000);
+    return result;
+}
 
 static bool lacks_memory(hook which)
 {

@@ -82,7 +82,8 @@ void device_wait(const rank *self)
 static void copy(const rank *self, char *to, const char *from, size_t bytes, bool to_device)
 {
     if (!self->cuda) {
-        memmove(to, from, bytes);
+        if (bytes > 0) /* an empty call may have no buffers */
+            memmove(to, from, bytes);
         return;
     }
     /* A copy queued behind a waiting kernel could hold up another rank's copy. */

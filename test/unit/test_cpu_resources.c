@@ -34,8 +34,8 @@ static long peak_after_calls(rank *self, size_t bytes)
 /* The peak also shows memory that a call takes and gives back. */
 ON_RANKS(peak_memory_is_the_same_for_640_mib_as_for_64, 2)
 {
-#ifdef __SANITIZE_THREAD__
-    rank_skip(self, "TSan's own memory would be counted");
+#if defined __SANITIZE_ADDRESS__ || defined __SANITIZE_THREAD__
+    rank_skip(self, "the sanitizer's own memory would be counted");
 #endif
     memset(device_reserve(self, 641 * MIB), 1, 641 * MIB);
     const long before = usage().ru_maxrss;

@@ -30,8 +30,8 @@ TSAN_OPTIONS += die_after_fork=0 atexit_sleep_ms=0
 SANITIZER_SETTINGS := $(foreach name,ASAN UBSAN TSAN,$(name)_OPTIONS='$($(name)_OPTIONS)')
 # Python cannot load a sanitized library, and the MPI libraries have reports of their own.
 export PYTEST_ADDOPTS := $(addprefix --deselect test/,conformance/test_reference.py \
-    conformance/test_small_floats.py conformance/test_invariance.py unit/test_compare.py \
-    dropin/test_loading.py dropin/test_real_nccl.py \
+    conformance/test_small_floats.py conformance/test_invariance.py conformance/test_quantisers.py \
+    unit/test_compare.py dropin/test_loading.py dropin/test_real_nccl.py \
     dropin/test_behaviour.py::test_a_world_too_large_for_onehop_has_children_that_are_not \
     probe/test_paths.py::test_the_table_is_what_the_library_does)
 # The leak check at exit never ends in a process that can open no more files.

@@ -146,9 +146,9 @@ def check_gradients_are_those_of_all_ranks_losses(me):
     ]:
         xs = torch.stack(me.draw([2 * me.size, 8])).requires_grad_()
         x = me.mine(xs.detach()).requires_grad_()
-        (ours(3 * x) * (me.rank + 1)).sin().sum().backward()
-        sum((reference(3 * xs, r) * (r + 1)).sin().sum() for r in range(me.size)).backward()
-        close(x.grad, xs.grad[me.rank], 2e-3)
+        (ours(3 * x) * (me.rank + 1)).asinh().sum().backward()
+        sum((reference(3 * xs, r) * (r + 1)).asinh().sum() for r in range(me.size)).backward()
+        close(x.grad, xs.grad[me.rank])
 
 
 def check_the_norms_residual_and_weight_have_gradients(me):

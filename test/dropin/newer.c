@@ -189,3 +189,18 @@ void suspends_twice_in_a_group(team *world)
         SHOW(ncclCommSuspend(world->ranks[0].comm, NCCL_SUSPEND_MEM));
     SHOW(ncclGroupEnd());
 }
+
+void sleeps_and_wakes_in_a_group(team *world)
+{
+    for (int cycle = 0; cycle < 2; cycle++) {
+        ZERO(ncclGroupStart());
+        foreach (world) {
+            SHOW(ncclCommSuspend(self->comm, NCCL_SUSPEND_MEM));
+            SHOW(ncclCommResume(self->comm));
+        }
+        ZERO(settle(world, ncclGroupEnd()));
+        team_exercise(world);
+        ZERO(change(world, true));
+        ZERO(change(world, false));
+    }
+}

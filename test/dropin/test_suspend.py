@@ -44,3 +44,9 @@ def test_a_resume_that_fails_says_why_and_can_be_tried_again(jobs, making):
 
 def test_a_group_that_names_a_communicator_twice_ends_with_nccls_answers(jobs):
     jobs.compare("suspends_twice_in_a_group")
+
+
+@pytest.mark.parametrize(("making", "processes"), [("rank", 2), ("nonblocking", 2), ("all", 1)])
+def test_a_suspend_and_a_resume_in_one_group_leave_onehop_on(jobs, making, processes):
+    done = jobs.compare("sleeps_and_wakes_in_a_group", making=making, processes=processes)
+    assert counts(done) == (6 * 2 // processes, 0)

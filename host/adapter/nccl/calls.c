@@ -124,14 +124,22 @@ void oh_group_admit(void)
     }
 }
 
+bool oh_group_has(const oh_comm *comm, oh_task task)
+{
+    const oh_comm *listed = this_group()->tasks[task];
+
+    while (listed && listed != comm)
+        listed = listed->calls.next[task];
+    return listed;
+}
+
 /* A record has one link for each task, so a task that two of a group's calls leave is done once. */
 void oh_group_defer(oh_comm *comm, oh_task task)
 {
     thread_group *group = this_group();
 
-    for (const oh_comm *listed = group->tasks[task]; listed; listed = listed->calls.next[task])
-        if (listed == comm)
-            return;
+    if (oh_group_has(comm, task))
+        return;
     comm->users += OH_USER;
     add_task(group, comm, task);
     group->has_life_tasks = true;

@@ -123,6 +123,7 @@ static inline void oh_comm_release_user(oh_comm *const *comm)
 void oh_group_admit(void);
 /* Leaves a task, and a user, for the group's end. */
 void oh_group_defer(oh_comm *comm, oh_task task);
+bool oh_group_has(const oh_comm *comm, oh_task task);
 /* After a call that was admitted: outside a group, does the tasks. Gives the call's result. */
 int oh_group_conclude(int result);
 bool oh_group_is_open(void);

@@ -4,16 +4,21 @@
 
 #define SUSPEND_MEMORY 1
 
+/* NCCL does a group's suspends before its resumes, so one of each leaves things as they were. */
 int oh_comm_suspend(oh_comm *comm, int result)
 {
     comm->set_up.is_awaited = false;
-    return oh_is_error(result) ? result : oh_set_up_change(comm, OH_SUSPENDING, result);
+    if (oh_is_error(result) || oh_group_has(comm, OH_RESUME))
+        return result;
+    return oh_set_up_change(comm, OH_SUSPENDING, result);
 }
 
 int oh_comm_resume(oh_comm *comm, int result)
 {
     comm->set_up.is_awaited = false;
-    return oh_is_error(result) ? result : oh_set_up_change(comm, OH_RESUMING, result);
+    if (oh_is_error(result) || comm->state != OH_SUSPENDED)
+        return result;
+    return oh_set_up_change(comm, OH_RESUMING, result);
 }
 
 int ncclCommSuspend(oh_nccl_comm handle, int flags)
@@ -46,9 +51,10 @@ int ncclCommResume(oh_nccl_comm handle)
     const int ready = comm && comm->state != OH_SUSPENDED ? oh_comm_ready(comm) : OH_NCCL_SUCCESS;
 
     oh_group_admit();
-    if (!comm || comm->state != OH_SUSPENDED)
+    if (ready || !comm)
         return oh_group_conclude(ready ?: oh_real.CommResume(handle));
-    const int result = comm->set_up.has_resumed_nccl ? OH_NCCL_SUCCESS : oh_real.CommResume(handle);
+    const bool is_retry = comm->state == OH_SUSPENDED && comm->set_up.has_resumed_nccl;
+    const int result = is_retry ? OH_NCCL_SUCCESS : oh_real.CommResume(handle);
     if (!oh_is_error(result)) {
         oh_group_defer(comm, OH_RESUME);
         oh_group_defer(comm, OH_AWAIT);

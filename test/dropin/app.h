@@ -104,7 +104,7 @@ void await_error(const rank *self);
     X(answers) X(sizes) X(moves) X(same_bits_at_any_size) X(nans) X(configured) \
     X(splits) X(shrinks) X(uneven_shrinks) X(grows) X(dozens) X(reset_device) X(forks) \
     X(sleeps) X(uses_while_suspended) X(resumes_twice) X(suspends_twice_in_a_group) \
-    X(sleeps_and_wakes_in_a_group) \
+    X(sleeps_and_wakes_in_a_group) X(all_to_all_meets_sends) \
     X(nested_groups) X(mixed_groups) X(crossed_groups) X(spoiled_groups) X(many_groups) \
     X(streams) X(watched_streams) X(graphs) X(one_graph) X(end_in_capture) \
     X(peer_dies) X(peer_exits) X(unread_failure) X(ranks_disagree) X(peer_is_late) \

@@ -163,3 +163,25 @@ void many_groups(team *world)
     team_wait(world);
     call_check(&one, self);
 }
+
+/* As PyTorch does when only some ranks are given splits. One process per rank. */
+void all_to_all_meets_sends(team *world)
+{
+    const rank *self = world->ranks;
+    call one = {.kind = ALL_TO_ALL, .count = 33};
+
+    call_fill(&one, self, 1);
+    ZERO(ncclGroupStart());
+    if (self->rank == 0)
+        ZERO(call_issue(&one, self, self->stream));
+    for (int peer = 0; self->rank > 0 && peer < self->size; peer++) {
+        ZERO(ncclSend(on_device(one.send + peer * one.count), one.count, ncclFloat, peer,
+                      self->comm, self->stream));
+        ZERO(ncclRecv(on_device(one.recv + peer * one.count), one.count, ncclFloat, peer,
+                      self->comm, self->stream));
+    }
+    ZERO(ncclGroupEnd());
+    team_wait(world);
+    call_check(&one, self);
+    team_exercise(world);
+}

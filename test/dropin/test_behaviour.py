@@ -17,26 +17,31 @@ BOTH_KINDS = pytest.mark.parametrize("making", ["rank", "nonblocking"])
 def test_queries_refusals_and_other_collectives_are_as_without_it(jobs, version):
     done = jobs.compare("answers", 3, env={"CUDASIM_NCCL_VERSION": version})
     assert f"version {version}, rank 2 of 3, device 2" in done[2].out
-    # One of NCCL's seven has no communicator to be counted on, and four more are of other kinds.
-    assert counts(done) == (9, 7) and done[0].passed == 10
+    # One of NCCL's eight has no communicator to be counted on, and four more are of other kinds.
+    assert counts(done) == (8, 8) and done[0].passed == 11
 
 
 def test_large_calls_go_to_nccl_and_the_log_says_why(jobs):
     done = jobs.compare("sizes", env=SMALL_LIMITS)
-    assert counts(done) == (5, 5) and done[0].passed == 5
-    for collective in ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "all-to-all"):
+    assert counts(done) == (4, 6) and done[0].passed == 6
+    for collective in ("all-reduce", "all-gather", "reduce-scatter", "broadcast"):
         assert re.search(f"communicator 1: {collective} of 4 KiB: declined, since", done[1].log)
         assert re.search(f"communicator 1: {collective} of 4092 B: (one|two)-shot", done[1].log)
 
 
 def test_with_fallback_off_every_size_is_ours(jobs):
-    assert counts(jobs.run("sizes", env=SMALL_LIMITS | NEVER)) == (10, 0)
+    assert counts(jobs.run("sizes", env=SMALL_LIMITS | NEVER)) == (8, 2)
 
 
 @pytest.mark.parametrize(("making", "processes"), [("rank", 3), ("nonblocking", 3), ("all", 1)])
-def test_broadcasts_from_every_root_and_all_to_alls_are_ours(jobs, making, processes):
+def test_broadcasts_from_every_root_are_ours_and_all_to_alls_are_nccls(jobs, making, processes):
     done = jobs.compare("moves", 3, making=making, processes=processes)
-    assert counts(done) == (7 * 3 // processes, 0)
+    assert counts(done) == (6 * 3 // processes, 3 // processes)
+
+
+def test_an_all_to_all_pairs_with_other_ranks_sends_and_receives(jobs):
+    done = jobs.compare("all_to_all_meets_sends", 3)
+    assert [(one.ours, one.by_nccl) for one in done] == [(3, 1), (3, 0), (3, 0)]
 
 
 def test_a_nan_or_a_huge_average_acts_as_in_nccl_at_any_size(jobs):

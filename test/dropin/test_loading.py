@@ -45,7 +45,7 @@ def test_an_extension_keeps_the_nccl_that_it_loaded_privately(jobs, build, tmp_p
         renamed(build / "sim/libnccl.so.2", tmp_path / "libn-0f.so.2")
     env = {"LD_LIBRARY_PATH": f"{build}/sim:{tmp_path}"}
     done = jobs.run("answers", program=[sys.executable, "-c", EXTENSION, extension], env=env)
-    assert [(one.ours, one.by_nccl) for one in done] == [(9, 7)] * 2
+    assert [(one.ours, one.by_nccl) for one in done] == [(8, 8)] * 2
 
 
 def test_with_no_preload_a_program_may_open_the_library_for_paths(jobs, build):

@@ -50,12 +50,9 @@ INLINE onehop_status run_on_onehop(const collective_call *call, onehop_comm *com
     case ONEHOP_REDUCE_SCATTER:
         return onehop_reduce_scatter(call->send, call->recv, call->count, call->dtype, call->op,
                                      comm, call->stream);
-    case ONEHOP_BROADCAST:
+    default:
         return onehop_broadcast(call->send, call->recv, call->count, call->dtype, call->root, comm,
                                 call->stream);
-    default:
-        return onehop_all_to_all(call->send, call->recv, call->count, call->dtype, comm,
-                                 call->stream);
     }
 }
 
@@ -71,12 +68,9 @@ INLINE int run_on_nccl(const collective_call *call)
     case ONEHOP_REDUCE_SCATTER:
         return oh_real.ReduceScatter(call->send, call->recv, call->count, call->dtype, call->op,
                                      call->handle, call->stream);
-    case ONEHOP_BROADCAST:
+    default:
         return oh_real.Broadcast(call->send, call->recv, call->count, call->dtype, call->root,
                                  call->handle, call->stream);
-    default:
-        return oh_real.AlltoAll(call->send, call->recv, call->count, call->dtype, call->handle,
-                                call->stream);
     }
 }
 
@@ -320,7 +314,7 @@ INLINE int end_passing(thread_group *group, oh_comm *comm, void *stream, bool is
 
 /* Whether onehop would do what NCCL does. On floating-point types, NCCL's minimum and maximum skip
  * a NaN, and its average scales before it adds, so that it cannot overflow. What is not valid goes
- * to NCCL for its own words, as does an all-to-all in place, which NCCL's tests make. */
+ * to NCCL for its own words. */
 INLINE bool is_for_onehop(const oh_comm *comm, const collective_call *call)
 {
     const unsigned last_dtype =
@@ -328,7 +322,6 @@ INLINE bool is_for_onehop(const oh_comm *comm, const collective_call *call)
     const unsigned last_op = call->dtype <= ONEHOP_U64 ? ONEHOP_AVG : ONEHOP_PROD;
 
     return call->count && (unsigned)call->dtype <= last_dtype && (unsigned)call->op <= last_op &&
-           (call->collective != ONEHOP_ALL_TO_ALL || call->send != call->recv) &&
            !comm->family.shares_with_child;
 }
 
@@ -423,23 +416,6 @@ int ncclBcast(void *buffer, size_t count, int dtype, int root, oh_nccl_comm hand
     return ncclBroadcast(buffer, buffer, count, dtype, root, handle, stream);
 }
 
-/* PyTorch calls this on a rank that was given no splits, and sends and receives on one that was.
- * NCCL makes sends of both, so they pair there, and no rank can tell what its peers have called. */
-INLINE int all_to_all(const void *send, void *recv, size_t count, int dtype, oh_nccl_comm handle,
-                      void *stream, const void *caller)
-{
-    OH_NEED(AlltoAll);
-    if (oh_is_pytorch(caller))
-        PASS(AlltoAll, true, send, recv, count, dtype, handle, stream);
-    return DISPATCH(ONEHOP_ALL_TO_ALL, ONEHOP_SUM, 0);
-}
-
-int ncclAlltoAll(const void *send, void *recv, size_t count, int dtype, oh_nccl_comm handle,
-                 void *stream)
-{
-    return all_to_all(send, recv, count, dtype, handle, stream, __builtin_return_address(0));
-}
-
 /* With no configuration these are the plain calls, and may pair with them on other ranks. */
 
 int ncclAllReduceConfig(const void *send, void *recv, size_t count, int dtype, int op,
@@ -474,14 +450,6 @@ int ncclBroadcastConfig(const void *send, void *recv, size_t count, int dtype, i
     PASS(BroadcastConfig, true, send, recv, count, dtype, root, handle, stream, config);
 }
 
-int ncclAlltoAllConfig(const void *send, void *recv, size_t count, int dtype, oh_nccl_comm handle,
-                       void *stream, const void *config)
-{
-    if (!config)
-        return all_to_all(send, recv, count, dtype, handle, stream, __builtin_return_address(0));
-    PASS(AlltoAllConfig, true, send, recv, count, dtype, handle, stream, config);
-}
-
 /* The rest are always NCCL's. */
 
 int ncclSend(const void *send, size_t count, int dtype, int peer, oh_nccl_comm handle, void *stream)
@@ -492,6 +460,20 @@ int ncclSend(const void *send, size_t count, int dtype, int peer, oh_nccl_comm h
 int ncclRecv(void *recv, size_t count, int dtype, int peer, oh_nccl_comm handle, void *stream)
 {
     PASS(Recv, false, recv, count, dtype, peer, handle, stream);
+}
+
+/* NCCL makes sends and receives of this, so it pairs with those of a peer, as PyTorch needs when
+ * only some ranks are given splits. No rank can tell which form its peers have called. */
+int ncclAlltoAll(const void *send, void *recv, size_t count, int dtype, oh_nccl_comm handle,
+                 void *stream)
+{
+    PASS(AlltoAll, true, send, recv, count, dtype, handle, stream);
+}
+
+int ncclAlltoAllConfig(const void *send, void *recv, size_t count, int dtype, oh_nccl_comm handle,
+                       void *stream, const void *config)
+{
+    PASS(AlltoAllConfig, true, send, recv, count, dtype, handle, stream, config);
 }
 
 int ncclReduce(const void *send, void *recv, size_t count, int dtype, int op, int root,

@@ -164,17 +164,6 @@ int oh_real_check_caller(const void *caller)
     return oh_report(ONEHOP_ERR_SYSTEM);
 }
 
-/* dladdr searches all of a library's symbols, so the last caller of each kind is remembered. */
-bool oh_is_pytorch(const void *caller)
-{
-    static _Thread_local const void *last[2];
-    Dl_info place;
-
-    if (caller != last[false] && caller != last[true])
-        last[dladdr(caller, &place) && strstr(place.dli_fname, "libtorch_cuda")] = caller;
-    return caller == last[true];
-}
-
 int oh_real_lacks(const char *name)
 {
     if (oh_real.found)

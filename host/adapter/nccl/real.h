@@ -61,9 +61,6 @@ bool oh_second_keep(void *function);
  */
 int oh_real_check_caller(const void *caller);
 
-/* Whether a return address is in PyTorch's ProcessGroupNCCL. */
-bool oh_is_pytorch(const void *caller);
-
 /* Logs and reports that ncclNAME cannot be reached. */
 int oh_real_lacks(const char *name) __attribute__((cold));
 

@@ -5,12 +5,23 @@
 
 #include "onehop.h"
 
+static pid_t parent;
+
+/* A forked child has none of its parent's threads, which the leak check would report as running. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
+__attribute__((visibility("default"))) int __lsan_is_turned_off(void);
+int __lsan_is_turned_off(void) /* NOLINT(bugprone-reserved-identifier) */
+{
+    return getpid() != parent;
+}
+
 int main(void)
 {
     onehop_config config = ONEHOP_CONFIG_INIT;
     onehop_comm *comms[2];
     float value = 1;
 
+    parent = getpid();
     config.device = ONEHOP_DEVICE_CPU;
     if (onehop_comm_create(&config, &comms[0]) || onehop_comm_create(&config, &comms[1]))
         return 1;

@@ -50,3 +50,10 @@ def test_a_group_that_names_a_communicator_twice_ends_with_nccls_answers(jobs):
 def test_a_suspend_and_a_resume_in_one_group_leave_onehop_on(jobs, making, processes):
     done = jobs.compare("sleeps_and_wakes_in_a_group", making=making, processes=processes)
     assert counts(done) == (6 * 2 // processes, 0)
+
+
+def test_a_destroy_just_after_a_resume_frees_everything_before_it_returns(jobs):
+    """It races with the thread that resumed, so it is tried many times."""
+    for _ in range(15):
+        for one in jobs.run("sleeps_and_wakes_in_a_group", env={"CUDASIM_LEAKS": "report"}):
+            assert one.ours == 6 and "leaked mappings" not in one.log

@@ -101,6 +101,8 @@ oh_comm *oh_comm_new(void);
 /* Adds a user to the handle's record, if it has one. */
 oh_comm *oh_comm_find(oh_nccl_comm handle, unsigned user);
 void oh_comm_release(oh_comm *comm, unsigned user);
+/* For the one who took away the last user. */
+void oh_comm_retire(oh_comm *comm);
 /* Every record, free ones too, follows this one. */
 oh_comm *oh_comm_first(void);
 

@@ -342,6 +342,8 @@ static int look(oh_comm *comm, onehop_config *config)
     return state;
 }
 
+/* Takes the caller's user, under the lock that ncclCommDestroy needs. Or else a detached thread
+ * could be left to end the communicator while the process exits. */
 static void finish(oh_comm *comm, oh_state state, onehop_comm *made)
 {
     pthread_mutex_lock(&comm->lock);
@@ -350,10 +352,12 @@ static void finish(oh_comm *comm, oh_state state, onehop_comm *made)
     const bool was_never_made = comm->family.wanted_at;
     comm->family.wanted_at = NULL;
     comm->family.parent = NULL;
+    const unsigned users = (1 + was_never_made) * OH_USER;
+    const bool is_unused = atomic_fetch_sub(&comm->users, users) == users;
     pthread_cond_broadcast(&comm->changed);
     pthread_mutex_unlock(&comm->lock);
-    if (was_never_made)
-        oh_comm_release(comm, OH_USER);
+    if (is_unused)
+        oh_comm_retire(comm);
 }
 
 /* It does not wait to be polled: NCCL's creation ends by itself, and the peers may be waiting. */
@@ -371,7 +375,6 @@ static void *work(void *argument)
     if (comm->set_up.cause != SHARED_PROCESS)
         oh_presence_withdraw(&comm->set_up.presence);
     finish(comm, outcome, made);
-    oh_comm_release(comm, OH_USER);
     return NULL;
 }
 
@@ -388,7 +391,6 @@ int oh_set_up_start(oh_comm *comm, int result)
         __atomic_store_n(&comm->handle, NULL, __ATOMIC_RELEASE);
         pthread_mutex_unlock(&comm->lock);
         finish(comm, OH_PLAIN, NULL);
-        oh_comm_release(comm, OH_USER);
         return result;
     }
     /* A non-blocking split says success before it has made anything. */
@@ -445,7 +447,6 @@ static void *change(void *argument)
     if (state == OH_NCCL_SUCCESS)
         outcome = suspends ? suspend(comm) : resume(comm, &config);
     finish(comm, outcome, comm->onehop);
-    oh_comm_release(comm, OH_USER);
     return NULL;
 }
 
@@ -471,7 +472,6 @@ int oh_set_up_change(oh_comm *comm, oh_change what, int result)
     }
     comm->set_up.has_resumed_nccl = what == OH_RESUMING;
     finish(comm, before, comm->onehop);
-    oh_comm_release(comm, OH_USER);
     return oh_report(status);
 }
 

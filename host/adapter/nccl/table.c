@@ -98,12 +98,10 @@ oh_comm *oh_comm_new(void)
     return comm;
 }
 
-void oh_comm_release(oh_comm *comm, unsigned user)
+void oh_comm_retire(oh_comm *comm)
 {
     onehop_comm *onehop = NULL;
 
-    if (__builtin_expect(atomic_fetch_sub(&comm->users, user) != user, 1))
-        return;
     pthread_mutex_lock(&lock);
     if (!comm->users && !comm->is_free) {
         log_plain_calls(comm);
@@ -114,4 +112,10 @@ void oh_comm_release(oh_comm *comm, unsigned user)
     }
     pthread_mutex_unlock(&lock);
     onehop_comm_destroy(onehop);
+}
+
+void oh_comm_release(oh_comm *comm, unsigned user)
+{
+    if (__builtin_expect(atomic_fetch_sub(&comm->users, user) == user, 0))
+        oh_comm_retire(comm);
 }

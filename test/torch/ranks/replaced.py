@@ -3,6 +3,7 @@
 replaced.py FILE DEVICE [hosts]
 """
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -18,10 +19,17 @@ import torch.distributed as dist
 SIZE = 2
 
 
+def read_each(folder, read):
+    """A descriptor may close, or a thread end, between the listing and the reading."""
+    for path in Path(folder).iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield read(path)
+
+
 def held():
     """This process's sockets, and onehop's threads."""
-    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    links = list(read_each("/proc/self/fd", os.readlink))
+    names = list(read_each("/proc/self/task", lambda path: (path / "comm").read_text()))
     names += [thread.name for thread in threading.enumerate()]
     return sum("socket:" in link for link in links), [x for x in names if x.startswith("onehop")]
 
